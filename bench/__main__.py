@@ -1,0 +1,85 @@
+"""Time gpjax_lite beside its peers: `python -m bench [pattern ...]`."""
+
+import argparse
+import fnmatch
+import json
+import math
+import os
+import subprocess
+import sys
+
+import jax
+
+from bench.harness import OURS, cases
+
+
+def run(case, library, options):
+    ours = library.split()[0] in (OURS, "jax")
+    python = sys.executable if ours else options.peers
+    command = [python, "-m", "bench.harness", case.name, library, str(options.seconds)]
+    environment = os.environ | {"JAX_ENABLE_X64": "1"}
+    try:
+        done = subprocess.run(
+            command, capture_output=True, text=True, env=environment, timeout=options.timeout
+        )
+    except subprocess.TimeoutExpired:
+        return {"absent": f"took over {options.timeout} s"}
+    if done.returncode:
+        return {"absent": f"failed: {(done.stderr.strip().splitlines() or ['killed'])[-1]}"}
+    return json.loads(done.stdout.splitlines()[-1])
+
+
+def duration(seconds):
+    if seconds is None:
+        return "-"
+    return f"{seconds:.2f} s" if seconds >= 1 else f"{seconds * 1e3:.3g} ms"
+
+
+def report(case, options):
+    print(f"\n{case.name}", flush=True)
+    times, expected = {}, {}
+    for library in (name for name in case.libraries if fnmatch.fnmatch(name, options.library)):
+        result = run(case, library, options)
+        if "absent" in result:
+            print(f"  {library:<22} absent ({result['absent']})", flush=True)
+            continue
+        answer = result["answer"]
+        expected = answer if library == OURS else expected
+        close = {"rel_tol": case.tolerance, "abs_tol": case.tolerance}
+        agrees = all(
+            math.isclose(answer[k], expected.get(k, answer[k]), **close) for k in case.agree
+        )
+        if agrees:
+            times[library] = result["cold" if case.cold else "warm"]
+        cold, warm = duration(result["cold"]), duration(result["warm"])
+        print(
+            f"  {library:<22} cold {cold:>9}  warm {warm:>9}  +{result['memory']:>5.0f} MB  "
+            + ", ".join(f"{name} {value:.6g}" for name, value in answer.items())
+            + ("" if agrees else "  DISAGREES"),
+            flush=True,
+        )
+    rivals = [name for name in case.rivals or times if name in times and not name.startswith(OURS)]
+    if OURS in times and rivals:
+        fastest = min(rivals, key=times.get)
+        ratio = times[fastest] / times[OURS]
+        verdict = case.required and ("meets" if ratio >= case.required else "MISSES")
+        print(f"  => {ratio:.2f}× {fastest}" + (f", {verdict} {case.required}×" if verdict else ""))
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("patterns", nargs="*", default=["*"], help="starts of case names")
+    parser.add_argument("--peers", default=sys.executable, help="the Python that has the peers")
+    parser.add_argument("--library", default="*", help="time only the libraries that match")
+    parser.add_argument("--seconds", type=float, default=2, help="how long to repeat warm calls")
+    parser.add_argument("--timeout", type=float, default=900, help="for each library")
+    options = parser.parse_args()
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+    print(f"{jax.devices()[0].device_kind}, {os.cpu_count()} cores, JAX {jax.__version__}")
+    for name, case in cases().items():
+        if any(fnmatch.fnmatch(name, f"{pattern}*") for pattern in options.patterns):
+            report(case, options)
+
+
+if __name__ == "__main__":
+    main()

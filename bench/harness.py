@@ -1,0 +1,95 @@
+"""What a benchmark is, and how one library's part of it is timed in a process of its own."""
+
+import dataclasses
+import importlib
+import importlib.util
+import json
+import os
+import resource
+import statistics
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+
+OURS = "gpjax_lite"
+
+
+@dataclasses.dataclass
+class Case:
+    """One row of the results.
+
+    Each entry of `libraries` imports its library, takes `arguments`, prepares untimed work, and
+    returns the function to time. That function waits for its result and returns a dictionary of
+    numbers. Those named in `agree` must match ours within `tolerance`; all are printed.
+    A name such as "gpytorch batched" needs the module named by its first word.
+    """
+
+    name: str
+    libraries: dict[str, Callable]
+    arguments: dict = dataclasses.field(default_factory=dict)
+    agree: tuple[str, ...] = ()
+    tolerance: float = 1e-6
+    required: float | None = 1.0  # the least ratio of the fastest peer's time to ours
+    cold: bool = False  # whether the ratio is of first calls, compilation included
+    rivals: tuple[str, ...] | None = None  # the peers that the ratio is against; None for all
+
+
+class Absent(Exception):
+    """A data set that the case needs is not at hand."""
+
+
+def load_table(name):
+    """The numbers of `name`.csv or .csv.gz in the folder that GPJAX_LITE_DATA names."""
+    folder = os.environ.get("GPJAX_LITE_DATA", "")
+    for path in Path(folder).glob(f"{name}.csv*") if folder else ():
+        return np.loadtxt(path, delimiter=",", skiprows=1, ndmin=2)
+    raise Absent(f"no {name}.csv in GPJAX_LITE_DATA")
+
+
+def regression(n, d, seed=0):
+    """A smooth function of standard normal inputs, with noise."""
+    rng = np.random.default_rng(seed)
+    x = rng.normal(size=(n, d))
+    return x, np.sin(x @ np.linspace(1, 0.2, d)) + 0.3 * rng.normal(size=n)
+
+
+def cases():
+    """Every case by name, from the `CASES` of each module in cases/."""
+    paths = sorted(Path(__file__).with_name("cases").glob("[!_]*.py"))
+    modules = (importlib.import_module(f"bench.cases.{path.stem}") for path in paths)
+    return {case.name: case for module in modules for case in module.CASES}
+
+
+def _peak_megabytes():
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
+
+
+def measure(case, library, seconds):
+    """Time the first call, then repeat for about `seconds` and take the median."""
+    if importlib.util.find_spec(library.split()[0]) is None:
+        return {"absent": "not installed"}
+    try:
+        work = case.libraries[library](**case.arguments)
+    except Absent as reason:
+        return {"absent": str(reason)}
+    before, times = _peak_megabytes(), []
+    while len(times) < (1 if case.cold else 2) or (not case.cold and sum(times[1:]) < seconds):
+        began = time.perf_counter()
+        answer = work()
+        times.append(time.perf_counter() - began)
+    return {
+        "cold": times[0],
+        "warm": statistics.median(times[1:]) if times[1:] else None,
+        "memory": _peak_megabytes() - before,
+        "answer": {name: float(value) for name, value in answer.items()},
+    }
+
+
+if __name__ == "__main__":
+    from bench import harness  # The cases' classes belong to the imported module.
+
+    name, library, seconds = sys.argv[1:]
+    print(json.dumps(harness.measure(harness.cases()[name], library, float(seconds))))

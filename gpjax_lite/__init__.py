@@ -1,0 +1,34 @@
+"""Gaussian processes in JAX: raw data in, the best optimum out."""
+
+import os
+
+import jax
+
+from gpjax_lite.fitting.single import Fit, fit, init
+from gpjax_lite.fitting.status import ConvergenceWarning, Status
+from gpjax_lite.gp import GP
+from gpjax_lite.inference.base import AbstractInference
+from gpjax_lite.inference.exact import Exact
+from gpjax_lite.kernels.base import AbstractKernel, Constant
+from gpjax_lite.kernels.nonstationary import Brownian, Linear, Polynomial, White
+from gpjax_lite.kernels.stationary import (
+    RBF,
+    AbstractStationary,
+    Matern12,
+    Matern32,
+    Matern52,
+    Periodic,
+    PoweredExponential,
+    RationalQuadratic,
+)
+from gpjax_lite.likelihoods.base import AbstractLikelihood
+from gpjax_lite.likelihoods.gaussian import Gaussian
+from gpjax_lite.means import AbstractMean, ConstantMean, LinearMean, ZeroMean
+from gpjax_lite.params.declare import each, param
+from gpjax_lite.params.module import fixed
+from gpjax_lite.params.transform import unconstrain
+from gpjax_lite.posterior import Posterior
+from gpjax_lite.predictions import Normal
+
+if "JAX_ENABLE_X64" not in os.environ:
+    jax.config.update("jax_enable_x64", True)

@@ -1,0 +1,49 @@
+"""How the library's entry points cross from Python into compiled code."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.core
+import jax.numpy as jnp
+import numpy as np
+from jax.typing import DTypeLike
+
+
+def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Jit `function` over its arrays and floats, with full-precision matrix products."""
+
+    @eqx.filter_jit
+    @functools.wraps(function)
+    def traced(*args: Any, **kwargs: Any) -> Any:
+        with jax.default_matmul_precision("highest"):
+            return function(*args, **kwargs)
+
+    @functools.wraps(function)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        args = jax.tree.map(lambda v: np.asarray(v) if type(v) is float else v, args)
+        return traced(*args, **kwargs)
+
+    return call
+
+
+def is_concrete(*trees: Any) -> bool:
+    """Whether the values can be read now, rather than being traced by a JAX transform."""
+    return not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
+
+
+def cast(tree: Any, dtype: DTypeLike) -> Any:
+    """Convert every floating leaf to the working precision."""
+
+    def convert(leaf: Any) -> Any:
+        floating = eqx.is_inexact_array_like(leaf) and not jnp.iscomplexobj(leaf)
+        return jnp.asarray(leaf, dtype) if floating else leaf
+
+    return jax.tree.map(convert, tree)
+
+
+def select(condition: Any, on_true: Any, on_false: Any) -> Any:
+    """`jnp.where` over two pytrees of the same structure."""
+    return jax.tree.map(lambda a, b: jnp.where(condition, a, b), on_true, on_false)

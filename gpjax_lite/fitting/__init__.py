@@ -1,0 +1,1 @@
+"""Hyperparameter search, for one dataset or many."""

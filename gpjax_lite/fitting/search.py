@@ -1,0 +1,168 @@
+"""The optimiser loop of `fit` and `fit_many`: one run from each start, in turn."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
+
+from gpjax_lite.compilation import select
+from gpjax_lite.data import Data
+from gpjax_lite.fitting.problem import Objective, Problem, Solution
+from gpjax_lite.fitting.space import Vector
+from gpjax_lite.fitting.starts import choose_starts
+from gpjax_lite.fitting.status import RUNNING, Status
+from gpjax_lite.fitting.steppers import Evaluation, Stepper, Terrain
+from gpjax_lite.gp import GP, with_inference
+from gpjax_lite.inference.base import Scalar
+from gpjax_lite.params.module import with_values
+
+_SAME_BASIN = 0.25  # A run this close to a better optimum is heading there.
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    """The options of a fit that shape its compiled code."""
+
+    stepper: Stepper
+    max_steps: int
+    restarts: int | None
+    objective: Objective | None
+    batch_size: int | None
+    history: bool = True
+
+
+class _Run(NamedTuple):
+    """The best point of one run so far."""
+
+    z: Vector
+    loss: Scalar
+    solution: Solution
+    method: Any  # the inference method's training state
+    start: Int[Array, ""]
+    steps: Int[Array, ""]
+    status: Int[Array, ""]
+
+
+class Search(NamedTuple):
+    """A fit in progress."""
+
+    starts: Float[Array, "starts p"]
+    wanted: Int[Array, ""]  # how many of them to run
+    z: Vector  # where to evaluate next
+    stepper: Any
+    method: Any
+    run: _Run
+    best: _Run  # of the finished runs
+    history: Float[Array, "starts steps"]
+
+    @property
+    def finished(self) -> Bool[Array, ""]:
+        return self.run.start >= self.wanted
+
+
+class Outcome(NamedTuple):
+    """A finished fit."""
+
+    model: GP
+    status: Int[Array, ""]
+    steps: Int[Array, ""]
+    history: Float[Array, " steps"]
+    on_bound: dict[str, Bool[Array, ""]]
+    objective: Scalar
+
+
+def begin(
+    gp: GP, data: Data, key: PRNGKeyArray | None, settings: Settings
+) -> tuple[Problem, Search]:
+    """Set up the search and choose its starts."""
+    problem = Problem.of(gp, data, settings.objective)
+    method = problem.start_training(settings.batch_size, jax.random.key(0) if key is None else key)
+    starts = choose_starts(problem, method, settings.restarts, key)
+    z = starts.z[jnp.argsort(~starts.wanted, stable=True)]
+    run = _new_run(z[0], starts.solution, method, jnp.zeros((), int))
+    history = jnp.full((len(z), settings.max_steps + 1 if settings.history else 0), jnp.nan)
+    stepper = settings.stepper.start(z[0])
+    return problem, Search(z, starts.wanted.sum(), z[0], stepper, method, run, run, history)
+
+
+def advance(problem: Problem, search: Search, evaluations: Any, settings: Settings) -> Search:
+    """Go on until the search is finished, or has evaluated the objective this many more times."""
+    eps = float(jnp.finfo(problem.data.y.dtype).eps)
+    resolution = jnp.maximum(1e-6, 10 * eps * problem.data.count)
+    bounds = problem.space.bounds
+
+    def evaluate(state: tuple[Search, Array]) -> tuple[Search, Array]:
+        search, left = state
+        terrain = Terrain(*bounds, resolution, lambda z: problem.loss(z, search.method)[0])
+        return _step(problem, search, terrain, settings), left - 1
+
+    def unfinished(state: tuple[Search, Array]) -> Array:
+        return ~state[0].finished & (state[1] > 0)
+
+    return jax.lax.while_loop(unfinished, evaluate, (search, evaluations))[0]
+
+
+def finish(problem: Problem, search: Search) -> Outcome:
+    """The best point found. A failed fit has NaN for its trained parameters."""
+    best, data = _better(search.run, search.best), problem.data
+    status = jnp.where(search.finished, best.status, Status.INTERRUPTED)
+    constant = jnp.nanmin(data.y) == jnp.nanmax(data.y)
+    status = jnp.where(constant & (status == Status.CONVERGED), Status.CONSTANT, status)
+    status = jnp.where(data.count == 0, Status.EMPTY, status)
+    status = jnp.where(jnp.isfinite(best.loss), status, Status.FAILED)
+    status = jnp.where(data.valid, status, Status.BAD_DATA)
+    values = problem.values(best.z, best.solution)
+    on_bound = {name: problem.space.axes[name].on_bound(value) for name, value in values.items()}
+    values = {name: jnp.where(status < Status.BAD_DATA, v, jnp.nan) for name, v in values.items()}
+    model = with_values(problem.space.model, values)
+    model = with_inference(model, model.inference.finish_training(best.method))
+    history = search.history[best.start]
+    return Outcome(model, status, jnp.maximum(best.steps, 0), history, on_bound, -best.loss)
+
+
+def _new_run(z: Vector, solution: Solution, method: Any, start: Array) -> _Run:
+    nothing = jnp.full((), jnp.inf, z.dtype)
+    return _Run(
+        z, nothing, solution, method, start, jnp.full((), -1, int), jnp.full((), RUNNING, int)
+    )
+
+
+def _better(run: _Run, best: _Run) -> _Run:
+    """A later run has to win by more than rounding, so that ties do not depend on it."""
+    settled = best.status == Status.CONVERGED
+    return select((run.loss < best.loss - 1e-5 * settled) | (run.start == 0), run, best)
+
+
+def _step(problem: Problem, search: Search, terrain: Terrain, settings: Settings) -> Search:
+    """Evaluate once, and move to the next start if that ends the run."""
+    z, run, best, stepper = search.z, search.run, search.best, settings.stepper
+    differentiated = jax.value_and_grad(problem.loss, has_aux=True)
+    (loss, (solution, method)), gradient = differentiated(z, search.method)
+    finite = jnp.isfinite(loss) & jnp.isfinite(gradient).all()
+    new = Evaluation(z, jnp.where(finite, loss, jnp.inf), jnp.where(finite, gradient, 0))
+    move = stepper.step(search.stepper, new, terrain)
+    method = select(finite, method, search.method)
+
+    steps = run.steps + move.stepped
+    status = jnp.where(
+        (move.status == RUNNING) & (steps >= settings.max_steps), Status.MAX_STEPS, move.status
+    )
+    improved = finite if stepper.noisy else new.loss < run.loss
+    run = select(improved, run._replace(z=z, loss=loss, solution=solution, method=method), run)
+    run = run._replace(steps=steps, status=status)
+    history = search.history
+    if settings.history:
+        history = history.at[run.start, steps].set(
+            jnp.where(move.stepped, -loss, history[run.start, steps])
+        )
+
+    distance = jnp.abs(problem.without_scale(run.z - best.z)).max(initial=0)
+    ended = (status != RUNNING) | ((distance < _SAME_BASIN) & (run.loss > best.loss))
+    going_on = search._replace(z=move.z, stepper=move.state, run=run)
+    z = search.starts[run.start + 1]
+    following = _new_run(z, solution, method, run.start + 1)
+    restarted = search._replace(z=z, stepper=stepper.start(z), run=following)
+    restarted = restarted._replace(best=_better(run, best))
+    return select(ended, restarted, going_on)._replace(method=method, history=history)

@@ -1,0 +1,104 @@
+"""Screen many candidates with one cheap evaluation each, and pick the starts among them."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, PRNGKeyArray
+
+from gpjax_lite.fitting.problem import Problem, Solution
+from gpjax_lite.fitting.space import Axis, Space
+
+_APART = 0.3  # Candidates closer than this share of the ranges count as one basin.
+_MARGIN = 4.0  # For two dimensions: how far, in log likelihood, a start may trail the best.
+
+
+class Starts(NamedTuple):
+    """Points of the search, the first of which holds all the given values."""
+
+    z: Float[Array, "starts p"]
+    wanted: Bool[Array, " starts"]
+    solution: Solution  # at the first
+
+
+def choose_starts(
+    problem: Problem, state: Any, restarts: int | None, key: PRNGKeyArray | None
+) -> Starts:
+    """`restarts + 1` starts, or by default as many as the model and the data warrant."""
+    space = problem.space
+    varied = [axis for axis in space.axes.values() if axis.varies]
+    open_ = [axis for axis in varied if axis.given is None]
+    simple = sum(axis.typical.size for axis in varied) <= 2 and not _choices(varied)
+    count = 1 + (restarts if restarts is not None else 2 if simple else 3 + _choices(varied) // 4)
+    groups = [_candidates(space, _how_many(open_, count), True, key)]
+    if count > 1 and any(a.given is not None and not a.weight for a in space.axes.values()):
+        groups.append(_candidates(space, _how_many(varied, count), False, key))
+    z, place = (jnp.concatenate(parts) for parts in zip(*groups, strict=True))
+    z = jnp.clip(z, *(bound[None] for bound in space.bounds))
+
+    def screen(point: Array) -> tuple[Array, Solution]:
+        loss, (solution, _) = problem.loss(point, state)
+        return loss, solution
+
+    loss, solutions = jax.lax.map(screen, z)
+    first = jnp.argmin(loss[: len(groups[0][0])])
+    # A candidate with a better neighbour probably leads where that neighbour does.
+    near = jnp.abs(place[:, None] - place[None]).max(-1, initial=0) < _APART
+    shadowed = (near & (loss[None] < loss[:, None])).any(1)
+    chosen = jnp.lexsort((loss, shadowed, jnp.arange(len(z)) != first))[:count]
+    wanted = jnp.isfinite(loss[chosen])
+    if restarts is None:
+        rank, rows = jnp.arange(len(chosen)), problem.data.count
+        if simple:
+            wanted &= ~shadowed[chosen] & (loss[chosen] <= loss.min() + _MARGIN + rows / 50)
+        else:  # More data leave fewer optima, and make each run dearer.
+            wanted &= (rank < 4800 / jnp.maximum(rows, 1200) ** 1) | (loss[chosen] == loss.min())
+    solution = jax.tree.map(lambda leaf: leaf[first], solutions)
+    return Starts(z[chosen], wanted.at[0].set(True), solution)
+
+
+def _choices(axes: list[Axis]) -> int:
+    return max((len(axis.choices) for axis in axes if axis.choices is not None), default=0)
+
+
+def _how_many(axes: list[Axis], starts: int) -> int:
+    if not axes:
+        return 1
+    return max(min(8 * len(axes), 64) + 2 * _choices(axes), 2 * starts)
+
+
+def _candidates(
+    space: Space, count: int, keep_given: bool, key: PRNGKeyArray | None
+) -> tuple[Float[Array, "count p"], Float[Array, "count q"]]:
+    """Points spread evenly over the ranges, and where each lies in them, from 0 to 1."""
+    varied = [name for name, axis in space.axes.items() if axis.varies]
+    moving = [name for name in varied if not keep_given or space.axes[name].given is None]
+    plain = max(_choices([space.axes[name] for name in moving]), 1)
+    shares = _even_points(count, len(moving), plain, key)
+    columns, places = [jnp.zeros((count, 0))], [jnp.zeros((count, 0))]
+    for name, axis in space.axes.items():
+        low, high = (axis.coordinate(end)[None] for end in axis.starts)
+        if name not in moving:
+            held = axis.given is not None and (keep_given or axis.weight)
+            z = jnp.tile(axis.coordinate(axis.given if held else axis.typical), (count, 1))
+        elif axis.choices is not None:
+            z = jax.vmap(axis.coordinate)(axis.choices)[np.arange(count) % len(axis.choices)]
+        else:
+            share = shares[:, moving.index(name), None]
+            if low.size > 1:  # Columns move together, and a little apart in every other point.
+                apart = np.random.default_rng(len(columns)).uniform(-0.3, 0.3, (count, low.size))
+                share = share + apart * (np.arange(count) % 2)[:, None]
+            z = low + (high - low) * share
+        columns.append(z)
+        if name in varied:
+            places.append(z / jnp.maximum(high - low, 1))
+    return jnp.concatenate(columns, axis=1), jnp.concatenate(places, axis=1)
+
+
+def _even_points(count: int, size: int, plain: int, key: PRNGKeyArray | None) -> Any:
+    """`plain` points at the centre of the unit cube, then Roberts's additive sequence."""
+    ratio = np.roots([1, *[0] * (size - 1), -1, -1]).real.max()
+    steps = np.maximum(np.arange(count) - plain + 1, 0)[:, None]
+    origin = 0.5 if key is None else jax.random.uniform(key, (1, size))
+    return jnp.where(steps > 0, (origin + steps * ratio ** -np.arange(1.0, size + 1)) % 1, 0.5)

@@ -1,0 +1,139 @@
+"""Optimisers as state machines that ask for one evaluation at a time.
+
+With a single place where the objective is evaluated, it is compiled once, and no member of a
+vmapped batch waits for another's line search.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import optax
+from jaxtyping import Array, Bool, Int
+
+from gpjax_lite.compilation import select
+from gpjax_lite.fitting.space import Vector
+from gpjax_lite.fitting.status import RUNNING, Status
+from gpjax_lite.inference.base import Scalar
+
+_FLAT = 3e-4  # a gradient, in log likelihood per unit step, that counts as zero
+_LONGEST = 3.0  # the furthest that a coordinate moves in one step
+_ARMIJO = 1e-4
+
+
+class Evaluation(NamedTuple):
+    z: Vector
+    loss: Scalar  # infinite if it or the gradient is not finite
+    gradient: Vector
+
+
+class Terrain(NamedTuple):
+    """What a stepper knows of the problem."""
+
+    lower: Vector
+    upper: Vector
+    resolution: Scalar  # changes in the loss below this are negligible, or rounding error
+    loss: Callable[[Vector], Scalar]
+
+    def free(self, at: Evaluation) -> Bool[Array, " p"]:
+        """The coordinates that are not being pressed against a bound."""
+        return jnp.where(at.gradient > 0, at.z > self.lower, at.z < self.upper)
+
+
+class Move(NamedTuple):
+    state: Any
+    z: Vector  # where to evaluate next
+    stepped: Bool[Array, ""]  # whether the last evaluation became an iterate
+    status: Int[Array, ""]
+
+
+def _largest(vector: Vector) -> Scalar:
+    return jnp.abs(vector).max(initial=0)
+
+
+class _Line(NamedTuple):
+    """An iterate, and the search along a direction from it."""
+
+    base: Evaluation
+    direction: Vector
+    length: Scalar
+    memory: Any
+
+
+class LBFGS(NamedTuple):
+    """optax's L-BFGS directions, projected onto the bounds, with a backtracking line search."""
+
+    noisy: bool = False
+
+    @staticmethod
+    def _directions(z: Vector) -> optax.GradientTransformation:
+        return optax.scale_by_lbfgs(memory_size=min(max(len(z), 4), 24))
+
+    def start(self, z: Vector) -> _Line:
+        zero = jnp.zeros((), z.dtype)
+        base = Evaluation(z, zero + jnp.inf, jnp.zeros_like(z))
+        return _Line(base, jnp.zeros_like(z), zero, self._directions(z).init(z))
+
+    def step(self, line: _Line, new: Evaluation, terrain: Terrain) -> Move:
+        base, finite = line.base, jnp.isfinite(new.loss)
+        expected = -jnp.vdot(base.gradient, new.z - base.z)
+        gain = base.loss - new.loss
+        accepted = finite & (gain >= _ARMIJO * jnp.abs(expected))
+
+        slope = jnp.where(terrain.free(new), new.gradient, 0)
+        turned = self._turn(line, new, slope, terrain)
+        hope = -jnp.vdot(slope, turned.direction)
+        done = (_largest(slope) < _FLAT) | (jnp.maximum(gain, hope) < terrain.resolution)
+
+        # Retreat to the minimum of the parabola through what is known.
+        parabola = jnp.where(finite & (expected > gain), expected / (2 * (expected - gain)), 0)
+        shortened = line._replace(length=line.length * jnp.clip(parabola, 0.1, 0.5))
+        stuck = -shortened.length * jnp.vdot(base.gradient, line.direction) < terrain.resolution / 8
+        reason = jnp.where(finite, Status.CONVERGED, Status.DIVERGED)
+
+        line = select(accepted, turned, shortened)
+        z = jnp.clip(line.base.z + line.length * line.direction, terrain.lower, terrain.upper)
+        return Move(line, z, accepted, jnp.where(jnp.where(accepted, done, stuck), reason, RUNNING))
+
+    def _turn(self, line: _Line, new: Evaluation, slope: Vector, terrain: Terrain) -> _Line:
+        """Learn the curvature from an accepted step, and choose the next direction."""
+        free, moved = terrain.free(new), new.z - line.base.z
+        change = jnp.where(moved != 0, new.gradient - line.base.gradient, 0)
+        # Powell's damping keeps the curvature positive without a second line-search condition.
+        modelled = jnp.where(moved != 0, -line.length * line.base.gradient, 0)
+        found, assumed = jnp.vdot(moved, change), jnp.vdot(moved, modelled)
+        share = jnp.where(found < 0.2 * assumed, 0.8 * assumed / (assumed - found), 1)
+        change = share * change + (1 - share) * modelled
+        memory = line.memory._replace(params=new.z - moved, updates=slope - change)
+        ascent, memory = self._directions(new.z).update(slope, memory, new.z)
+        outward = jnp.where(jnp.asarray(ascent) > 0, new.z <= terrain.lower, new.z >= terrain.upper)
+        direction = jnp.where(free & ~outward, -jnp.asarray(ascent), 0)
+        descends = jnp.vdot(direction, slope) < 0
+        direction = jnp.where(descends, direction, -slope / jnp.maximum(_largest(slope), 1))
+        return _Line(new, direction, jnp.minimum(1, _LONGEST / _largest(direction)), memory)
+
+
+class Optax(NamedTuple):
+    """Any optax optimiser, projected onto the bounds."""
+
+    optimizer: optax.GradientTransformation
+    noisy: bool = False  # whether the loss is an estimate, so that the last iterate is the best
+
+    def start(self, z: Vector) -> tuple[Any, Scalar]:
+        return self.optimizer.init(z), jnp.full((), jnp.inf, z.dtype)
+
+    def step(self, state: tuple[Any, Scalar], new: Evaluation, terrain: Terrain) -> Move:
+        inner, previous = state
+        slope = jnp.where(terrain.free(new), new.gradient, 0)
+        update, inner = optax.with_extra_args_support(self.optimizer).update(
+            slope, inner, new.z, value=new.loss, grad=slope, value_fn=terrain.loss
+        )
+        z = jnp.clip(new.z + jnp.asarray(update, new.z.dtype), terrain.lower, terrain.upper)
+        level = jnp.abs(previous - new.loss) < terrain.resolution
+        done = _largest(slope) < jnp.where(level, 30 * _FLAT, _FLAT)
+        finite = jnp.isfinite(new.loss)
+        status = jnp.where(finite, jnp.where(done, Status.CONVERGED, RUNNING), Status.DIVERGED)
+        return Move((inner, new.loss), z, finite, status)
+
+
+Stepper = LBFGS | Optax

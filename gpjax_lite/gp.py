@@ -1,0 +1,120 @@
+"""The model."""
+
+from typing import Any
+
+import equinox as eqx
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from gpjax_lite.compilation import cast, compiled, is_concrete
+from gpjax_lite.data import Data, read_count, read_data, read_points
+from gpjax_lite.display import Table, Tabular, describe
+from gpjax_lite.inference.base import AbstractInference, AbstractState
+from gpjax_lite.inference.exact import Exact
+from gpjax_lite.kernels.base import AbstractKernel, bind
+from gpjax_lite.likelihoods.base import AbstractLikelihood
+from gpjax_lite.likelihoods.gaussian import Gaussian
+from gpjax_lite.means import ConstantMean, Mean, mean_at
+from gpjax_lite.params.module import Parametrised, parameters
+from gpjax_lite.posterior import Posterior, require_joint
+from gpjax_lite.predictions import draw
+
+
+class GP(Tabular, Parametrised):
+    """A Gaussian-process model: four independent parts in one immutable pytree."""
+
+    kernel: AbstractKernel
+    mean: Mean = eqx.field(default_factory=ConstantMean)
+    likelihood: AbstractLikelihood = eqx.field(default_factory=Gaussian)
+    inference: AbstractInference = eqx.field(default_factory=Exact)
+
+    def __check_init__(self) -> None:
+        for name, valid, example in (
+            ("kernel", isinstance(self.kernel, AbstractKernel), "Matern52()"),
+            ("mean", callable(self.mean) and not isinstance(self.mean, type), "ConstantMean(0.5)"),
+            ("likelihood", isinstance(self.likelihood, AbstractLikelihood), "Gaussian(0.1)"),
+            ("inference", isinstance(self.inference, AbstractInference), "Exact()"),
+        ):
+            if not valid:
+                raise TypeError(f"{name} is {getattr(self, name)!r}. Pass one such as {example}.")
+
+    def log_marginal_likelihood(self, x: Any, y: Any, y_std: Any = None) -> Float[Array, ""]:
+        """The total, in the data's units. For an approximate method, its bound or estimate."""
+        data = read_data(x, y, y_std)
+        return _checked(_evidence(prepare(self, data), data))
+
+    def condition(self, x: Any, y: Any, y_std: Any = None) -> Posterior:
+        """The posterior given data, at the present parameter values."""
+        data = read_data(x, y, y_std)
+        posterior = condition(prepare(self, data), data)
+        if is_concrete(posterior):
+            _checked(posterior.log_marginal_likelihood)
+            posterior.state.check()
+        return posterior
+
+    def sample(self, key: PRNGKeyArray, x: Any, num_samples: int = 1) -> Float[Array, "samples m"]:
+        """Joint draws of the latent function from the prior."""
+        points = read_points(x)
+        require_joint(points.x)
+        kernel = bind(self.kernel, points)
+        return _checked(_sample(kernel, self.mean, key, points.x, read_count(num_samples)))
+
+    def _table(self) -> Table:
+        return describe("GP", self)
+
+
+def prepare(gp: GP, data: Data) -> GP:
+    """Check a model against its data, and settle everything in it that depends on them."""
+    if is_concrete(data.y):
+        gp.likelihood.check_targets(np.asarray(data.y))
+    gp = bind(gp, data)
+    return with_inference(gp, gp.inference.resolve(gp, data))
+
+
+def with_inference(gp: GP, inference: AbstractInference) -> GP:
+    return gp if inference is gp.inference else eqx.tree_at(lambda g: g.inference, gp, inference)
+
+
+def condition(gp: GP, data: Data) -> Posterior:
+    """The posterior of a prepared model."""
+    return Posterior(gp, data, _state(gp, data))
+
+
+def require_single(gp: GP) -> None:
+    for name, parameter in parameters(gp).items():
+        rank = parameter.spec.each_ndim
+        if rank is not None and jnp.ndim(parameter.value) > rank:
+            raise ValueError(
+                f"{name} has one value per dataset, which needs fit_many. "
+                "For a single dataset of a batch, use fits[i].model."
+            )
+
+
+def _checked(result: Array) -> Array:
+    if is_concrete(result) and np.isnan(result).any():
+        raise FloatingPointError(
+            "The covariance is not positive semi-definite, or the model returns NaN at these "
+            "inputs. Check the parameter values, and any kernel or mean of your own."
+        )
+    return result
+
+
+@compiled
+def _evidence(gp: GP, data: Data) -> Array:
+    require_single(gp)
+    gp = cast(gp, data.y.dtype)
+    return gp.inference.evidence(gp, data).total()
+
+
+@compiled
+def _state(gp: GP, data: Data) -> AbstractState:
+    require_single(gp)
+    gp = cast(gp, data.y.dtype)
+    return cast(gp.inference.condition(gp, data), data.y.dtype)
+
+
+@compiled
+def _sample(kernel: AbstractKernel, mean: Mean, key: PRNGKeyArray, x: Array, count: int) -> Array:
+    kernel, mean = cast((kernel, mean), x.dtype)
+    return draw(key, mean_at(mean, x), kernel.gram(x, x), kernel.variances(x), count)

@@ -1,0 +1,101 @@
+"""Cholesky factors that add jitter only when they must, and solves with them."""
+
+import math
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float
+
+from gpjax_lite.linalg.blocks import matmul, on_cpu
+
+T = TypeVar("T")
+
+_MAX_JITTER = 2e-2  # Rounding cannot explain more: the matrix is not a covariance.
+
+
+def with_jitter(
+    attempt: Callable[[Float[Array, ""]], tuple[T, Bool[Array, ""]]], size: int, dtype: Any
+) -> tuple[T, Float[Array, ""]]:
+    """Call `attempt(jitter)` with 0, then ever more, until it reports success."""
+    zero = jnp.zeros((), dtype)
+    least = 4 * math.sqrt(size) * float(jnp.finfo(dtype).eps)
+    attempt = jax.jit(attempt)  # Traced once, for its shapes and for the loop.
+    shapes = jax.eval_shape(attempt, zero)
+    nothing = jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), shapes)
+
+    def retry(state: tuple[Any, Array, Array]) -> tuple[Any, Array, Array]:
+        jitter = state[2]
+        return attempt(jitter), jitter, jnp.maximum(10 * jitter, least)
+
+    def failed(state: tuple[Any, Array, Array]) -> Array:
+        (_, succeeded), _, following = state
+        return ~succeeded & (following <= _MAX_JITTER)
+
+    (result, _), jitter, _ = jax.lax.while_loop(failed, retry, (nothing, zero, zero))
+    return result, jitter
+
+
+def plain_cholesky(matrix: Float[Array, "n n"]) -> Float[Array, "n n"]:
+    """NaN on failure. The transpose hands LAPACK its own layout without a copy."""
+    return jax.lax.linalg.cholesky(matrix.T, symmetrize_input=False)
+
+
+@jax.custom_jvp
+def cholesky(
+    matrix: Float[Array, "n n"], scale: Float[Array, "#n"]
+) -> tuple[Float[Array, "n n"], Float[Array, ""]]:
+    """The lower factor of `matrix + jitter * diag(scale)`, and the jitter; NaN if none helps."""
+
+    def attempt(jitter: Array) -> tuple[Array, Array]:
+        factor = plain_cholesky(add_diagonal(matrix, jitter * scale))
+        return factor.T, jnp.isfinite(jnp.diagonal(factor)).all()
+
+    upper, jitter = with_jitter(attempt, len(matrix), matrix.dtype)
+    return upper.T, jitter
+
+
+@cholesky.defjvp
+def _cholesky_jvp(primals: Any, tangents: Any) -> Any:
+    factor, jitter = cholesky(*primals)
+    change = add_diagonal(tangents[0], jitter * tangents[1])
+    inner = solve_lower(factor, solve_lower(factor, (change + change.T) / 2).T)
+    lower_half = jnp.tril(inner) / add_diagonal(jnp.ones_like(factor), 1)
+    return (factor, jitter), (matmul(factor, lower_half), jnp.zeros_like(jitter))
+
+
+def add_diagonal(matrix: Float[Array, "... n n"], values: Any) -> Float[Array, "... n n"]:
+    values = jnp.asarray(values, matrix.dtype)
+    return matrix + jnp.where(jnp.eye(matrix.shape[-1], dtype=bool), values[..., None], 0)
+
+
+def solve_lower(
+    factor: Float[Array, "n n"], rhs: Float[Array, "n *m"], transpose: bool = False
+) -> Float[Array, "n *m"]:
+    """`factor⁻¹ rhs`, or `factor⁻ᵀ rhs`."""
+    return jax.scipy.linalg.solve_triangular(factor, rhs, lower=True, trans=int(transpose))
+
+
+def solver(factor: Float[Array, "n n"], columns: int) -> Callable[[Array], Array]:
+    """`rhs -> factor⁻¹ rhs`, prepared for about `columns` right-hand sides in all.
+
+    On a CPU, inverting the diagonal blocks turns a large solve into matrix products, which
+    XLA runs much faster than LAPACK's substitution.
+    """
+    n = len(factor)
+    if not on_cpu() or n < 512 or columns < 512:
+        return lambda rhs: solve_lower(factor, rhs)
+    size = 16 * math.ceil(n / min(n // 128, 8) / 16)
+    blocks = [slice(start, start + size) for start in range(0, n, size)]
+    diagonal = [factor[rows, rows] for rows in blocks]
+    inverses = [solve_lower(block, jnp.eye(len(block), dtype=block.dtype)) for block in diagonal]
+    panels = [factor[rows, : rows.start] for rows in blocks]
+
+    def solve(rhs: Array) -> Array:
+        solved = rhs[:0]
+        for rows, inverse, panel in zip(blocks, inverses, panels, strict=True):
+            solved = jnp.concatenate([solved, matmul(inverse, rhs[rows] - matmul(panel, solved))])
+        return solved
+
+    return solve

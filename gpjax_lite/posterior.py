@@ -1,0 +1,95 @@
+"""A model conditioned on data."""
+
+from typing import Any
+
+import equinox as eqx
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from gpjax_lite.compilation import cast, compiled
+from gpjax_lite.data import Data, read_count, read_points, read_std
+from gpjax_lite.display import Tabular, describe
+from gpjax_lite.inference.base import AbstractState, observed_kernel
+from gpjax_lite.kernels.base import bind
+from gpjax_lite.linalg.blocks import require_memory
+from gpjax_lite.means import mean_at
+from gpjax_lite.predictions import AbstractPrediction, Normal, draw
+
+
+class Posterior(Tabular):
+    """What `GP.condition` returns. The work on the training data is done once, and kept here."""
+
+    model: Any  # the GP
+    data: Data
+    state: AbstractState
+
+    @property
+    def log_marginal_likelihood(self) -> Float[Array, ""]:
+        """The total over the training data, in their units."""
+        return self.state.evidence.total()
+
+    @property
+    def jitter(self) -> Float[Array, ""]:
+        """The variance added to the diagonal to factorise it: 0 unless that was needed."""
+        return self.state.jitter
+
+    def predict_f(self, x: Any, full_cov: bool = False) -> Normal:
+        """The latent function at `x`, without noise."""
+        return _predict_f(self, self._read(x, full_cov), bool(full_cov))
+
+    def predict_y(self, x: Any, y_std: Any = None, full_cov: bool = False) -> AbstractPrediction:
+        """A new observation at each `x`, with all its noise."""
+        x = self._read(x, full_cov)
+        require_std(self.data, y_std)
+        std = None if y_std is None else read_std(y_std, len(x), x.dtype)
+        return _predict_y(self, x, std, bool(full_cov))
+
+    def sample(self, key: PRNGKeyArray, x: Any, num_samples: int = 1) -> Float[Array, "samples m"]:
+        """Joint draws of the latent function at `x`."""
+        return _sample(self, key, self._read(x, joint=True), read_count(num_samples))
+
+    def _read(self, x: Any, joint: bool) -> Float[Array, "m d"]:
+        points = read_points(x, like=self.data)
+        bind(self.model.kernel, points)
+        if joint:
+            require_joint(points.x)
+        return points.x
+
+    def _table(self) -> Any:
+        return describe("Posterior", self.model, evidence=self.log_marginal_likelihood)
+
+
+def require_std(data: Data, y_std: Any) -> None:
+    if y_std is None and data.y_std is not None:
+        raise ValueError(
+            "The model was trained with y_std, so new observations need theirs too. "
+            "Pass y_std (0 is allowed), or use predict_f for the function without noise."
+        )
+
+
+def require_joint(x: Float[Array, "m d"]) -> None:
+    task = f"A joint distribution over {len(x):,} points"
+    require_memory(3 * len(x) ** 2, x.dtype, task, "Use fewer points, or sample_functions.")
+
+
+@compiled
+def _predict_f(posterior: Posterior, x: Array, full_cov: bool) -> Normal:
+    model = cast(posterior.model, x.dtype)
+    change, spread = posterior.state.predict(model, posterior.data, x, full_cov)
+    return Normal.of(mean_at(model.mean, x) + change, spread)
+
+
+@compiled
+def _predict_y(
+    posterior: Posterior, x: Array, y_std: Array | None, full_cov: bool
+) -> AbstractPrediction:
+    model = cast(posterior.model, x.dtype)
+    noise = model.kernel.white(x) + (0 if y_std is None else y_std**2)
+    posterior = eqx.tree_at(lambda p: p.model.kernel, posterior, observed_kernel(model))
+    return model.likelihood.predict(_predict_f(posterior, x, full_cov).with_noise(noise), x)
+
+
+@compiled
+def _sample(posterior: Posterior, key: PRNGKeyArray, x: Array, count: int) -> Array:
+    latent = _predict_f(posterior, x, True)
+    prior_variance = cast(posterior.model.kernel, x.dtype).variances(x)
+    return draw(key, latent.mean, latent.covariance, prior_variance, count)
