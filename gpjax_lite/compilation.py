@@ -38,7 +38,9 @@ def cast(tree: Any, dtype: DTypeLike) -> Any:
     """Convert every floating leaf to the working precision."""
 
     def convert(leaf: Any) -> Any:
-        floating = eqx.is_inexact_array_like(leaf) and not jnp.iscomplexobj(leaf)
+        floating = isinstance(leaf, float) or (
+            eqx.is_inexact_array(leaf) and leaf.dtype.kind != "c"
+        )
         return jnp.asarray(leaf, dtype) if floating else leaf
 
     return jax.tree.map(convert, tree)

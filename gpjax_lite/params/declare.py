@@ -49,7 +49,7 @@ class Prior:
 
 
 def _comparable(leaf: Any) -> Any:
-    if eqx.is_array_like(leaf) and is_concrete(leaf):
+    if (eqx.is_array(leaf) or isinstance(leaf, int | float)) and is_concrete(leaf):
         return np.shape(leaf), np.asarray(leaf).tobytes()
     return id(leaf)
 
