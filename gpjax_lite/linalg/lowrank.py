@@ -1,0 +1,91 @@
+"""Gaussians with covariance ΦΦᵀ + Λ: r = Φw + noise, with w ~ N(0, I) and Λ diagonal.
+
+All that they need of the rows is `Moments`, which add up over blocks of rows (see `sum_rows`).
+"""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float
+
+from gpjax_lite.linalg.blocks import matmul
+from gpjax_lite.linalg.cholesky import add_diagonal, cholesky, solve_lower
+
+Scalar = Float[Array, ""]
+Features = Float[Array, "n m"]
+
+
+class Moments(NamedTuple):
+    """Sums over rows. T has two columns: the residual r, and ones."""
+
+    gram: Float[Array, "m m"]  # ΦᵀΛ⁻¹Φ
+    cross: Float[Array, "m 2"]  # ΦᵀΛ⁻¹T
+    square: Float[Array, "2 2"]  # TᵀΛ⁻¹T
+    log_determinant: Scalar  # log|Λ|
+
+    @staticmethod
+    def of(
+        features: Features,
+        residual: Float[Array, " n"],
+        noise: Float[Array, " n"],
+        observed: Bool[Array, " n"],
+    ) -> "Moments":
+        """The moments of some rows, given the diagonal of Λ."""
+        noise = jnp.where(observed, noise, 1)
+        targets = jnp.stack([residual, jnp.ones_like(residual)], axis=1)
+        features, targets = (
+            jnp.where(observed[:, None], v, 0) * jax.lax.rsqrt(noise)[:, None]
+            for v in (features, targets)
+        )
+        cross, square = matmul(features.T, targets), matmul(targets.T, targets)
+        return Moments(matmul(features.T, features), cross, square, jnp.log(noise).sum())
+
+
+class Weights(NamedTuple):
+    """A Gaussian over w."""
+
+    mean: Float[Array, " m"]
+    factor: Float[Array, "m m"]  # the lower Cholesky factor of its precision
+
+    def predict(
+        self, features: Features, full_cov: bool = False
+    ) -> tuple[Float[Array, " n"], Float[Array, "n *n"]]:
+        """The mean of Φw, and its variances or covariance."""
+        white = solve_lower(self.factor, features.T)
+        return matmul(features, self.mean), squares(white, full_cov)
+
+    def draw(self, normals: Float[Array, "m count"]) -> Float[Array, "m count"]:
+        """Turn standard normal numbers into draws of w."""
+        return self.mean[:, None] + solve_lower(self.factor, normals, transpose=True)
+
+
+class Regression(NamedTuple):
+    """The posterior of w, and the terms of the log density of r, with K = ΦΦᵀ + Λ."""
+
+    weights: Weights
+    quadratic: Scalar  # rᵀK⁻¹r
+    log_determinant: Scalar  # log|K|
+    shift: Scalar
+
+
+def regress(moments: Moments, shift: bool = False) -> Regression:
+    """With `shift`, r first loses the constant that minimises rᵀK⁻¹r, which has no derivative."""
+    precision = add_diagonal(moments.gram, 1)
+    factor, _ = cholesky(precision, jnp.diagonal(precision))
+    white = solve_lower(factor, moments.cross)
+    products = moments.square - matmul(white.T, white)  # TᵀK⁻¹T
+    level = jnp.zeros((), factor.dtype)
+    if shift:
+        known = products[1, 1] > 0
+        level = jax.lax.stop_gradient(known * products[0, 1] / jnp.where(known, products[1, 1], 1))
+    mix = jnp.stack([jnp.ones_like(level), -level])
+    quadratic = jnp.maximum(matmul(mix, matmul(products, mix)), 0)
+    weights = Weights(solve_lower(factor, matmul(white, mix), transpose=True), factor)
+    log_determinant = moments.log_determinant + 2 * jnp.log(jnp.diagonal(factor)).sum()
+    return Regression(weights, quadratic, log_determinant, level)
+
+
+def squares(columns: Float[Array, "m n"], full: bool) -> Float[Array, "n *n"]:
+    """The inner products of all pairs of columns, or of each column with itself."""
+    return matmul(columns.T, columns) if full else (columns**2).sum(0)
