@@ -3,12 +3,17 @@
 from typing import Any
 
 import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from gpjax_lite.compilation import cast, compiled
+from gpjax_lite.compilation import cast, compiled, is_concrete, select
+from gpjax_lite.conditioned.leave_one_out import leave_one_out
+from gpjax_lite.conditioned.update import read_rows, updated
 from gpjax_lite.data import Data, read_count, read_points, read_std
 from gpjax_lite.display import Tabular, describe
-from gpjax_lite.inference.base import AbstractState, observed_kernel
+from gpjax_lite.inference.base import observed_kernel
 from gpjax_lite.kernels.base import bind
 from gpjax_lite.linalg.blocks import require_memory
 from gpjax_lite.means import mean_at
@@ -20,7 +25,7 @@ class Posterior(Tabular):
 
     model: Any  # the GP
     data: Data
-    state: AbstractState
+    state: Any  # the method's AbstractState
 
     @property
     def log_marginal_likelihood(self) -> Float[Array, ""]:
@@ -46,6 +51,23 @@ class Posterior(Tabular):
     def sample(self, key: PRNGKeyArray, x: Any, num_samples: int = 1) -> Float[Array, "samples m"]:
         """Joint draws of the latent function at `x`."""
         return _sample(self, key, self._read(x, joint=True), read_count(num_samples))
+
+    def update(self, x: Any, y: Any, y_std: Any = None, *, in_place: bool = False) -> "Posterior":
+        """The posterior given further rows too, at the same parameter values.
+
+        `Exact` extends its factor in O(n²) a row; other methods condition again. With `in_place`,
+        the rows replace NaN rows at the end of the data, so that no shape changes.
+        """
+        require_std(self.data, y_std)
+        new = read_rows(self.data, x, y, y_std)
+        if new is None:
+            return self
+        return Posterior(*updated(self.model, self.data, self.state, new, bool(in_place)))
+
+    def loo(self) -> AbstractPrediction:
+        """Each training row's `y`, with all its noise, predicted from the other rows."""
+        gaps = not is_concrete(self.data.y) or bool(np.isnan(self.data.y).any())
+        return _loo(self, gaps)
 
     def _read(self, x: Any, joint: bool) -> Float[Array, "m d"]:
         points = read_points(x, like=self.data)
@@ -74,6 +96,8 @@ def require_joint(x: Float[Array, "m d"]) -> None:
 @compiled
 def _predict_f(posterior: Posterior, x: Array, full_cov: bool) -> Normal:
     model = cast(posterior.model, x.dtype)
+    if model.likelihood.scores:
+        return posterior.state.predict_scores(model, posterior.data, x, full_cov)
     change, spread = posterior.state.predict(model, posterior.data, x, full_cov)
     return Normal.of(mean_at(model.mean, x) + change, spread)
 
@@ -83,13 +107,31 @@ def _predict_y(
     posterior: Posterior, x: Array, y_std: Array | None, full_cov: bool
 ) -> AbstractPrediction:
     model = cast(posterior.model, x.dtype)
+    if model.likelihood.latent_count > 1:
+        return posterior.state.predict_targets(model, posterior.data, x, y_std, full_cov)
     noise = model.kernel.white(x) + (0 if y_std is None else y_std**2)
     posterior = eqx.tree_at(lambda p: p.model.kernel, posterior, observed_kernel(model))
     return model.likelihood.predict(_predict_f(posterior, x, full_cov).with_noise(noise), x)
 
 
 @compiled
+def _loo(posterior: Posterior, gaps: bool) -> AbstractPrediction:
+    data = posterior.data
+    held_out = leave_one_out(cast(posterior.model, data.y.dtype), data, posterior.state)
+    if not (gaps and isinstance(held_out, Normal)):
+        return held_out
+
+    def filled() -> Normal:  # For a row that was not observed, "the others" are all the rows.
+        std = None if data.y_std is None else jnp.nan_to_num(data.y_std, posinf=0)
+        return select(data.observed, held_out, _predict_y(posterior, data.x, std, False))
+
+    return jax.lax.cond(data.observed.all(), lambda: held_out, filled)
+
+
+@compiled
 def _sample(posterior: Posterior, key: PRNGKeyArray, x: Array, count: int) -> Array:
+    model = cast(posterior.model, x.dtype)
+    if model.likelihood.scores:
+        return posterior.state.sample_scores(model, posterior.data, key, x, count)
     latent = _predict_f(posterior, x, True)
-    prior_variance = cast(posterior.model.kernel, x.dtype).variances(x)
-    return draw(key, latent.mean, latent.covariance, prior_variance, count)
+    return draw(key, latent.mean, latent.covariance, model.kernel.variances(x), count)

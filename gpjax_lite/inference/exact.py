@@ -1,7 +1,8 @@
 """Exact inference with dense matrices."""
 
-from typing import ClassVar, Self
+from typing import Any, ClassVar, Self
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
@@ -18,7 +19,8 @@ from gpjax_lite.inference.base import (
     row_noise,
 )
 from gpjax_lite.linalg.blocks import map_rows, matmul, on_cpu, require_memory
-from gpjax_lite.linalg.cholesky import add_diagonal, cholesky, solve_lower, solver
+from gpjax_lite.linalg.cholesky import add_diagonal, cholesky, plain_cholesky, solve_lower, solver
+from gpjax_lite.linalg.conditioning import conditional, precision, solve_observed
 from gpjax_lite.linalg.sweep import gaussian_terms
 from gpjax_lite.linalg.tiles import Tiling
 
@@ -36,19 +38,61 @@ class ExactState(AbstractState):
     ) -> tuple[Float[Array, " m"], Float[Array, "m *m"]]:
         kernel, whiten = model.kernel, solver(self.factor, len(x))
 
-        def project(x: Array) -> tuple[Array, Array]:
+        def given_data(x: Array) -> tuple[Array, Array]:
+            prior = kernel.gram(x, x) if full_cov else kernel.variances(x)
             cross = jnp.where(data.observed[:, None], kernel.gram(data.x, x), 0)
-            return matmul(self.weights, cross), whiten(cross)
-
-        def marginals(x: Array) -> tuple[Array, Array]:
-            mean, white = project(x)
-            return mean, kernel.variances(x) - (white**2).sum(0)
+            return conditional(prior, cross, whiten(cross), self.weights)
 
         if full_cov:
-            mean, white = project(x)
-            return mean, kernel.gram(x, x) - matmul(white.T, white)
+            return given_data(x)
         entries = 2**20 if on_cpu() else 2**26
-        return map_rows(marginals, x, size=max(entries // len(data.y), 512))
+        return map_rows(given_data, x, size=max(entries // len(data.y), 512))
+
+    def solve(self, model: Model, data: Data, rhs: Float[Array, "n k"]) -> Float[Array, "n k"]:
+        """`K⁻¹ rhs`. Derivatives go through K, which is cheaper than through its factor."""
+        covariance = _covariance(model, data, self.jitter)
+        factor = jax.lax.stop_gradient(self.factor)
+        return jax.lax.custom_linear_solve(
+            lambda v: matmul(covariance, v),
+            jnp.where(data.observed[:, None], rhs, 0),
+            lambda _, v: solve_lower(factor, solve_lower(factor, v), transpose=True),
+            symmetric=True,
+        )
+
+    def precisions(self, model: Model, data: Data) -> Float[Array, " n"]:
+        """The diagonal of `K⁻¹`."""
+        covariance = _covariance(model, data, self.jitter)
+        return precision(covariance, jax.lax.stop_gradient(self.factor))[1]
+
+    def padded(self, rows: int) -> "ExactState":
+        """The state of the same data followed by `rows` unobserved rows."""
+        n = len(self.weights)
+        factor = add_diagonal(jnp.pad(self.factor, (0, rows)), jnp.arange(n + rows) >= n)
+        return ExactState(factor, jnp.pad(self.weights, (0, rows)), self.evidence, self.jitter)
+
+    def filled(self, model: Model, data: Data, new: Data, start: Any) -> "ExactState":
+        """The state once `new` replaces rows of `data` from `start`, where none is observed.
+
+        Its evidence is NaN if the new rows need more jitter than the old ones had.
+        """
+        cross = _masked(observed_kernel(model).gram(data.x, new.x), data.observed, new.observed)
+        white = solve_lower(self.factor, cross)
+        prior = _covariance(model, new, self.jitter)
+        expected, covariance = conditional(prior, cross, white, self.weights)
+        corner = plain_cholesky(covariance)
+        solved = solve_observed(corner, residual(model, new) - expected)
+        correction = solve_lower(self.factor, matmul(white, solved.weights), transpose=True)
+        put = jax.lax.dynamic_update_slice_in_dim
+        return ExactState(
+            factor=put(self.factor, put(white, corner.T, start, 0).T, start, 0),
+            weights=put(self.weights - correction, solved.weights, start, 0),
+            evidence=self.evidence._replace(
+                quadratic=self.evidence.quadratic + solved.quadratic,
+                log_determinant=self.evidence.log_determinant + solved.log_determinant,
+                rows=self.evidence.rows + new.count,
+            ),
+            jitter=self.jitter,
+        )
 
 
 class Exact(AbstractInference):
@@ -83,15 +127,18 @@ class Exact(AbstractInference):
         return Evidence(quadratic[0], log_determinant, data.count, shift=shifts[0])
 
     def condition(self, model: Model, data: Data) -> ExactState:
-        noise, scale = _diagonals(model, data)
-        covariance = observed_kernel(model).gram(data.x, data.x)
-        covariance = _masked(covariance, data.observed, data.observed)
-        scales = jnp.where(data.observed, scale, 0)
-        factor, jitter = cholesky(add_diagonal(covariance, noise), scales)
-        white = solve_lower(factor, residual(model, data))
-        evidence = Evidence((white**2).sum(), 2 * jnp.log(jnp.diagonal(factor)).sum(), data.count)
-        weights = solve_lower(factor, white, transpose=True)
-        return ExactState(factor=factor, weights=weights, evidence=evidence, jitter=jitter * scale)
+        _, scale = _diagonals(model, data)
+        factor, jitter = cholesky(_covariance(model, data), jnp.where(data.observed, scale, 0))
+        solved = solve_observed(factor, residual(model, data))
+        evidence = Evidence(solved.quadratic, solved.log_determinant, data.count)
+        return ExactState(factor, solved.weights, evidence, jitter * scale)
+
+
+def _covariance(model: Model, data: Data, jitter: Any = 0) -> Float[Array, "n n"]:
+    """K, with a row of the identity for each row that was not observed."""
+    covariance = observed_kernel(model).gram(data.x, data.x)
+    diagonal = _diagonals(model, data)[0] + jnp.where(data.observed, jitter, 0)
+    return add_diagonal(_masked(covariance, data.observed, data.observed), diagonal)
 
 
 def _masked(covariance: Array, rows: Array, columns: Array) -> Array:

@@ -1,0 +1,18 @@
+"""Leave-one-out predictions in closed form."""
+
+from typing import Any
+
+import jax.numpy as jnp
+
+from gpjax_lite.data import Data
+from gpjax_lite.inference.base import Model, residual
+from gpjax_lite.predictions import AbstractPrediction, Normal
+
+
+def leave_one_out(model: Model, data: Data, state: Any) -> AbstractPrediction:
+    """Each observed row's target given the others. The other rows hold finite placeholders."""
+    if hasattr(state, "leave_one_out"):
+        return state.leave_one_out(model, data)
+    weights = state.solve(model, data, residual(model, data)[:, None])[:, 0]
+    variance = 1 / jnp.where(data.observed, state.precisions(model, data), 1)
+    return Normal(jnp.where(data.observed, data.y, 0) - weights * variance, variance)
