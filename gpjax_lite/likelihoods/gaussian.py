@@ -30,6 +30,9 @@ class Gaussian(AbstractLikelihood):
     def predict(self, latent: Normal, x: Float[Array, "n d"]) -> Normal:
         return latent.with_noise(self.noise(x))
 
+    def latent_summary(self, summary: Summary) -> Summary:
+        return summary
+
     def amplitudes(self) -> list[str] | None:
         own = if_trained(self, "variance")
         if own is None or self.kernel is None:

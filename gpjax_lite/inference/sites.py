@@ -1,0 +1,97 @@
+"""The Gaussian posterior in which each observation adds a precision W to its latent values.
+
+That is GP regression with noise 1 / W, one latent function at a time. Class scores are coupled:
+their shift in common is unknown at every row, and integrating it out takes one more factor.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from gpjax_lite.inference.base import Scalar
+from gpjax_lite.linalg.blocks import matmul
+from gpjax_lite.linalg.cholesky import add_diagonal, cholesky, solve_lower
+from gpjax_lite.linalg.conditioning import precision
+
+Rows = Float[Array, "latents n"]
+Square = Float[Array, "n n"]
+Matrices = Float[Array, "#latents n n"]  # one for each latent function, or one that all share
+
+
+def each(function: Callable[..., Any], *arrays: Array) -> Any:
+    """Map over latent functions. An array of length 1 is shared."""
+    axes = tuple(None if len(array) == 1 else 0 for array in arrays)
+    arrays = tuple(array[0] if len(array) == 1 else array for array in arrays)
+    if 0 in axes:
+        return jax.vmap(function, axes)(*arrays)
+    return jax.tree.map(lambda result: result[None], function(*arrays))
+
+
+def site_noise(precisions: Rows) -> Rows:
+    """1 / W, by way of a logarithm: the derivative of a tiny W's reciprocal would overflow."""
+    return jnp.exp(-jnp.log(precisions))
+
+
+class Sites(NamedTuple):
+    """The factors of C = K + 1 / W and, for class scores, of the sum of their inverses."""
+
+    precisions: Rows  # W
+    uppers: Matrices  # Lᵀ, which is L in LAPACK's own layout
+    coupling: Square | None
+    log_determinant: Scalar  # log|I + W K|
+    jitter: Scalar
+
+    @staticmethod
+    def of(covariances: Matrices, precisions: Rows, coupled: bool) -> "Sites":
+        def factorise(covariance: Square, noise: Array) -> tuple[Any, ...]:
+            return _factorise(add_diagonal(covariance, noise), jnp.diagonal(covariance))
+
+        uppers, inverses, logs, jitters = each(factorise, covariances, site_noise(precisions))
+        coupling, log_determinant = None, logs.sum() + jnp.log(precisions).sum()
+        if coupled:
+            total = inverses.sum(0)
+            coupling, _, more, _ = _factorise(total, jnp.diagonal(total))
+            log_determinant += more
+        return Sites(precisions, uppers, coupling, log_determinant, jitters.max())
+
+    def solve(self, rhs: Rows) -> Rows:
+        """`(I + W K)⁻¹ rhs`. For class scores, `rhs` must sum to 0 over the classes."""
+        solved = each(_solve, self.uppers, rhs / self.precisions)
+        if self.coupling is None:
+            return solved
+        return solved - each(_solve, self.uppers, _solve(self.coupling, solved.sum(0))[None])
+
+    def restored(self, white: Float[Array, "latents n m"]) -> Float[Array, "latents n m"]:
+        """From `L⁻¹ k`, a root of the covariance that the unknown common shift gives back."""
+        solved = each(lambda upper, v: solve_lower(upper.T, v, transpose=True), self.uppers, white)
+        return jax.vmap(lambda v: solve_lower(jnp.transpose(self.coupling), v))(solved)
+
+
+def _solve(upper: Square, rhs: Array) -> Array:
+    return solve_lower(upper.T, solve_lower(upper.T, rhs), transpose=True)
+
+
+def _factorise(matrix: Square, scale: Array) -> tuple[Square, Square, Scalar, Scalar]:
+    """The upper factor, inverse, log determinant and jitter. What is not used is not computed."""
+    factor, jitter = cholesky(matrix, scale)
+    frozen = jax.lax.stop_gradient(factor)
+    inverse, _ = precision(matrix, frozen)
+    return factor.T, inverse, _log_determinant(matrix, frozen), jitter * scale.max()
+
+
+@jax.custom_jvp
+def _log_determinant(matrix: Square, factor: Square) -> Scalar:
+    return 2 * jnp.log(jnp.diagonal(factor)).sum()
+
+
+@_log_determinant.defjvp
+def _log_determinant_jvp(primals: Any, tangents: Any) -> Any:
+    return _log_determinant(*primals), (precision(*primals)[0] * tangents[0]).sum()
+
+
+def times(covariances: Matrices, vectors: Rows) -> Rows:
+    """`K v` for each latent function."""
+    return each(matmul, covariances, vectors)
