@@ -41,11 +41,11 @@ class Absent(Exception):
     """A data set that the case needs is not at hand."""
 
 
-def load_table(name):
-    """The numbers of `name`.csv or .csv.gz in the folder that GPJAX_LITE_DATA names."""
+def load_table(name, dtype=float):
+    """The entries of `name`.csv or .csv.gz in the folder that GPJAX_LITE_DATA names."""
     folder = os.environ.get("GPJAX_LITE_DATA", "")
     for path in Path(folder).glob(f"{name}.csv*") if folder else ():
-        return np.loadtxt(path, delimiter=",", skiprows=1, ndmin=2)
+        return np.loadtxt(path, dtype, delimiter=",", skiprows=1, ndmin=2)
     raise Absent(f"no {name}.csv in GPJAX_LITE_DATA")
 
 

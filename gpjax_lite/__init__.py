@@ -4,6 +4,9 @@ import os
 
 import jax
 
+from gpjax_lite.batch.datasets import Datasets
+from gpjax_lite.batch.fits import Fits
+from gpjax_lite.batch.many import fit_many
 from gpjax_lite.fitting.single import Fit, fit, init
 from gpjax_lite.fitting.status import ConvergenceWarning, Status
 from gpjax_lite.gp import GP
@@ -24,8 +27,8 @@ from gpjax_lite.kernels.stationary import (
 from gpjax_lite.likelihoods.base import AbstractLikelihood
 from gpjax_lite.likelihoods.gaussian import Gaussian
 from gpjax_lite.means import AbstractMean, ConstantMean, LinearMean, ZeroMean
-from gpjax_lite.params.declare import each, param
-from gpjax_lite.params.module import fixed
+from gpjax_lite.params.declare import each
+from gpjax_lite.params.module import fixed, param
 from gpjax_lite.params.transform import unconstrain
 from gpjax_lite.posterior import Posterior
 from gpjax_lite.predictions import Normal

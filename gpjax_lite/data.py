@@ -34,6 +34,11 @@ class Data(eqx.Module):
         return self.observed.sum(dtype=self.y.dtype)
 
     @property
+    def constant(self) -> Bool[Array, ""]:
+        """Whether the observed targets are all one value."""
+        return (~self.observed | (self.y == self.y[jnp.argmax(self.observed)])).all()
+
+    @property
     def valid(self) -> Bool[Array, ""]:
         """Whether the values pass the checks that only concrete data can raise on."""
         std = 0 if self.y_std is None else jnp.where(self.observed, self.y_std, 0)
@@ -66,11 +71,11 @@ class Points(NamedTuple):
 def read_data(x: Any, y: Any, y_std: Any = None) -> Data:
     """Check training data and bring it to one dtype."""
     columns = column_names(x)
-    _check_alignment(x, y=y, y_std=y_std)
+    check_alignment(x, y=y, y_std=y_std)
     x, y = as_numbers(x, "x"), as_numbers(y, "y")
     std = None if y_std is None else as_numbers(y_std, "y_std")
     dtype = working_dtype(x, y, std if getattr(std, "ndim", 0) else None)
-    x = _as_inputs(x, "x", dtype)
+    x = as_inputs(x, "x", dtype)
     y = read_vector(y, "y", len(x)).astype(dtype)
     if is_concrete(y):
         _refuse(np.isinf(y), y, "y", "Use NaN for a value that was not observed.")
@@ -89,23 +94,29 @@ def read_points(
     columns = column_names(x)
     if like is None:
         x = as_numbers(x, name)
-        return Points(_as_inputs(x, name, working_dtype(x)), columns)
-    if columns and like.columns and columns != like.columns:
-        if missing := [column for column in like.columns if column not in columns]:
-            raise ValueError(
-                f"{name} lacks the columns {missing}: it has {list(columns)}, and the "
-                f"model's inputs are {list(like.columns)}."
-            )
-        x = x[list(like.columns)]
-    x = as_numbers(x, name)
+        return Points(as_inputs(x, name, working_dtype(x)), columns)
+    x = as_numbers(in_order(x, like.columns, name), name)
     dtype = working_dtype(like.x, x) if promote else like.x.dtype
-    points, width = _as_inputs(x, name, dtype), like.x.shape[-1]
+    points, width = as_inputs(x, name, dtype), like.x.shape[-1]
     if points.shape[1] != width:
         raise ValueError(
             f"{name} has shape {x.shape}, which does not match inputs of shape {like.x.shape}. "
             f"Pass one row per point, with shape (m, {width})."
         )
     return Points(points, like.columns)
+
+
+def in_order(x: Any, wanted: Columns, name: str) -> Any:
+    """A table's columns, matched by name. Anything without names passes as it is."""
+    columns = column_names(x)
+    if not (columns and wanted) or columns == wanted:
+        return x
+    if missing := [column for column in wanted if column not in columns]:
+        raise ValueError(
+            f"{name} lacks the columns {missing}: it has {list(columns)}, and the "
+            f"model's inputs are {list(wanted)}."
+        )
+    return x[list(wanted)]
 
 
 def read_vector(values: Any, name: str, rows: int) -> Any:
@@ -200,12 +211,13 @@ def _number(item: Any, name: str) -> float:
         found = f"the text {str(item)!r}" if isinstance(item, str) else f"a {type(item).__name__}"
         raise TypeError(
             f"{name} holds {found}, where numbers or dates are needed. Parse numbers and dates, "
-            "encode categories as numbers, or leave it out."
+            "and number categories with np.unique(values, return_inverse=True)[1]."
         )
     return float(item)
 
 
-def _as_inputs(x: Any, name: str, dtype: Any) -> Any:
+def as_inputs(x: Any, name: str, dtype: Any, groups: Any = None) -> Any:
+    """Finite inputs of shape `(n, d)`. Rows of different `groups` may be rounded together."""
     if x.ndim > 2 or (x.ndim == 2 and x.shape[1] == 0):
         raise ValueError(f"{name} has shape {x.shape}. Pass shape (n,) or (n, d), with d > 0.")
     x = x if x.ndim == 2 else x.reshape(-1, 1)
@@ -214,16 +226,18 @@ def _as_inputs(x: Any, name: str, dtype: Any) -> Any:
     _refuse(~np.isfinite(x), x, name, "Inputs cannot be NaN, NaT or infinite: drop or fill them.")
     converted = x.astype(dtype)
     if x.dtype != dtype and not (x.dtype.kind == "f" and x.dtype.itemsize < converted.itemsize):
-        _check_distinct(x, converted, name)
+        _check_distinct(x, converted, name, groups)
     return converted
 
 
-def _check_distinct(x: np.ndarray, converted: np.ndarray, name: str) -> None:
+def _check_distinct(x: np.ndarray, converted: np.ndarray, name: str, groups: Any) -> None:
     """Speak up if rounding to the working dtype made different inputs equal."""
     if np.array_equal(converted.astype(x.dtype), x):
         return
     for index, (exact, rounded) in enumerate(zip(x.T, converted.T, strict=True)):
-        if len(np.unique(rounded)) == len(np.unique(exact)):
+        order = np.lexsort((exact,) if groups is None else (exact, groups))
+        merged = (np.diff(rounded[order]) == 0) & (np.diff(exact[order]) != 0)
+        if not (merged if groups is None else merged & (np.diff(groups[order]) == 0)).any():
             continue
         message = f"Converting {name} to {converted.dtype} merges distinct values in column {index}"
         if np.abs(rounded).max() > 16 * float(np.ptp(exact)):
@@ -233,7 +247,7 @@ def _check_distinct(x: np.ndarray, converted: np.ndarray, name: str) -> None:
         warnings.warn(f"{message}; they differ only by rounding.", stacklevel=5)
 
 
-def _check_alignment(x: Any, **others: Any) -> None:
+def check_alignment(x: Any, **others: Any) -> None:
     """Rows pair up by position, so pandas objects in different orders would be misread."""
     index: Any = getattr(x, "index", None)
     for name, other in others.items():

@@ -66,14 +66,16 @@ class GP(Tabular, Parametrised):
 
 def prepare(gp: GP, data: Data) -> GP:
     """Check a model against its data, and settle everything in it that depends on them."""
+    gp = with_part(gp, "likelihood", gp.likelihood.resolve(data))
     if is_concrete(data.y):
         gp.likelihood.check_targets(np.asarray(data.y))
     gp = bind(gp, data)
-    return with_inference(gp, gp.inference.resolve(gp, data))
+    return with_part(gp, "inference", gp.inference.resolve(gp, data))
 
 
-def with_inference(gp: GP, inference: AbstractInference) -> GP:
-    return gp if inference is gp.inference else eqx.tree_at(lambda g: g.inference, gp, inference)
+def with_part(gp: GP, name: str, part: Any) -> GP:
+    """The model with one of its four parts replaced."""
+    return gp if part is getattr(gp, name) else eqx.tree_at(lambda g: getattr(g, name), gp, part)
 
 
 def condition(gp: GP, data: Data) -> Posterior:

@@ -1,5 +1,7 @@
 """The function that a fit minimises."""
 
+import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -9,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from gpjax_lite.compilation import cast
+from gpjax_lite.compilation import cast, select
 from gpjax_lite.data import Data
 from gpjax_lite.fitting.space import Space, Vector
 from gpjax_lite.gp import GP, condition, require_single
@@ -46,6 +48,7 @@ class Problem(eqx.Module):
     objective: Objective | None = eqx.field(static=True)  # None for the evidence
     amplitudes: tuple[str, ...] = eqx.field(static=True)
     level: str | None = eqx.field(static=True)
+    sizes: tuple[int, ...] = eqx.field(static=True, default=())  # to which padding may be cut
 
     @staticmethod
     def of(gp: GP, data: Data, objective: Objective | None, keep_given: bool = False) -> "Problem":
@@ -67,6 +70,19 @@ class Problem(eqx.Module):
         shifts = shifts and solvable(level) and declared[level].bounds is None
         return Problem(space, data, objective, amplitudes, level if shifts else None)
 
+    def trimmed(self, function: Callable[["Problem"], Any]) -> Any:
+        """`function(problem)`, on the least of `sizes` that holds every observed row."""
+        if len(self.sizes) < 2:
+            return function(self)
+
+        def cut(size: int) -> Any:
+            data = jax.tree.map(lambda rows: rows[:size], self.data)
+            return function(dataclasses.replace(self, data=data))
+
+        last = jnp.where(self.data.observed, jnp.arange(len(self.data.y)), 0).max()
+        branches = [functools.partial(cut, size) for size in self.sizes]
+        return jax.lax.switch((last >= np.array(self.sizes)).sum(), branches)
+
     def start_training(self, batch_size: int | None, key: Array) -> Any:
         gp = cast(self.space.model, self.data.y.dtype)
         return gp.inference.start_training(gp, self.data, batch_size, key)
@@ -79,6 +95,9 @@ class Problem(eqx.Module):
         if self.objective is None:
             evidence, state = gp.inference.training_step(gp, self.data, state, bool(self.level))
             scale, shift = self._best_scale(evidence, values), evidence.shift
+            if self.level:  # The mean explains a constant y, whose evidence has no maximum.
+                held = jax.lax.stop_gradient(evidence)
+                evidence, scale = select(self.data.constant, (held, 1.0), (evidence, scale))
             score = evidence.total(scale)
         else:
             score = self.objective(gp, self.data)

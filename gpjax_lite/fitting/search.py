@@ -11,10 +11,10 @@ from gpjax_lite.compilation import select
 from gpjax_lite.data import Data
 from gpjax_lite.fitting.problem import Objective, Problem, Solution
 from gpjax_lite.fitting.space import Vector
-from gpjax_lite.fitting.starts import choose_starts
+from gpjax_lite.fitting.starts import Starts, choose_starts
 from gpjax_lite.fitting.status import RUNNING, Status
 from gpjax_lite.fitting.steppers import Evaluation, Stepper, Terrain
-from gpjax_lite.gp import GP, with_inference
+from gpjax_lite.gp import GP, with_part
 from gpjax_lite.inference.base import Scalar
 from gpjax_lite.params.module import with_values
 
@@ -74,42 +74,55 @@ class Outcome(NamedTuple):
 
 
 def begin(
-    gp: GP, data: Data, key: PRNGKeyArray | None, settings: Settings
+    gp: GP, data: Data, key: PRNGKeyArray | None, settings: Settings, sizes: tuple[int, ...] = ()
 ) -> tuple[Problem, Search]:
-    """Set up the search and choose its starts."""
+    """Set up the search and choose its starts. Padding may be cut to any of `sizes`."""
     problem = Problem.of(gp, data, settings.objective)
     method = problem.start_training(settings.batch_size, jax.random.key(0) if key is None else key)
+    if method is None:  # A training state may have the shape of the data.
+        problem = dataclasses.replace(problem, sizes=sizes)
     starts = choose_starts(problem, method, settings.restarts, key)
-    z = starts.z[jnp.argsort(~starts.wanted, stable=True)]
-    run = _new_run(z[0], starts.solution, method, jnp.zeros((), int))
-    history = jnp.full((len(z), settings.max_steps + 1 if settings.history else 0), jnp.nan)
-    stepper = settings.stepper.start(z[0])
-    return problem, Search(z, starts.wanted.sum(), z[0], stepper, method, run, run, history)
+    return problem, new_search(starts, method, settings)
+
+
+def new_search(starts: Starts, method: Any, settings: Settings) -> Search:
+    z = starts.z[0]
+    run = _new_run(z, starts.solution, method, jnp.zeros((), int))
+    history = jnp.full((len(starts.z), settings.max_steps + 1 if settings.history else 0), jnp.nan)
+    return Search(starts.z, starts.wanted, z, settings.stepper.start(z), method, run, run, history)
 
 
 def advance(problem: Problem, search: Search, evaluations: Any, settings: Settings) -> Search:
     """Go on until the search is finished, or has evaluated the objective this many more times."""
-    eps = float(jnp.finfo(problem.data.y.dtype).eps)
-    resolution = jnp.maximum(1e-6, 10 * eps * problem.data.count)
-    bounds = problem.space.bounds
+    bounds, least = problem.space.bounds, resolution(problem.data.count, problem.data.y.dtype)
 
-    def evaluate(state: tuple[Search, Array]) -> tuple[Search, Array]:
+    def step(state: tuple[Search, Array]) -> tuple[Search, Array]:
         search, left = state
-        terrain = Terrain(*bounds, resolution, lambda z: problem.loss(z, search.method)[0])
-        return _step(problem, search, terrain, settings), left - 1
+
+        def loss(z: Vector) -> Scalar:
+            return problem.loss(z, search.method)[0]
+
+        evaluate = jax.value_and_grad(lambda z, cut: cut.loss(z, search.method), has_aux=True)
+        (value, extras), gradient = problem.trimmed(lambda cut: evaluate(search.z, cut))
+        terrain = Terrain(*bounds, least, loss, problem.without_scale)
+        return record(search, value, gradient, *extras, terrain, settings), left - 1
 
     def unfinished(state: tuple[Search, Array]) -> Array:
         return ~state[0].finished & (state[1] > 0)
 
-    return jax.lax.while_loop(unfinished, evaluate, (search, evaluations))[0]
+    return jax.lax.while_loop(unfinished, step, (search, evaluations))[0]
+
+
+def resolution(rows: Any, dtype: Any) -> Scalar:
+    """The change in one dataset's loss that is negligible, or lost in rounding."""
+    return jnp.maximum(1e-6, 10 * float(jnp.finfo(dtype).eps) * rows)
 
 
 def finish(problem: Problem, search: Search) -> Outcome:
     """The best point found. A failed fit has NaN for its trained parameters."""
     best, data = _better(search.run, search.best), problem.data
     status = jnp.where(search.finished, best.status, Status.INTERRUPTED)
-    constant = jnp.nanmin(data.y) == jnp.nanmax(data.y)
-    status = jnp.where(constant & (status == Status.CONVERGED), Status.CONSTANT, status)
+    status = jnp.where(data.constant & (status == Status.CONVERGED), Status.CONSTANT, status)
     status = jnp.where(data.count == 0, Status.EMPTY, status)
     status = jnp.where(jnp.isfinite(best.loss), status, Status.FAILED)
     status = jnp.where(data.valid, status, Status.BAD_DATA)
@@ -117,7 +130,7 @@ def finish(problem: Problem, search: Search) -> Outcome:
     on_bound = {name: problem.space.axes[name].on_bound(value) for name, value in values.items()}
     values = {name: jnp.where(status < Status.BAD_DATA, v, jnp.nan) for name, v in values.items()}
     model = with_values(problem.space.model, values)
-    model = with_inference(model, model.inference.finish_training(best.method))
+    model = with_part(model, "inference", model.inference.finish_training(best.method))
     history = search.history[best.start]
     return Outcome(model, status, jnp.maximum(best.steps, 0), history, on_bound, -best.loss)
 
@@ -135,11 +148,17 @@ def _better(run: _Run, best: _Run) -> _Run:
     return select((run.loss < best.loss - 1e-5 * settled) | (run.start == 0), run, best)
 
 
-def _step(problem: Problem, search: Search, terrain: Terrain, settings: Settings) -> Search:
-    """Evaluate once, and move to the next start if that ends the run."""
+def record(
+    search: Search,
+    loss: Scalar,
+    gradient: Vector,
+    solution: Solution,
+    method: Any,
+    terrain: Terrain,
+    settings: Settings,
+) -> Search:
+    """Take in the evaluation at `search.z`, and move to the next start if that ends the run."""
     z, run, best, stepper = search.z, search.run, search.best, settings.stepper
-    differentiated = jax.value_and_grad(problem.loss, has_aux=True)
-    (loss, (solution, method)), gradient = differentiated(z, search.method)
     finite = jnp.isfinite(loss) & jnp.isfinite(gradient).all()
     new = Evaluation(z, jnp.where(finite, loss, jnp.inf), jnp.where(finite, gradient, 0))
     move = stepper.step(search.stepper, new, terrain)
@@ -158,7 +177,7 @@ def _step(problem: Problem, search: Search, terrain: Terrain, settings: Settings
             jnp.where(move.stepped, -loss, history[run.start, steps])
         )
 
-    distance = jnp.abs(problem.without_scale(run.z - best.z)).max(initial=0)
+    distance = jnp.abs(terrain.effective(run.z - best.z)).max(initial=0)
     ended = (status != RUNNING) | ((distance < _SAME_BASIN) & (run.loss > best.loss))
     going_on = search._replace(z=move.z, stepper=move.state, run=run)
     z = search.starts[run.start + 1]

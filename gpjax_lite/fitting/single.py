@@ -20,7 +20,7 @@ from gpjax_lite.fitting.options import read_model, read_settings
 from gpjax_lite.fitting.problem import Problem
 from gpjax_lite.fitting.starts import choose_starts
 from gpjax_lite.fitting.status import ConvergenceWarning, Status
-from gpjax_lite.gp import GP, condition, prepare, with_inference
+from gpjax_lite.gp import GP, condition, prepare, with_part
 from gpjax_lite.params.module import map_parameters, parameters, with_values
 from gpjax_lite.posterior import Posterior
 
@@ -148,7 +148,8 @@ def as_fit(gp: GP, outcome: loop.Outcome, data: Data) -> Fit:
 def with_column_names(original: GP, fitted: GP) -> GP:
     """`fitted`, selecting columns by name wherever `original` does."""
     values = parameters(fitted)
-    return map_parameters(lambda name, _: values[name], with_inference(original, fitted.inference))
+    named = with_part(fitted, "kernel", original.kernel)
+    return map_parameters(lambda name, _: values[name], named)
 
 
 def _drive(
@@ -175,8 +176,10 @@ def _drive(
 
 @compiled
 def _begin(gp: GP, data: Data, key: Any, settings: loop.Settings) -> tuple[Problem, loop.Search]:
-    frozen = jax.tree.map(lambda v: jax.lax.stop_gradient(v) if eqx.is_array(v) else v, (gp, data))
-    return loop.begin(*frozen, key, settings)
+    gp, data = jax.tree.map(
+        lambda v: jax.lax.stop_gradient(v) if eqx.is_array(v) else v, (gp, data)
+    )
+    return loop.begin(gp, data, key, settings)
 
 
 _advance = compiled(loop.advance)

@@ -106,7 +106,7 @@ def _ranges(gp: GP, data: Data) -> dict[str, Range]:
     ranges = nested("mean", ranges)
     for part in ("kernel", "likelihood", "inference"):
         ranges |= nested(part, getattr(gp, part).ranges(summary))
-    return ranges
+    return gp.inference.narrow(gp, ranges)
 
 
 def _axis(parameter: Parameter, found: Range | None) -> Axis:

@@ -5,57 +5,77 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float, PRNGKeyArray
+from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from gpjax_lite.fitting.problem import Problem, Solution
 from gpjax_lite.fitting.space import Axis, Space
 
 _APART = 0.3  # Candidates closer than this share of the ranges count as one basin.
 _MARGIN = 4.0  # For two dimensions: how far, in log likelihood, a start may trail the best.
+_RESTART_ROWS = 2000  # Restarts times rows stay below this.
 
 
 class Starts(NamedTuple):
-    """Points of the search, the first of which holds all the given values."""
+    """Points of the search. The first holds all the given values."""
 
     z: Float[Array, "starts p"]
-    wanted: Bool[Array, " starts"]
+    wanted: Int[Array, ""]  # how many of them to run
     solution: Solution  # at the first
+
+
+class Candidates(NamedTuple):
+    """Points that might become starts."""
+
+    z: Float[Array, "count p"]
+    place: Float[Array, "count q"]  # the same, as shares of the ranges
+    with_given: int  # how many, from the first, hold all the given values
+    starts: int
+    simple: bool  # whether the points cover the space densely
+
+    @staticmethod
+    def of(space: Space, restarts: int | None, key: PRNGKeyArray | None) -> "Candidates":
+        """For `restarts + 1` starts, or by default as many as the model warrants."""
+        varied = [axis for axis in space.axes.values() if axis.varies]
+        left_out = [axis for axis in varied if axis.given is None]
+        simple = sum(axis.typical.size for axis in varied) <= 2 and not _choices(varied)
+        default = 2 if simple else 3 + _choices(varied) // 4
+        starts = 1 + (default if restarts is None else restarts)
+        groups = [_spread(space, _how_many(left_out, starts), True, key)]
+        if starts > 1 and any(a.given is not None and not a.weight for a in space.axes.values()):
+            groups.append(_spread(space, _how_many(varied, starts), False, key))
+        z, place = (jnp.concatenate(parts) for parts in zip(*groups, strict=True))
+        z = jnp.clip(z, *(bound[None] for bound in space.bounds))
+        return Candidates(z, place, len(groups[0][0]), starts, simple)
+
+    def pick(self, loss: Float[Array, " count"], solutions: Solution, rows: Any) -> Starts:
+        """The best that lie apart. Given the number of `rows`, only those worth their cost."""
+        first = jnp.argmin(loss[: self.with_given])
+        # A candidate with a better neighbour probably leads where that neighbour does.
+        near = jnp.abs(self.place[:, None] - self.place[None]).max(-1, initial=0) < _APART
+        shadowed = (near & (loss[None] < loss[:, None])).any(1)
+        chosen = jnp.lexsort((loss, shadowed, jnp.arange(len(loss)) != first))[: self.starts]
+        wanted = jnp.isfinite(loss[chosen])
+        if rows is not None and self.simple:
+            wanted &= ~shadowed[chosen] & (loss[chosen] <= loss.min() + _MARGIN + rows / 50)
+        elif rows is not None:  # More data leave fewer optima, and make each run dearer.
+            affordable = jnp.arange(len(chosen)) * rows < _RESTART_ROWS
+            wanted &= affordable | (loss[chosen] == loss.min())
+        solution = jax.tree.map(lambda leaf: leaf[first], solutions)
+        return Starts(self.z[chosen], 1 + wanted[1:].sum(), solution)
 
 
 def choose_starts(
     problem: Problem, state: Any, restarts: int | None, key: PRNGKeyArray | None
 ) -> Starts:
-    """`restarts + 1` starts, or by default as many as the model and the data warrant."""
-    space = problem.space
-    varied = [axis for axis in space.axes.values() if axis.varies]
-    open_ = [axis for axis in varied if axis.given is None]
-    simple = sum(axis.typical.size for axis in varied) <= 2 and not _choices(varied)
-    count = 1 + (restarts if restarts is not None else 2 if simple else 3 + _choices(varied) // 4)
-    groups = [_candidates(space, _how_many(open_, count), True, key)]
-    if count > 1 and any(a.given is not None and not a.weight for a in space.axes.values()):
-        groups.append(_candidates(space, _how_many(varied, count), False, key))
-    z, place = (jnp.concatenate(parts) for parts in zip(*groups, strict=True))
-    z = jnp.clip(z, *(bound[None] for bound in space.bounds))
+    """Screen a problem's candidates."""
+    candidates = Candidates.of(problem.space, restarts, key)
 
-    def screen(point: Array) -> tuple[Array, Solution]:
-        loss, (solution, _) = problem.loss(point, state)
-        return loss, solution
+    def screen(problem: Problem) -> tuple[Array, Solution]:
+        loss, (solutions, _) = jax.lax.map(lambda z: problem.loss(z, state), candidates.z)
+        return loss, solutions
 
-    loss, solutions = jax.lax.map(screen, z)
-    first = jnp.argmin(loss[: len(groups[0][0])])
-    # A candidate with a better neighbour probably leads where that neighbour does.
-    near = jnp.abs(place[:, None] - place[None]).max(-1, initial=0) < _APART
-    shadowed = (near & (loss[None] < loss[:, None])).any(1)
-    chosen = jnp.lexsort((loss, shadowed, jnp.arange(len(z)) != first))[:count]
-    wanted = jnp.isfinite(loss[chosen])
-    if restarts is None:
-        rank, rows = jnp.arange(len(chosen)), problem.data.count
-        if simple:
-            wanted &= ~shadowed[chosen] & (loss[chosen] <= loss.min() + _MARGIN + rows / 50)
-        else:  # More data leave fewer optima, and make each run dearer.
-            wanted &= (rank < 4800 / jnp.maximum(rows, 1200) ** 1) | (loss[chosen] == loss.min())
-    solution = jax.tree.map(lambda leaf: leaf[first], solutions)
-    return Starts(z[chosen], wanted.at[0].set(True), solution)
+    rows = problem.data.count if restarts is None else None
+    return candidates.pick(*problem.trimmed(screen), rows)
 
 
 def _choices(axes: list[Axis]) -> int:
@@ -68,7 +88,7 @@ def _how_many(axes: list[Axis], starts: int) -> int:
     return max(min(8 * len(axes), 64) + 2 * _choices(axes), 2 * starts)
 
 
-def _candidates(
+def _spread(
     space: Space, count: int, keep_given: bool, key: PRNGKeyArray | None
 ) -> tuple[Float[Array, "count p"], Float[Array, "count q"]]:
     """Points spread evenly over the ranges, and where each lies in them, from 0 to 1."""

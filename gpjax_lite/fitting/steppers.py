@@ -33,7 +33,8 @@ class Terrain(NamedTuple):
     lower: Vector
     upper: Vector
     resolution: Scalar  # changes in the loss below this are negligible, or rounding error
-    loss: Callable[[Vector], Scalar]
+    loss: Any = None  # as a function, for an optimiser with its own line search
+    effective: Callable[[Vector], Vector] = lambda change: change  # the part that alters the loss
 
     def free(self, at: Evaluation) -> Bool[Array, " p"]:
         """The coordinates that are not being pressed against a bound."""
@@ -119,13 +120,17 @@ class Optax(NamedTuple):
     optimizer: optax.GradientTransformation
     noisy: bool = False  # whether the loss is an estimate, so that the last iterate is the best
 
+    @property
+    def update(self) -> Callable[..., Any]:
+        return optax.with_extra_args_support(self.optimizer).update
+
     def start(self, z: Vector) -> tuple[Any, Scalar]:
         return self.optimizer.init(z), jnp.full((), jnp.inf, z.dtype)
 
     def step(self, state: tuple[Any, Scalar], new: Evaluation, terrain: Terrain) -> Move:
         inner, previous = state
         slope = jnp.where(terrain.free(new), new.gradient, 0)
-        update, inner = optax.with_extra_args_support(self.optimizer).update(
+        update, inner = self.update(
             slope, inner, new.z, value=new.loss, grad=slope, value_fn=terrain.loss
         )
         z = jnp.clip(new.z + jnp.asarray(update, new.z.dtype), terrain.lower, terrain.upper)

@@ -89,6 +89,10 @@ class AbstractInference(Parametrised):
         """The scale of each parameter of the method itself."""
         return {}
 
+    def narrow(self, model: Model, ranges: dict[str, Range]) -> dict[str, Range]:
+        """The ranges of the model's parameters, cut to the values that this method can serve."""
+        return ranges
+
     # A method that carries state from one step of `fit` to the next overrides the rest.
 
     def default_optimizer(

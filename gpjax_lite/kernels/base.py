@@ -274,7 +274,7 @@ class OnColumns(AbstractTiled):
 def bind(tree: T, inputs: Data | Points) -> T:
     """For each kernel in `tree`, resolve column names against a table and check concrete inputs."""
     if inputs.columns is not None:
-        tree = _by_position(tree, inputs.columns)
+        tree = by_position(tree, inputs.columns)
     if is_concrete(inputs.x):
         for node in jax.tree.leaves(tree, lambda node: isinstance(node, AbstractKernel)):
             if isinstance(node, AbstractKernel):
@@ -282,7 +282,9 @@ def bind(tree: T, inputs: Data | Points) -> T:
     return tree
 
 
-def _by_position(tree: Any, names: Columns) -> Any:
+def by_position(tree: T, names: Columns) -> T:
+    """`tree`, with the kernels in it selecting columns by position rather than by name."""
+
     def resolve(node: Any) -> Any:
         if not isinstance(node, OnColumns) or names is None:
             return node
@@ -290,7 +292,7 @@ def _by_position(tree: Any, names: Columns) -> Any:
             raise ValueError(f"The kernel is on columns {unknown}, but x has {list(names)}.")
         columns = tuple(names.index(c) if isinstance(c, str) else c for c in node.columns)
         inner = tuple(names[c] for c in columns if -len(names) <= c < len(names))
-        return OnColumns(_by_position(node.kernel, inner), columns)
+        return OnColumns(by_position(node.kernel, inner), columns)
 
     return jax.tree.map(resolve, tree, is_leaf=lambda node: isinstance(node, OnColumns))
 

@@ -5,6 +5,7 @@ operator gives K⁻¹ in place, in n³ flops, from the lower triangle alone. Its
 a block Cholesky factorisation, so the two terms are as accurate as Cholesky's.
 """
 
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -48,10 +49,10 @@ def _gaussian_terms_jvp(primals: Any, tangents: Any) -> Any:
     rows, columns = Tiling(*scale.shape).positions
     change = _jittered(tangents[0], jitter * tangents[1])
     change = change * np.where(rows == columns, 1, 2).astype(tiles.dtype)[:, None, None]
-    if alpha.shape[-1] == 1:  # An outer product fuses with its neighbours; a matmul does not.
-        curvature = (alpha[rows] * alpha[columns].mT * change).sum()
-    else:
-        curvature = (alpha[rows] * matmul(change, alpha[columns])).sum((0, 1))
+    # Column by column, this transposes to an outer product, which fuses with its neighbours.
+    times = functools.partial(jnp.einsum, "tij,tj->ti", change, precision="highest")
+    pulled = jnp.stack([times(column) for column in jnp.unstack(alpha[columns], axis=-1)], -1)
+    curvature = (alpha[rows] * pulled).sum((0, 1))
     d_quadratic = 2 * (alpha * tangents[2]).sum((0, 1)) - curvature
     return terms, (-(swept.tiles * change).sum(), d_quadratic, jnp.zeros_like(terms[2]))
 
@@ -116,8 +117,9 @@ def _sweep_one(tiles: Tiles, rhs: Blocks, invert: bool) -> _Swept:
     factor = plain_cholesky(tiles[0])
     white = solved = solve_lower(factor, rhs[0])
     if invert:
-        root = solve_lower(factor, jnp.eye(len(factor), dtype=factor.dtype)).T
-        solved, tiles = matmul(root, white), -matmul(root, root.T)[None]
+        root = solve_lower(factor, -jnp.eye(len(factor), dtype=factor.dtype))
+        solved, inverse = (solve_lower(factor, half, transpose=True) for half in (white, root))
+        tiles = inverse.T[None]  # LAPACK's own layout
     return _Swept(_log_determinant(factor), white[None], solved[None], tiles)
 
 

@@ -1,4 +1,4 @@
-"""What a user says about a parameter: `param`, `fixed` and `each`."""
+"""What is known about a parameter besides its value: domain, bounds, prior and role."""
 
 import dataclasses
 import math
@@ -97,29 +97,6 @@ class Parameter:
 
 def declared(value: Any) -> Parameter:
     return value if isinstance(value, Parameter) else Parameter(value)
-
-
-def param(
-    value: Any = None,
-    bounds: tuple[Any, Any] | None = None,
-    prior: Any = None,
-    shared: bool = False,
-) -> Any:
-    """Declare a trained parameter.
-
-    Args:
-        value: Its starting point, or None to choose one from the data.
-        bounds: `(lower, upper)` in the user's units; either may be None.
-        prior: Any object with `log_prob`, in the user's units. Makes `fit` a MAP fit.
-        shared: In `fit_many`, fit one value to all datasets.
-    """
-    if bounds is not None and (not hasattr(bounds, "__len__") or len(bounds) != 2):
-        raise ValueError(f"bounds is {bounds!r}. Pass a pair (lower, upper).")
-    base = declared(value)
-    if shared and base.spec.each_ndim is not None:
-        raise ValueError("A shared parameter has one value for all datasets: drop each(...).")
-    base = base.replace(prior=None if prior is None else Prior(prior), shared=shared)
-    return dataclasses.replace(base, bounds=bounds)
 
 
 def each(values: Any) -> Any:

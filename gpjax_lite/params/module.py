@@ -15,7 +15,16 @@ from jaxtyping import Array, Float
 
 from gpjax_lite.compilation import is_concrete
 from gpjax_lite.data import as_numbers
-from gpjax_lite.params.declare import NONNEGATIVE, POSITIVE, REAL, Domain, Parameter, Spec, declared
+from gpjax_lite.params.declare import (
+    NONNEGATIVE,
+    POSITIVE,
+    REAL,
+    Domain,
+    Parameter,
+    Prior,
+    Spec,
+    declared,
+)
 
 T = TypeVar("T")
 
@@ -114,21 +123,56 @@ def map_parameters(function: Callable[[str, Parameter], Parameter], model: T, pa
     return _rewrite(copy.copy(model), visit)
 
 
+def param(
+    value: Any = None,
+    bounds: tuple[Any, Any] | None = None,
+    prior: Any = None,
+    shared: bool = False,
+) -> Any:
+    """Declare a trained parameter.
+
+    Args:
+        value: Its starting point, or None to choose one from the data.
+        bounds: `(lower, upper)` in the user's units; either may be None.
+        prior: Any object with `log_prob`, in the user's units. Makes `fit` a MAP fit.
+        shared: In `fit_many`, fit one value to all datasets. `value` may then be a whole module.
+    """
+    if bounds is not None and (not hasattr(bounds, "__len__") or len(bounds) != 2):
+        raise ValueError(f"bounds is {bounds!r}. Pass a pair (lower, upper).")
+    if _is_module(value):
+        if bounds is not None or prior is not None:
+            raise TypeError("bounds and prior belong on single parameters, not on a whole module.")
+        return _map_module(lambda p: p.replace(shared=shared), value)
+    base = declared(value)
+    if shared and base.spec.each_ndim is not None:
+        raise ValueError("A shared parameter has one value for all datasets: drop each(...).")
+    base = base.replace(prior=None if prior is None else Prior(prior), shared=shared)
+    return dataclasses.replace(base, bounds=bounds)
+
+
 def fixed(value: Any) -> Any:
     """Hold a value, or every parameter of a module, at what it is now."""
     if value is None:
         raise ValueError("fixed needs a value, such as fixed(1.0).")
-    if isinstance(value, Parametrised):
-        return map_parameters(lambda _, p: p.replace(p.value, fixed=True), value)
-    if isinstance(value, Parameter) or not (callable(value) or isinstance(value, eqx.Module)):
-        return declared(value).replace(fixed=True)
+    if _is_module(value):
+        return _map_module(lambda p: p.replace(p.value, fixed=True), value)
+    return declared(value).replace(fixed=True)
 
-    def hold(leaf: Any) -> Any:
-        if _is_floating(leaf):
-            return fixed(Parameter(leaf, spec=_WEIGHT))
-        return fixed(leaf) if _is_boundary(leaf) else leaf
 
-    return jax.tree.map(hold, value, is_leaf=_is_boundary)
+def _is_module(value: Any) -> bool:
+    return callable(value) or isinstance(value, eqx.Module)
+
+
+def _map_module(function: Callable[[Parameter], Parameter], module: Any) -> Any:
+    """Redeclare each parameter of one of our modules, or each weight of a foreign one."""
+
+    def visit(leaf: Any) -> Any:
+        if isinstance(leaf, Parametrised):
+            return map_parameters(lambda _, p: function(p), leaf)
+        leaf = Parameter(leaf, spec=_WEIGHT) if _is_floating(leaf) else leaf
+        return function(leaf) if isinstance(leaf, Parameter) else leaf
+
+    return jax.tree.map(visit, module, is_leaf=_is_boundary)
 
 
 def _fields(module: Any) -> list[str]:

@@ -53,6 +53,7 @@ class Summary(NamedTuple):
     y_variance: Float[Array, ""]
     variance: Float[Array, ""]  # what this kernel has to explain
     least_share: float = 1.0  # the smallest fraction of `variance` worth starting from
+    most_share: Any = 1e10  # the largest multiple of it that a kernel may reach
 
     @staticmethod
     def of(data: Data) -> "Summary":
@@ -90,7 +91,10 @@ class Summary(NamedTuple):
 
     def amplitude(self, unit: Any = 1.0) -> Range:
         """A variance that multiplies a function of typical size `unit`."""
-        return Range.relative(self.variance / unit, self.least_share, 1.0, 1e10)
+        size = self.variance / unit
+        return Range.relative(size, self.least_share, 1.0, 1e10)._replace(
+            upper=size * self.most_share
+        )
 
     def noise(self) -> Range:
         floor = 1e-5 if self.data.y.dtype == jnp.float32 else 1e-8

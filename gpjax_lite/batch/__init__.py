@@ -1,0 +1,1 @@
+"""Many datasets at once: reading them, scheduling them, and their results."""

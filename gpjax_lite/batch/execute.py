@@ -1,0 +1,186 @@
+"""Run one job for each dataset, chunk by chunk, on every core, device and host."""
+
+import collections
+import os
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import psutil
+from jax.experimental import multihost_utils
+
+from gpjax_lite.batch.datasets import Datasets, Indices
+from gpjax_lite.batch.layout import Chunk, Layout, Schedule
+from gpjax_lite.batch.stacking import has_one_covariance, take
+from gpjax_lite.compilation import compiled
+from gpjax_lite.data import Data
+from gpjax_lite.fitting.host import one_blas_thread
+from gpjax_lite.gp import GP, with_part
+from gpjax_lite.linalg.blocks import on_cpu
+from gpjax_lite.linalg.devices import by_rows, over_devices
+
+
+class Item(NamedTuple):
+    """What a job is given for one dataset."""
+
+    gp: GP
+    data: Data
+    own: Any  # anything else that differs by dataset
+
+
+class _Complete(Data):
+    """Data whose mask does not depend on y, so that a covariance does not either."""
+
+    @property
+    def observed(self) -> Any:
+        return jnp.ones(len(self.x), bool)
+
+
+class Items(NamedTuple):
+    """One device's share of a chunk."""
+
+    layout: Layout
+    common: Item  # the leaves that all datasets have alike
+    rows: Item  # the others, with a leading axis
+    real: Any  # which places hold a dataset
+
+    def item(self, row: Item) -> Item:
+        return eqx.combine(row, self.common)
+
+    def map(self, function: Callable[[Item], Any]) -> Any:
+        """`function` of each dataset, stacked."""
+        if self.layout.schedule != Schedule.STREAM:
+            return eqx.filter_vmap(lambda row: function(self.item(row)))(self.rows)
+        one = eqx.filter_jit(lambda row: function(self.item(row)))  # Traced once for both uses.
+        shapes = eqx.filter_eval_shape(one, jax.tree.map(lambda leaf: leaf[0], self.rows))
+        shapes, rest = eqx.partition(shapes, lambda leaf: isinstance(leaf, jax.ShapeDtypeStruct))
+
+        def fill(i: Any, results: Any) -> Any:
+            result = eqx.filter(one(jax.tree.map(lambda leaf: leaf[i], self.rows)), eqx.is_array)
+            return jax.tree.map(lambda all_, new: all_.at[i].set(new), results, result)
+
+        empty = jax.tree.map(lambda s: jnp.zeros((len(self.real), *s.shape), s.dtype), shapes)
+        return eqx.combine(jax.lax.fori_loop(0, self.real.sum(), fill, empty), rest)
+
+
+Job = Callable[[Items, Any], Any]
+
+
+class Batch(NamedTuple):
+    """A stacked model, its datasets, and a function from indices to whatever else they need."""
+
+    model: GP
+    data: Datasets
+    own: Callable[[Indices], Any] = lambda indices: None
+
+    def schedule(self, wanted: str | None, fitted: bool) -> Schedule:
+        if wanted not in (None, Schedule.STREAM, Schedule.LOCKSTEP):
+            raise ValueError(f"schedule is {wanted!r}. Choose 'stream' or 'lockstep'.")
+        if self.data.on_one_design and has_one_covariance(self.model, fitted):
+            return Schedule.TOGETHER
+        return Schedule(wanted or (Schedule.STREAM if on_cpu() else Schedule.LOCKSTEP))
+
+    def pack(self, chunk: Chunk) -> Items:
+        """The arrays of a chunk, with its datasets dealt out evenly to the devices."""
+        places = _places(chunk)
+        indices = chunk.indices[np.minimum(places, len(chunk.indices) - 1)]
+        data = self.data.padded(indices, chunk.layout.sizes[-1])
+        item = Item(take(self.model, indices), data, self.own(indices))
+        stacked = jax.tree.leaves(eqx.filter(item[:2], eqx.is_inexact_array))
+        if chunk.layout.schedule == Schedule.TOGETHER:
+            gp = with_part(take(self.model, 0), "mean", item.gp.mean)
+            std = None if data.y_std is None else data.y_std[0]
+            item = Item(gp, _Complete(data.x[0], data.y, std, data.columns), item.own)
+        differing = set(map(id, stacked + jax.tree.leaves(item.own)))
+        rows, common = eqx.partition(item, lambda leaf: id(leaf) in differing)
+        return Items(chunk.layout, common, rows, places < len(chunk.indices))
+
+
+def workers() -> int:
+    """How many chunks run at once: enough to give each core one."""
+    if not on_cpu():
+        return 1
+    process = psutil.Process()
+    cores = len(process.cpu_affinity()) if hasattr(process, "cpu_affinity") else os.cpu_count()
+    return max((cores or 1) // jax.local_device_count(), 1)
+
+
+def execute(
+    job: Job, options: Any, batch: Batch, chunks: Iterable[Chunk]
+) -> Iterator[tuple[Indices, Any]]:
+    """Each chunk's indices and its results on the host, with few chunks in memory at a time."""
+
+    def start(chunk: Chunk) -> Any:
+        items = batch.pack(chunk)
+        rows = items.rows, items.real
+        if jax.device_count() > 1:
+            rows = jax.tree.map(_spread, rows)
+        return jax.block_until_ready(_program(job, options, chunk.layout, items.common, rows))
+
+    def finish(chunk: Chunk, results: Any) -> tuple[Indices, Any]:
+        arrays, rest = eqx.partition(results, eqx.is_array)
+        if jax.process_count() > 1:
+            arrays = multihost_utils.process_allgather(arrays, tiled=True)
+        order = np.argsort(_places(chunk))[: len(chunk.indices)]
+        return chunk.indices, eqx.combine(
+            jax.tree.map(lambda v: np.asarray(v)[order], arrays), rest
+        )
+
+    running: collections.deque[Any] = collections.deque()
+    with one_blas_thread(), ThreadPoolExecutor(count := workers()) as pool:
+        try:
+            for chunk in chunks:
+                running.append((chunk, pool.submit(start, chunk)))
+                while running and (running[0][1].done() or len(running) > 4 * count):
+                    done, future = running.popleft()
+                    yield finish(done, future.result())
+            yield from (finish(chunk, future.result()) for chunk, future in running)
+        finally:
+            pool.shutdown(cancel_futures=True)
+
+
+def result_shapes(job: Job, options: Any, batch: Batch, chunk: Chunk) -> Any:
+    """What `execute` would give for a chunk, without running it."""
+    items = batch.pack(chunk)
+    rows = items.rows, items.real
+    return eqx.filter_eval_shape(_program, job, options, chunk.layout, items.common, rows)
+
+
+def collect(pieces: Iterable[tuple[Indices, Any]], count: int) -> Any:
+    """Put chunks' results in the order of the datasets."""
+    whole = None
+    for indices, piece in pieces:
+        if whole is None:
+            whole = jax.tree.map(
+                lambda v: np.empty((count, *v.shape[1:]), v.dtype) if eqx.is_array(v) else v, piece
+            )
+        for target, leaf in zip(jax.tree.leaves(whole), jax.tree.leaves(piece), strict=True):
+            if eqx.is_array(leaf):
+                target[indices] = leaf
+    return whole
+
+
+def _places(chunk: Chunk) -> Indices:
+    """For each place in a chunk, the rank of the dataset that takes it."""
+    devices = jax.device_count()
+    return np.arange(chunk.layout.width * devices).reshape(-1, devices).T.ravel()
+
+
+def _spread(rows: np.ndarray) -> jax.Array:
+    return jax.make_array_from_callback(rows.shape, by_rows(), lambda index: rows[index])
+
+
+@compiled
+def _program(job: Job, options: Any, layout: Layout, common: Item, rows: Any) -> Any:
+    rest = []
+
+    def on_device(shared: Any, rows: Any) -> Any:
+        arrays, other = eqx.partition(job(Items(layout, shared[0], *rows), shared[1]), eqx.is_array)
+        rest.append(other)
+        return arrays
+
+    return eqx.combine(over_devices(on_device, (common, options), rows), *rest)

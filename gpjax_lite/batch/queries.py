@@ -1,0 +1,101 @@
+"""Test inputs for a fitted batch: common to all datasets, or each dataset's own."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gpjax_lite.batch.datasets import (
+    Datasets,
+    Indices,
+    entries,
+    is_nested,
+    is_stacked,
+    join_tables,
+    read_noise,
+)
+from gpjax_lite.data import Points, as_numbers, column_names, read_points, read_std
+
+
+class Query(NamedTuple):
+    """Where each dataset is asked for a prediction."""
+
+    points: Datasets  # only x and y_std have a meaning
+    common: bool = False  # whether one set of points serves all
+
+    @property
+    def size(self) -> int:
+        return int(self.points.lengths.max())
+
+    def at(self, indices: Indices) -> tuple[Any, Any]:
+        """The padded inputs and known noise of some datasets."""
+        padded = self.points.padded(indices * (not self.common), max(self.size, 1))
+        return padded.x, padded.y_std
+
+
+def read_query(x: Any, y_std: Any, data: Datasets) -> Query:
+    """Check test inputs against the training data."""
+    like: Any = Points(data.x[:1], data.columns)  # ty: ignore[invalid-argument-type]
+    if isinstance(x, Datasets):
+        x, lengths, own_std = _by_id(x, data)
+        y_std = own_std if y_std is None else y_std
+    elif _is_common(x, data):
+        x, lengths = read_points(x, like=like).x, None
+        if y_std is None or not is_nested(y_std):
+            std = None if y_std is None else read_std(y_std, len(x), x.dtype)
+            return Query(_points(data.ids[:1], np.array([len(x)]), x, std), common=True)
+        lengths = np.full(len(data), len(x))
+    elif is_stacked(x):
+        x = as_numbers(x, "x")
+        x, lengths = x.reshape(len(x) * x.shape[1], *x.shape[2:]), np.full(len(x), x.shape[1])
+    else:
+        x, lengths, _ = join_tables(entries(x, "x", data.ids), "x", data.columns)
+    if len(lengths) != len(data):
+        raise ValueError(
+            f"x has inputs for {len(lengths)} datasets, but there are {len(data)}. Pass shape "
+            f"(m, {data.x.shape[1]}) for inputs common to all, or one array for each dataset."
+        )
+    x = read_points(x, like=like).x
+    if y_std is not None:
+        y_std = read_noise(y_std, data.ids, lengths)
+        y_std = read_std(y_std, y_std.size if y_std.ndim else int(lengths.sum()), x.dtype)
+    return Query(_points(data.ids, lengths, x, y_std))
+
+
+def _points(ids: np.ndarray, lengths: Indices, x: Any, y_std: Any) -> Datasets:
+    offsets = np.concatenate([[0], np.cumsum(lengths)])
+    return Datasets(ids, offsets, x, np.broadcast_to(np.zeros((), x.dtype), offsets[-1]), y_std)
+
+
+def _is_common(x: Any, data: Datasets) -> bool:
+    if column_names(x) or not is_nested(x):
+        return True
+    width = data.x.shape[1]
+    if isinstance(x, list | tuple):  # Nested lists spell an array; a list of arrays does not.
+        rows = all(isinstance(row, list | tuple) and len(row) == width for row in x)
+        if not rows or is_nested(x[0]):
+            return False
+    elif not is_stacked(x) or x.ndim != 2 or x.shape[1] != width:
+        return False
+    if width == 1 and len(x) == len(data) > 1:
+        raise ValueError(
+            f"x has shape ({len(x)}, 1), which could mean two things. Pass shape ({len(x)},) for "
+            f"points common to all datasets, or ({len(x)}, 1, 1) for one point each."
+        )
+    return True
+
+
+def _by_id(query: Datasets, data: Datasets) -> tuple[np.ndarray, Indices, Any]:
+    """The rows of `query` in the order of the fitted datasets; none for those it lacks."""
+    positions = {name: i for i, name in enumerate(data.ids.tolist())}
+    if unknown := [name for name in query.ids.tolist() if name not in positions]:
+        raise KeyError(f"x has {len(unknown)} id(s) that were not fitted, such as {unknown[0]!r}.")
+    target = np.repeat([positions[name] for name in query.ids.tolist()], query.lengths)
+    order, lengths = np.argsort(target, kind="stable"), np.bincount(target, minlength=len(data))
+    x = query.x.take(order, axis=0, mode="wrap")
+    if query.columns and data.columns:
+        if missing := [column for column in data.columns if column not in query.columns]:
+            raise ValueError(f"x lacks the columns {missing}: it has {list(query.columns)}.")
+        x = x[:, [query.columns.index(column) for column in data.columns]]
+    if query.y_std is None:
+        return x, lengths, None
+    return x, lengths, np.split(query.y_std.take(order, mode="wrap"), np.cumsum(lengths)[:-1])
