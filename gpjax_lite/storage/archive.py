@@ -1,0 +1,137 @@
+"""The file: a zip archive of `manifest.json` and one `.npy` entry for each array."""
+
+import json
+import os
+import shutil
+import tokenize
+import uuid
+import warnings
+import zipfile
+import zlib
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import IO, Any
+
+import jax
+import numpy as np
+
+from gpjax_lite.storage.names import supplied
+from gpjax_lite.storage.reader import Mismatch, Reader
+from gpjax_lite.storage.writer import Writer
+
+FORMAT, VERSION = "gpjax-lite", 1
+_MANIFEST = "manifest.json"
+
+# What zipfile, json, NumPy and the reader raise on bytes that they did not expect.
+_DAMAGE = (
+    *(zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError, SyntaxError),
+    *(tokenize.TokenError, ArithmeticError, AttributeError, LookupError, TypeError, ValueError),
+)
+
+
+def save(path: str | os.PathLike[str], obj: Any) -> None:
+    """Write a model, posterior, fit or batch, or a container of them, to one file.
+
+    The file appears whole or not at all. What `load` could not restore is refused here.
+    """
+    target, writer = _read_path(path).resolve(), Writer()
+    if target.is_dir():
+        raise IsADirectoryError(f"path is the folder {target}. Name a file in it.")
+    if not target.parent.is_dir():
+        raise FileNotFoundError(f"path is in {target.parent}, which is no folder. Create it first.")
+    try:
+        content = writer.node(obj, "obj")
+    except RecursionError:
+        raise TypeError("obj holds itself, and only a tree can be saved.") from None
+    manifest = {
+        "format": FORMAT,
+        "version": VERSION,
+        "x64": _is_64_bit(),
+        "custom": sorted(writer.names.custom),
+        "content": content,
+    }
+    draft = target.with_name(f".{uuid.uuid4().hex}.part")
+    try:
+        with draft.open("xb") as file:
+            _write(file, manifest, writer.arrays)
+            file.flush()
+            os.fsync(file.fileno())
+        if target.exists():
+            shutil.copymode(target, draft)
+        draft.replace(target)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def load(path: str | os.PathLike[str], custom: Iterable[Any] | Mapping[str, Any] = ()) -> Any:
+    """Read what `save` wrote. Nothing is unpickled, and nothing that the file names is imported.
+
+    Args:
+        path: The file.
+        custom: Your own classes and functions that it uses, or Python modules that define them.
+            A mapping from the saved name serves for one that has been renamed.
+    """
+    path = _read_path(path)
+    with path.open("rb") as file:
+        archive, manifest = _open(file, path)
+        narrow = manifest["x64"] and not _is_64_bit()
+        reader = Reader(lambda i: _array(archive, i), supplied(manifest["custom"], custom), narrow)
+        try:
+            obj = reader.value(manifest["content"], "obj")
+        except Mismatch as reason:
+            raise ValueError(f"{path} {reason}.") from None
+        except _DAMAGE as error:
+            raise ValueError(f"{path} is damaged ({error!r}). Restore it from a copy.") from error
+    if reader.rounded:
+        warnings.warn(f"{path} was rounded to float32, as JAX's 64-bit mode is off.", stacklevel=2)
+    return obj
+
+
+def _read_path(path: Any) -> Path:
+    if not isinstance(path, str | os.PathLike):
+        raise TypeError(f"path is a {type(path).__name__}. Pass a file name first.")
+    return Path(path).expanduser()
+
+
+def _is_64_bit() -> bool:
+    return bool(jax.dtypes.canonicalize_dtype(np.float64) == np.float64)
+
+
+def _write(file: IO[bytes], manifest: dict[str, Any], arrays: list[np.ndarray]) -> None:
+    """Entries carry no time, so that equal objects give equal files."""
+    with zipfile.ZipFile(file, "w") as archive:
+        text = json.dumps(manifest, allow_nan=False, separators=(",", ":"))
+        archive.writestr(zipfile.ZipInfo(_MANIFEST), text, zipfile.ZIP_DEFLATED)
+        for index, array in enumerate(arrays):
+            with archive.open(zipfile.ZipInfo(f"{index}.npy"), "w", force_zip64=True) as entry:
+                np.lib.format.write_array(entry, array, allow_pickle=False)
+
+
+def _open(file: IO[bytes], path: Path) -> tuple[zipfile.ZipFile, dict[str, Any]]:
+    foreign = f"{path} is not a gpjax-lite file. load reads only what save wrote."
+    damaged = f"{path} is truncated or damaged. Restore it from a copy."
+    start = file.read(2)
+    try:
+        archive = zipfile.ZipFile(file)
+        manifest = json.loads(archive.read(_MANIFEST)) if _MANIFEST in archive.namelist() else None
+    except _DAMAGE as error:
+        raise ValueError(damaged if b"PK".startswith(start) else foreign) from error
+    if not isinstance(manifest, dict) or manifest.get("format") != FORMAT:
+        raise ValueError(foreign)
+    version = manifest.get("version")
+    if isinstance(version, int) and version > VERSION:
+        raise ValueError(
+            f"{path} has the newer format version {version}, and this release reads up to "
+            f"{VERSION}. Upgrade gpjax-lite."
+        )
+    if version != VERSION or not {"x64", "custom", "content"} <= set(manifest):
+        raise ValueError(damaged)
+    return archive, manifest
+
+
+def _array(archive: zipfile.ZipFile, index: int) -> np.ndarray:
+    with archive.open(f"{index}.npy") as entry:
+        array = np.lib.format.read_array(entry, allow_pickle=False)
+        if entry.read(1):  # The checksum is only tested at the end of an entry.
+            raise ValueError(f"{index}.npy is longer than its array")
+    return array.astype(array.dtype.newbyteorder("="), copy=False)
