@@ -12,7 +12,13 @@ from gpjax_lite.fitting.status import ConvergenceWarning, Status
 from gpjax_lite.gp import GP
 from gpjax_lite.inference.base import AbstractInference
 from gpjax_lite.inference.exact import Exact
+from gpjax_lite.inference.laplace import Laplace
 from gpjax_lite.kernels.base import AbstractKernel, Constant
+from gpjax_lite.kernels.coregion import Coregion, output_rows
+from gpjax_lite.kernels.diagnostics import Diagnosis, diagnose
+from gpjax_lite.kernels.features import BasisFunctions, Warped
+from gpjax_lite.kernels.gradients import WithGradients
+from gpjax_lite.kernels.mixture import SpectralMixture
 from gpjax_lite.kernels.nonstationary import Brownian, Linear, Polynomial, White
 from gpjax_lite.kernels.stationary import (
     RBF,
@@ -25,7 +31,11 @@ from gpjax_lite.kernels.stationary import (
     RationalQuadratic,
 )
 from gpjax_lite.likelihoods.base import AbstractLikelihood
+from gpjax_lite.likelihoods.classes import Bernoulli, Categorical
 from gpjax_lite.likelihoods.gaussian import Gaussian
+from gpjax_lite.likelihoods.heteroscedastic import Heteroscedastic
+from gpjax_lite.likelihoods.poisson import Poisson
+from gpjax_lite.likelihoods.student_t import StudentT
 from gpjax_lite.means import AbstractMean, ConstantMean, LinearMean, ZeroMean
 from gpjax_lite.params.declare import each
 from gpjax_lite.params.module import fixed, param

@@ -16,6 +16,7 @@ from gpjax_lite.kernels.base import AbstractKernel, bind
 from gpjax_lite.likelihoods.base import AbstractLikelihood
 from gpjax_lite.likelihoods.gaussian import Gaussian
 from gpjax_lite.means import ConstantMean, Mean, mean_at
+from gpjax_lite.outputs import match_outputs
 from gpjax_lite.params.module import Parametrised, parameters
 from gpjax_lite.posterior import Posterior, require_joint
 from gpjax_lite.predictions import draw
@@ -38,6 +39,9 @@ class GP(Tabular, Parametrised):
         ):
             if not valid:
                 raise TypeError(f"{name} is {getattr(self, name)!r}. Pass one such as {example}.")
+        mean, likelihood = match_outputs(self.kernel, self.mean, self.likelihood)
+        object.__setattr__(self, "mean", mean)
+        object.__setattr__(self, "likelihood", likelihood)
 
     def log_marginal_likelihood(self, x: Any, y: Any, y_std: Any = None) -> Float[Array, ""]:
         """The total, in the data's units. For an approximate method, its bound or estimate."""
@@ -57,8 +61,8 @@ class GP(Tabular, Parametrised):
         """Joint draws of the latent function from the prior."""
         points = read_points(x)
         require_joint(points.x)
-        kernel = bind(self.kernel, points)
-        return _checked(_sample(kernel, self.mean, key, points.x, read_count(num_samples)))
+        kernel, mean = bind((self.kernel, self.mean), points)
+        return _checked(_sample(kernel, mean, key, points.x, read_count(num_samples)))
 
     def _table(self) -> Table:
         return describe("GP", self)

@@ -231,7 +231,8 @@ class Product(AbstractTiled):
     def _carrier(self) -> int:
         """The factor whose variance takes on the scale of the data."""
         trained = [_trained_variances(factor).values() for factor in self.factors]
-        rank = [(any(p.spec.left_out for p in own), len(own)) for own in trained]
+        left_out = [[p.spec.several for p in own if p.spec.left_out] for own in trained]
+        rank = [(bool(out), any(out), len(own)) for out, own in zip(left_out, trained, strict=True)]
         return rank.index(max(rank))
 
 
@@ -245,23 +246,23 @@ class OnColumns(AbstractTiled):
         return f"{self.kernel.formula()}.on({list(self.columns)})"
 
     def tile(self, x1: Inputs, x2: Inputs) -> Matrix:
-        return self.kernel.tile(self._select(x1), self._select(x2))
+        return self.kernel.tile(self.select(x1), self.select(x2))
 
     def white(self, x: Inputs) -> Diagonal:
-        return self.kernel.white(self._select(x))
+        return self.kernel.white(self.select(x))
 
     def check_inputs(self, x: np.ndarray) -> None:
-        self.kernel.check_inputs(self._select(x))
+        self.kernel.check_inputs(self.select(x))
 
     def amplitudes(self) -> list[str] | None:
         names = self.kernel.amplitudes()
         return names and [f"kernel.{name}" for name in names]
 
     def ranges(self, summary: Summary) -> dict[str, Range]:
-        self._select(summary.data.x)
+        self.select(summary.data.x)
         return nested("kernel", self.kernel.ranges(summary.on(self.columns)))
 
-    def _select(self, x: Any) -> Any:
+    def select(self, x: Any) -> Any:
         width = x.shape[1]
         if not all(isinstance(c, int) and -width <= c < width for c in self.columns):
             raise ValueError(
@@ -314,7 +315,7 @@ def _one_free_scale(factors: Sequence[AbstractKernel]) -> tuple[AbstractKernel, 
 
     def hold(factor: AbstractKernel) -> AbstractKernel:
         def visit(name: str, p: Parameter) -> Parameter:
-            plain = p.bounds is None and p.spec.prior is None and not p.spec.shared
+            plain = not (p.bounds or p.spec.prior or p.spec.shared or p.spec.several)
             redundant = p.spec.left_out and plain and factor.amplitudes() == [name]
             return p.replace(p.value, fixed=True) if redundant else p
 

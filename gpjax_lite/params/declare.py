@@ -64,6 +64,7 @@ class Spec:
     shared: bool = False
     prior: Prior | None = None
     weight: bool = False  # a leaf of a nested network
+    several: bool = False  # a variance that, if left out, gets one value per component or output
     each_ndim: int | None = None  # with a value per dataset: the rank of each
 
     @property

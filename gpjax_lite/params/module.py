@@ -250,7 +250,7 @@ def _complete(parameter: Parameter, key: str, label: str) -> Parameter:
             if spec.domain is None and domain == REAL and np.all(lower > 0):
                 domain = POSITIVE
         bounds = (jnp.asarray(lower), jnp.asarray(upper))
-    default = None if parameter.value is not None else float(domain.lower >= 0)
+    default = None if parameter.value is not None else spec.default or float(domain.lower >= 0)
     value = _floats(parameter.value if default is None else default, label)
     if default is None and is_concrete(value, bounds):
         _check(value, domain, bounds, label)
