@@ -1,0 +1,153 @@
+"""Observations of a function's gradient, by autodiff of its kernel."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from gpjax_lite.compilation import cast, compiled, is_concrete
+from gpjax_lite.data import Data
+from gpjax_lite.kernels.base import AbstractKernel, AbstractTiled, Diagonal, Inputs, Matrix
+from gpjax_lite.kernels.coregion import as_indices, check_indices, output_averages
+from gpjax_lite.kernels.diagnostics import differences, spaced
+from gpjax_lite.kernels.nonstationary import Brownian
+from gpjax_lite.kernels.spectral import Block, feature_blocks
+from gpjax_lite.kernels.stationary import Matern12, PoweredExponential
+from gpjax_lite.params.ranges import Range, Summary, nested
+
+_ADVICE = "Gradient observations need a smoother kernel, such as Matern32, Matern52 or RBF."
+
+
+class WithGradients(AbstractTiled):
+    """The joint covariance of a function with this `kernel` and of its partial derivatives.
+
+    A last column of x says what each row is: 0 for the value, and j for the derivative along the
+    j-th column, counted from 1. The model's mean is differentiated to match, and a noise variance
+    that is left out gets one value for each kind of row.
+    """
+
+    kernel: AbstractKernel
+
+    def __check_init__(self) -> None:
+        if not isinstance(self.kernel, AbstractKernel):
+            raise TypeError(f"WithGradients.kernel is {self.kernel!r}. Pass one such as RBF().")
+        for part in parts_of(self.kernel):
+            if isinstance(part, Matern12 | Brownian | PoweredExponential):
+                raise ValueError(f"Draws from {part.formula()} have no derivative. {_ADVICE}")
+            if isinstance(part, WithGradients):
+                raise ValueError("WithGradients cannot be nested. Apply it once, outermost.")
+
+    def formula(self) -> str:
+        return f"WithGradients({self.kernel.formula()})"
+
+    def tile(self, x1: Inputs, x2: Inputs) -> Matrix:
+        def columns(points: Inputs) -> Matrix:
+            return observe(lambda others: self.kernel.tile(points, others), x2, axis=1)
+
+        return observe(columns, x1, axis=0)
+
+    def white(self, x: Inputs) -> Diagonal:
+        return jnp.where(as_indices(x[:, -1]) == 0, self.kernel.white(_places(x)), 0)
+
+    def random_features(self, key: PRNGKeyArray, count: int, x: Inputs) -> Block:
+        origin = _places(x)[:1]  # Phases are measured from the first row, which must not move.
+
+        def blocks(places: Inputs) -> Block:
+            found = feature_blocks(self.kernel, key, count, jnp.concatenate([origin, places]))
+            return jnp.concatenate(found, axis=1)[1:]
+
+        return observe(blocks, x, axis=0)
+
+    def check_inputs(self, x: np.ndarray) -> None:
+        places, width = _places(x), x.shape[1]
+        check_indices(x[:, -1], width, f"WithGradients has {width - 1} input column(s)")
+        self.kernel.check_inputs(places)
+        own = [part for part in parts_of(self.kernel) if not _is_built_in(part)]
+        if own and (x[:, -1] > 0).any() and is_concrete(self.kernel):
+            _require_derivative(self.kernel, spaced(places[x[:, -1] > 0]), own[0].formula())
+
+    def amplitudes(self) -> list[str] | None:
+        names = self.kernel.amplitudes()
+        return names and [f"kernel.{name}" for name in names]
+
+    def ranges(self, summary: Summary) -> dict[str, Range]:
+        values, (x, y) = value_summary(summary), (summary.data.x, summary.data.y)
+        sizes = jnp.nan_to_num(output_averages(summary, y**2, as_indices(x[:, -1]), x.shape[1]))
+        size = jnp.where(sizes[0] > 0, sizes[0], (sizes[1:] * values.spread**2).sum())
+        values = values._replace(variance=jnp.where(size > 0, size, 1))
+        return nested("kernel", self.kernel.ranges(values))
+
+
+def observe(function: Callable[[Inputs], Array], x: Inputs, axis: int) -> Array:
+    """Each row's value or partial derivative of `function`, which lays rows out along `axis`."""
+    places, kind = _places(x), as_indices(x[:, -1])
+    direction = jax.nn.one_hot(kind - 1, places.shape[1], dtype=x.dtype)
+    value, slope = jax.jvp(function, (places,), (direction,))
+    kind = jnp.expand_dims(kind, [other for other in range(value.ndim) if other != axis])
+    known = (kind >= 0) & (kind <= places.shape[1])
+    return jnp.where(known, jnp.where(kind == 0, value, slope), jnp.nan)
+
+
+def value_summary(summary: Summary) -> Summary:
+    """The scales of all the inputs, and of the targets in the rows that are values."""
+    x, y = summary.data.x, summary.data.y
+    values = Summary.of(Data(_places(x), jnp.where(as_indices(x[:, -1]) == 0, y, jnp.nan)))
+    places = summary.on(range(x.shape[1] - 1))
+    targets = {name: getattr(values, name) for name in ("data", "y_centre", "y_variance")}
+    return places._replace(variance=values.variance, **targets)
+
+
+def parts_of(kernel: AbstractKernel) -> Iterator[AbstractKernel]:
+    """`kernel`, and every kernel inside it."""
+    yield kernel
+    inside = jax.tree.leaves(kernel, lambda v: v is not kernel and isinstance(v, AbstractKernel))
+    for part in inside:
+        if isinstance(part, AbstractKernel):
+            yield from parts_of(part)
+
+
+def _places(x: Any) -> Any:
+    if x.shape[1] < 2:
+        raise ValueError(
+            f"x has shape {x.shape}, but WithGradients needs a further, last column: 0 in rows "
+            "that are values, and j for derivatives along the j-th column. See output_rows."
+        )
+    return x[:, :-1]
+
+
+def _is_built_in(kernel: AbstractKernel) -> bool:
+    return type(kernel).__module__.startswith("gpjax_lite.")
+
+
+def _require_derivative(kernel: AbstractKernel, x: Inputs, name: str) -> None:
+    """Compare autodiff with differences, for a kernel of which nothing is known."""
+    slope, ratio = _probe(kernel, x)
+    if not is_concrete(slope):
+        return
+    if (slope < 1.9).any():
+        raise ValueError(
+            f"Draws from {name} have no derivative: their mean squared differences shrink as the "
+            f"step to the power {slope.min():.2g}, rather than 2. {_ADVICE}"
+        )
+    if not (np.abs(ratio - 1) < 0.1).all():
+        raise ValueError(
+            f"Autodiff of {name} is wrong where two points coincide, as happens with the square "
+            "root of a distance. Subclass AbstractStationary, which takes care of it."
+        )
+
+
+@compiled
+def _probe(kernel: AbstractKernel, x: Inputs) -> tuple[Float[Array, " d"], Float[Array, " d"]]:
+    """For each column: the slope of differences, and autodiff's variance relative to theirs."""
+    kernel = cast(kernel, x.dtype)
+    step, mean_square, slope = (part[:, 0] for part in differences(kernel, x))
+
+    def variance(kind: Array) -> Array:
+        rows = jnp.column_stack([x, jnp.full(len(x), kind)])
+        return WithGradients(kernel).variances(rows).mean()
+
+    exact = jax.lax.map(variance, jnp.arange(1, x.shape[1] + 1, dtype=x.dtype))
+    return slope, jnp.where(jnp.isnan(step), 1, exact * step**2 / mean_square)

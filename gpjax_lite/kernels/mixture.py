@@ -1,0 +1,173 @@
+"""The spectral mixture kernel, and its starts from the data's spectrum."""
+
+import math
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from gpjax_lite.data import read_count
+from gpjax_lite.kernels.base import AbstractTiled, Diagonal, Inputs, Matrix
+from gpjax_lite.kernels.distance import squared_distance
+from gpjax_lite.params.declare import nonnegative, positive, real
+from gpjax_lite.params.module import if_trained, parameters
+from gpjax_lite.params.periodogram import period_range
+from gpjax_lite.params.ranges import Range, Summary
+
+_OBLIQUE = 4096  # how many frequencies off the axes are tried, with several columns
+# Each start: how many components begin at frequency 0 rather than on a peak, where the first of
+# them lies between the shortest and the longest lengthscale, and a peak's lengthscale in spans.
+_STARTS = np.array(
+    [
+        *((0, 0, 1), (0, 0, 0.1)),
+        *((1, 0.8, 1), (1, 0.5, 0.3), (1, 0.3, 1)),
+        *((2, 1.2, 1), (2, 0.8, 1), (2, 0.6, 0.1)),
+    ]
+)
+
+
+class SpectralMixture(AbstractTiled):
+    """`Σ variance * exp(-r² / 2) * cos(2π frequency · (x - x'))` over the components.
+
+    Each component is a Gaussian bump in the spectrum. Each parameter has one entry per component,
+    or for `frequency` (in cycles per unit of x) and `lengthscale`, one row of columns.
+    """
+
+    num_components: int = eqx.field(static=True, default=3)
+    frequency: Float[Array, "*q_d"] = eqx.field(
+        converter=lambda value: real(value).replace(default=1.0), default=None
+    )
+    lengthscale: Float[Array, "*q_d"] = eqx.field(converter=positive, default=None)
+    variance: Float[Array, "*q"] = eqx.field(
+        converter=lambda value: nonnegative(value).replace(several=True), default=None
+    )
+
+    def __check_init__(self) -> None:
+        read_count(self.num_components, "SpectralMixture.num_components", least=1)
+
+    def components(self, width: int) -> tuple[Array, Array, Array]:
+        """Frequencies and lengthscales of shape `(q, width)`, and variances of shape `(q,)`."""
+        frequency, lengthscale = (self._table(n, width) for n in ("frequency", "lengthscale"))
+        return frequency, lengthscale, self._table("variance", 1)[:, 0]
+
+    def tile(self, x1: Inputs, x2: Inputs) -> Matrix:
+        origin = jax.lax.stop_gradient(x2[:1].sum(0))  # keeps phases small, whatever the offset
+
+        def component(frequency: Array, lengthscale: Array, variance: Array) -> Matrix:
+            a, b = (2 * jnp.pi * ((x - origin) * frequency[None]).sum(1) for x in (x1, x2))
+            wave = jnp.outer(variance * jnp.cos(a), jnp.cos(b))
+            wave += jnp.outer(variance * jnp.sin(a), jnp.sin(b))
+            return wave * jnp.exp(-squared_distance(x1, x2, lengthscale, smooth=True) / 2)
+
+        return jax.vmap(component)(*self.components(x1.shape[1])).sum(0)
+
+    def variances(self, x: Inputs) -> Diagonal:
+        return jnp.full(len(x), self.components(x.shape[1])[2].sum(), x.dtype)
+
+    def sample_spectrum(
+        self, key: PRNGKeyArray, count: int, x: Inputs
+    ) -> tuple[Float[Array, "count d"], Float[Array, " count"]]:
+        """Angular frequencies drawn from the components in turn, and the variance of each."""
+        frequency, lengthscale, variance = self.components(x.shape[1])
+        first, spread = jax.random.split(key)
+        which = (jax.random.randint(first, (), 0, len(variance)) + np.arange(count)) % len(variance)
+        normal = jax.random.normal(spread, (count, x.shape[1]), x.dtype)
+        angular = 2 * jnp.pi * frequency[which] + normal / lengthscale[which]
+        return angular, variance[which] * (len(variance) / count)
+
+    def amplitudes(self) -> list[str] | None:
+        return if_trained(self, "variance")
+
+    def ranges(self, summary: Summary) -> dict[str, Range]:
+        count, span, declared = self.num_components, summary.span, parameters(self)
+        self.components(len(span))
+        peaks, shares = _strongest_waves(summary, count, declared["frequency"].limits)
+        plain = summary.lengthscale()
+        flat, height, extent = (jnp.asarray(v, span.dtype)[:, None, None] for v in _STARTS.T)
+        order = jnp.arange(count, dtype=span.dtype)[:, None]
+        is_flat, peak = order < flat, jnp.maximum(order - flat, 0).astype(int)[..., 0]
+        # Exactly 0 would be a stationary point, which no gradient could leave.
+        frequency = jnp.where(is_flat, 0.05 / span[None, None], peaks[peak])
+        smooth = plain.low * (plain.high / plain.low) ** (height / (1 + 2 * order))
+        lengthscale = jnp.where(is_flat, smooth, extent * span * len(span) ** 0.5)
+        share = jnp.where(is_flat, 0.03**order, jnp.maximum(shares[peak], 1e-4)[..., None])
+        variance = summary.variance * share / share.sum(1, keepdims=True)
+
+        def choose(name: str, choices: Array, lower: Any, upper: Any, step: Any = 1.0) -> Range:
+            """A range in the shape that the parameter has, or gets if it was left out."""
+            full, parameter = choices.shape[1:], declared[name]
+            rank = min(full[1], 2) if parameter.spec.left_out else jnp.ndim(parameter.value)
+
+            def shaped(entries: Any) -> Array:
+                entries = jnp.broadcast_to(entries, full)
+                return entries if rank == 2 else entries.mean(1)
+
+            ends = map(shaped, (choices[0], choices[0], lower, upper, step))
+            return Range(*ends, jax.vmap(shaped)(choices), per_column=True)
+
+        amplitude = summary.amplitude()
+        return {
+            "frequency": choose("frequency", frequency, -np.inf, np.inf, 0.25 / span),
+            "lengthscale": choose("lengthscale", lengthscale, plain.lower, plain.upper),
+            "variance": choose("variance", variance, amplitude.lower, amplitude.upper),
+        }
+
+    def _table(self, name: str, width: int) -> Float[Array, "q width"]:
+        value, count = jnp.asarray(getattr(self, name)), self.num_components
+        if value.shape not in ((), (count,), (count, width)):
+            columns = "" if width == 1 else f", or shape {(count, width)} for {width} columns"
+            raise ValueError(
+                f"SpectralMixture.{name} has shape {value.shape}, but num_components is {count}. "
+                f"Give one number, or one per component{columns}."
+            )
+        return jnp.broadcast_to(value.reshape(count if value.ndim else 1, -1), (count, width))
+
+
+def _strongest_waves(
+    summary: Summary, count: int, limits: tuple[Any, Any]
+) -> tuple[Float[Array, "count d"], Float[Array, " count"]]:
+    """The frequencies of the strongest sinusoids, and each one's share of the variance.
+
+    Each is subtracted before the next is sought, so that its side lobes hide no weaker peak.
+    """
+    data, span = summary.data, summary.span
+    weight = data.observed.astype(span.dtype)[:, None]
+    t = weight * (data.x - summary.centre[None]) / span[None]
+    lower, upper = (jnp.asarray(limit, span.dtype) for limit in limits)
+    periods = 1 / jnp.maximum(-lower, upper).max(), 1 / jnp.maximum(lower, 0).min()
+    oblique = _oblique_cycles(t, data.count)
+
+    def wave(cycles: Array, y: Array, rows: slice = slice(None)) -> Array:
+        phase = 2 * jnp.pi * (t[rows] @ cycles)
+        return _project(weight[rows] * jnp.stack([jnp.cos(phase), jnp.sin(phase)], 1), y[rows])
+
+    def extract(y: Array, _: None) -> tuple[Array, tuple[Array, Array]]:
+        along = span[None] / period_range(summary.with_targets(y), periods, True).choices
+        on_axes = along[:, None] * jnp.eye(len(span), dtype=span.dtype)[None]
+        cycles = jnp.concatenate([on_axes.reshape(-1, len(span)), oblique])
+        rows = slice(None, None, math.ceil(len(y) * len(cycles) / 2**22))
+        power = jax.lax.map(lambda c: (wave(c, y, rows) ** 2).sum(), cycles)
+        best = cycles[jnp.argmax(power)]
+        found = wave(best, y)
+        return y - found, (best / span, data.average(found**2))
+
+    y = data.residual(summary.y_centre) / jnp.sqrt(summary.y_variance)
+    trend = _project(jnp.concatenate([weight, t, t**2], axis=1), y)
+    return jax.lax.scan(extract, y - trend, length=count)[1]
+
+
+def _oblique_cycles(t: Inputs, rows: Array) -> Float[Array, "_ d"]:
+    """Waves that no single column shows, in cycles per span, as fine as can be resolved."""
+    d = t.shape[1]
+    points = np.random.default_rng(0).uniform(-1, 1, (_OBLIQUE if d > 1 else 0, d))
+    reach = jnp.minimum(rows ** (1 / d) / 2, (2 * _OBLIQUE) ** (1 / d) / 6)
+    return reach * points.astype(t.dtype)
+
+
+def _project(basis: Float[Array, "n m"], y: Float[Array, " n"]) -> Float[Array, " n"]:
+    """The least-squares fit of `y`, for basis functions of about unit size."""
+    normal = basis.T @ basis + 1e-3 * jnp.eye(basis.shape[1], dtype=y.dtype)
+    return basis @ jnp.linalg.solve(normal, y @ basis)
