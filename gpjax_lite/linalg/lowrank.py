@@ -3,7 +3,7 @@
 All that they need of the rows is `Moments`, which add up over blocks of rows (see `sum_rows`).
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -32,14 +32,38 @@ class Moments(NamedTuple):
         observed: Bool[Array, " n"],
     ) -> "Moments":
         """The moments of some rows, given the diagonal of Λ."""
-        noise = jnp.where(observed, noise, 1)
-        targets = jnp.stack([residual, jnp.ones_like(residual)], axis=1)
-        features, targets = (
-            jnp.where(observed[:, None], v, 0) * jax.lax.rsqrt(noise)[:, None]
-            for v in (features, targets)
-        )
-        cross, square = matmul(features.T, targets), matmul(targets.T, targets)
-        return Moments(matmul(features.T, features), cross, square, jnp.log(noise).sum())
+        return Moments.of_standardised(*standardise(features, residual, noise, observed))
+
+    @staticmethod
+    def of_standardised(features: Array, targets: Array, log_determinant: Scalar) -> "Moments":
+        cross, square = matmul(features, targets.T), matmul(targets, targets.T)
+        return Moments(outer_sum(features), cross, square, log_determinant)
+
+
+def standardise(
+    features: Features,
+    residual: Float[Array, " n"],
+    noise: Float[Array, " n"],
+    observed: Bool[Array, " n"],
+) -> tuple[Float[Array, "m n"], Float[Array, "2 n"], Scalar]:
+    """Φᵀ and Tᵀ in units of the noise, and log|Λ|. Products are fastest along the last axis."""
+    noise = jnp.where(observed, noise, 1)
+    targets = jnp.stack([residual, jnp.ones_like(residual)])
+    scale = jax.lax.rsqrt(noise)[None]
+    features, targets = (jnp.where(observed[None], v, 0) * scale for v in (features.T, targets))
+    return features, targets, jnp.log(noise).sum()
+
+
+@jax.custom_jvp
+def outer_sum(columns: Float[Array, "m n"]) -> Float[Array, "m m"]:
+    """`columns @ columns.T`, whose derivative takes one product rather than two."""
+    return matmul(columns, columns.T)
+
+
+@outer_sum.defjvp
+def _outer_sum_jvp(primals: Any, tangents: Any) -> Any:
+    half = matmul(tangents[0], primals[0].T)
+    return outer_sum(*primals), half + half.T
 
 
 class Weights(NamedTuple):

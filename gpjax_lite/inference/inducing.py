@@ -1,0 +1,144 @@
+"""What the methods with inducing points share: the points, and the features that they give."""
+
+import math
+import numbers
+from typing import Any, NamedTuple, Self
+
+import equinox as eqx
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from gpjax_lite.compilation import is_concrete
+from gpjax_lite.data import Columns, Data, column_names, read_count, read_points
+from gpjax_lite.inference.base import AbstractInference, Model, Scalar
+from gpjax_lite.inference.placement import choose_points, golden
+from gpjax_lite.kernels.base import AbstractKernel, Inputs
+from gpjax_lite.linalg.blocks import map_rows, matmul, require_memory
+from gpjax_lite.linalg.cholesky import add_diagonal, cholesky, solve_lower
+from gpjax_lite.linalg.lowrank import Features, Weights, squares
+from gpjax_lite.linalg.stream import block_rows
+from gpjax_lite.params.declare import REAL, Parameter, Spec, declared
+from gpjax_lite.params.module import map_parameters
+from gpjax_lite.params.ranges import Range, Summary
+
+_MATRICES = 16  # of m × m entries, alive at once in a gradient
+_STEP = 1.0
+
+
+class Basis(NamedTuple):
+    """Features φ(x) = L⁻¹ k(Z, x), where LLᵀ = k(Z, Z), whose weights are N(0, I) a priori."""
+
+    points: Inputs
+    factor: Float[Array, "m m"]
+    inverse: Float[Array, "m m"]  # Products with it are faster than solves with `factor`.
+    jitter: Scalar
+
+    @staticmethod
+    def of(kernel: AbstractKernel, points: Inputs) -> "Basis":
+        # In sorted order, early points would extrapolate to later ones, and `inverse` lose digits.
+        points = points[np.argsort(golden(len(points)))]
+        covariance = kernel.gram(points, points)
+        scale = usable_scale(jnp.diagonal(covariance))
+        # Rounded down, the matrix would let φ explain more than the prior variance, and a fit
+        # would chase that error. So its diagonal is rounded up.
+        margin = 4 * math.sqrt(len(points)) * float(jnp.finfo(points.dtype).eps)
+        factor, jitter = cholesky(add_diagonal(covariance, margin * scale), scale)
+        inverse = solve_lower(factor, jnp.eye(len(points), dtype=points.dtype))
+        return Basis(points, factor, inverse, jitter * scale.max())
+
+    def features(self, kernel: AbstractKernel, x: Inputs) -> Features:
+        return matmul(self.inverse, kernel.gram(self.points, x)).T
+
+    def predict(
+        self, kernel: AbstractKernel, weights: Weights, x: Inputs, full_cov: bool
+    ) -> tuple[Float[Array, " n"], Float[Array, "n *n"]]:
+        """The function's change from its prior mean, and its variances or covariance."""
+
+        def at(x: Inputs) -> tuple[Array, Array]:
+            features = self.features(kernel, x)
+            mean, spread = weights.predict(features, full_cov)
+            prior = kernel.gram(x, x) if full_cov else kernel.variances(x)
+            return mean, prior - squares(features.T, full_cov) + spread
+
+        return at(x) if full_cov else map_rows(at, x, size=block_rows(len(self.points)))
+
+
+def usable_scale(variances: Float[Array, " n"], counted: Any = True) -> Float[Array, " n"]:
+    """The variances, with the largest in place of any that is zero."""
+    largest = jnp.where(counted, variances, 0).max()
+    return jnp.where(variances > 0, variances, jnp.where(largest > 0, largest, 1))
+
+
+def unexplained(kernel: AbstractKernel, x: Inputs, features: Features) -> Float[Array, " n"]:
+    """The variance of the function at `x`, given its values at the inducing points."""
+    return jnp.maximum(kernel.variances(x) - squares(features.T, False), 0)
+
+
+class AbstractInducing(AbstractInference):
+    """A method that sees the function through its values at some points."""
+
+    inducing: Float[Array, "m *d"] | None  # None until a count has met the data
+    count: int | None = eqx.field(static=True, repr=False)
+    held: bool = eqx.field(static=True, repr=False)  # whether the count was `fixed`
+    columns: Columns = eqx.field(static=True, repr=False)
+
+    def __init__(self, inducing: Any):
+        """Take how many points to choose from the data, or the points. `fixed` holds either."""
+        given = declared(inducing)
+        self.held, self.columns = given.spec.fixed, column_names(given.value)
+        if given.value is None or isinstance(given.value, numbers.Number):
+            self.inducing, self.count = None, read_count(given.value, "inducing", least=1)
+            return
+        points = given.value
+        if given.spec.each_ndim is None:
+            points = _read(points)
+        self.inducing, self.count = given.replace(points, domain=REAL, weight=True), None
+
+    def resolve(self, model: Model, data: Data) -> Self:
+        m = min(self.count, len(data.y)) if self.count else len(self.points)
+        task = f"{type(self).__name__} with {m:,} inducing points"
+        entries = _MATRICES * model.likelihood.latent_count * m**2
+        require_memory(entries, data.y.dtype, task, "Use fewer, or inference=Iterative().")
+        if self.count:
+            spec = Spec(fixed=self.held)
+            return type(self)(Parameter(choose_points(data, m), spec=spec))
+        method = self._matched(data.columns) if self.columns and data.columns else self
+        if method.points.shape[1] != data.x.shape[1]:
+            raise ValueError(
+                f"inducing has shape {jnp.shape(self.inducing)}, which does not match x of shape "
+                f"{data.x.shape}. Pass a count, or points of shape (m, {data.x.shape[1]})."
+            )
+        if is_concrete(method.inducing):
+            model.kernel.check_inputs(np.asarray(method.inducing).reshape(m, -1))
+        return method
+
+    @property
+    def points(self) -> Inputs:
+        """The inducing points, one to a row."""
+        assert self.inducing is not None
+        return self.inducing.reshape(len(self.inducing), -1)
+
+    def ranges(self, summary: Summary) -> dict[str, Range]:
+        m, d = self.points.shape
+        return {"inducing": Range.around(self.inducing, _STEP * summary.spread * m ** (-1 / d))}
+
+    def _matched(self, names: tuple[Any, ...]) -> Self:
+        """The method with the columns of its table of points in the order of `names`."""
+        own = self.columns or ()
+        if missing := [name for name in names if name not in own]:
+            raise ValueError(f"inducing lacks the columns {missing} of x: it has {list(own)}.")
+        index = np.array([own.index(name) for name in names])
+        method = map_parameters(lambda _, p: p.replace(p.value[:, index]), self)
+        object.__setattr__(method, "columns", None)
+        return method
+
+
+def _read(points: Any) -> Any:
+    """Checked points, in the shape in which they were given."""
+    rows = read_points(points, "inducing").x
+    if len(rows) == 0 or np.ndim(points) == 0:
+        raise ValueError(
+            f"inducing has shape {np.shape(points)}. Pass an int, or one or more points, one a row."
+        )
+    return rows.reshape(np.shape(points))
