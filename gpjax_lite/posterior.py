@@ -9,6 +9,8 @@ import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from gpjax_lite.compilation import cast, compiled, is_concrete, select
+from gpjax_lite.conditioned import reading
+from gpjax_lite.conditioned.functions import Functions, draw_functions
 from gpjax_lite.conditioned.leave_one_out import leave_one_out
 from gpjax_lite.conditioned.update import read_rows, updated
 from gpjax_lite.data import Data, read_count, read_points, read_std
@@ -52,6 +54,13 @@ class Posterior(Tabular):
         """Joint draws of the latent function at `x`."""
         return _sample(self, key, self._read(x, joint=True), read_count(num_samples))
 
+    def sample_functions(
+        self, key: PRNGKeyArray, num_samples: int = 1, *, num_features: int = 2048
+    ) -> Functions:
+        """Draws of the latent function that can be evaluated and differentiated anywhere."""
+        counts = read_count(num_samples), read_count(num_features, "num_features", least=1)
+        return draw_functions(*self._parts, key, *counts)
+
     def update(self, x: Any, y: Any, y_std: Any = None, *, in_place: bool = False) -> "Posterior":
         """The posterior given further rows too, at the same parameter values.
 
@@ -62,12 +71,47 @@ class Posterior(Tabular):
         new = read_rows(self.data, x, y, y_std)
         if new is None:
             return self
-        return Posterior(*updated(self.model, self.data, self.state, new, bool(in_place)))
+        return Posterior(*updated(*self._parts, new, bool(in_place)))
 
     def loo(self) -> AbstractPrediction:
         """Each training row's `y`, with all its noise, predicted from the other rows."""
         gaps = not is_concrete(self.data.y) or bool(np.isnan(self.data.y).any())
         return _loo(self, gaps)
+
+    @property
+    def evidence_parts(self) -> reading.EvidenceParts:
+        """The log marginal likelihood as data fit, complexity, constant and any correction."""
+        return reading.EvidenceParts.of(self.state.evidence)
+
+    @property
+    def weights(self) -> Float[Array, " n"]:
+        """α = K⁻¹ (y - mean): how much of each training row's kernel the posterior mean holds."""
+        return reading.weights(*self._parts)
+
+    def smoother_weights(self, x: Any) -> Float[Array, "m n"]:
+        """How much each training target counts in the posterior mean at each `x`."""
+        x, n = self._read(x, joint=False), len(self.data.y)
+        require_memory(3 * len(x) * n, x.dtype, f"A smoother {len(x), n}", "Pass fewer points.")
+        return reading.smoother_weights(*self._parts, x)
+
+    @property
+    def degrees_of_freedom(self) -> Float[Array, ""]:
+        """The effective number of parameters: the trace of the smoother at the training inputs."""
+        return reading.degrees_of_freedom(*self._parts)
+
+    def terms(self, x: Any, full_cov: bool = False) -> tuple[Normal, ...]:
+        """Each term of a sum kernel at `x`. With the prior mean, they add up to the function."""
+        return reading.terms(*self._parts, self._read(x, full_cov), bool(full_cov))
+
+    def predict_gradient(self, x: Any) -> Normal:
+        """The latent function's gradient: a mean `(m, d)`, and a covariance `(m, d, d)`."""
+        x = self._read(x, joint=False)
+        reading.require_gradient(self.model.kernel)
+        return reading.gradient(*self._parts, x)
+
+    @property
+    def _parts(self) -> tuple[Any, Data, Any]:
+        return self.model, self.data, self.state
 
     def _read(self, x: Any, joint: bool) -> Float[Array, "m d"]:
         points = read_points(x, like=self.data)

@@ -4,8 +4,10 @@ from typing import Any
 
 import jax.numpy as jnp
 
+from gpjax_lite.conditioned.reading import weights
+from gpjax_lite.conditioned.routes import require
 from gpjax_lite.data import Data
-from gpjax_lite.inference.base import Model, residual
+from gpjax_lite.inference.base import Model
 from gpjax_lite.predictions import AbstractPrediction, Normal
 
 
@@ -13,6 +15,8 @@ def leave_one_out(model: Model, data: Data, state: Any) -> AbstractPrediction:
     """Each observed row's target given the others. The other rows hold finite placeholders."""
     if hasattr(state, "leave_one_out"):
         return state.leave_one_out(model, data)
-    weights = state.solve(model, data, residual(model, data)[:, None])[:, 0]
+    require(hasattr(state, "precisions"), model, "leave-one-out predictions")
     variance = 1 / jnp.where(data.observed, state.precisions(model, data), 1)
-    return Normal(jnp.where(data.observed, data.y, 0) - weights * variance, variance)
+    return Normal(
+        jnp.where(data.observed, data.y, 0) - weights(model, data, state) * variance, variance
+    )

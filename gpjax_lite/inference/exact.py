@@ -1,5 +1,6 @@
 """Exact inference with dense matrices."""
 
+import dataclasses
 from typing import Any, ClassVar, Self
 
 import jax
@@ -18,9 +19,10 @@ from gpjax_lite.inference.base import (
     residual,
     row_noise,
 )
+from gpjax_lite.kernels.features import unwarped
 from gpjax_lite.linalg.blocks import map_rows, matmul, on_cpu, require_memory
 from gpjax_lite.linalg.cholesky import add_diagonal, cholesky, plain_cholesky, solve_lower, solver
-from gpjax_lite.linalg.conditioning import conditional, precision, solve_observed
+from gpjax_lite.linalg.conditioning import conditional, precision, solve_both, solve_observed
 from gpjax_lite.linalg.sweep import gaussian_terms
 from gpjax_lite.linalg.tiles import Tiling
 
@@ -55,7 +57,7 @@ class ExactState(AbstractState):
         return jax.lax.custom_linear_solve(
             lambda v: matmul(covariance, v),
             jnp.where(data.observed[:, None], rhs, 0),
-            lambda _, v: solve_lower(factor, solve_lower(factor, v), transpose=True),
+            lambda _, v: solve_both(factor, v),
             symmetric=True,
         )
 
@@ -68,7 +70,7 @@ class ExactState(AbstractState):
         """The state of the same data followed by `rows` unobserved rows."""
         n = len(self.weights)
         factor = add_diagonal(jnp.pad(self.factor, (0, rows)), jnp.arange(n + rows) >= n)
-        return ExactState(factor, jnp.pad(self.weights, (0, rows)), self.evidence, self.jitter)
+        return dataclasses.replace(self, factor=factor, weights=jnp.pad(self.weights, (0, rows)))
 
     def filled(self, model: Model, data: Data, new: Data, start: Any) -> "ExactState":
         """The state once `new` replaces rows of `data` from `start`, where none is observed.
@@ -109,9 +111,10 @@ class Exact(AbstractInference):
         return self
 
     def evidence(self, model: Model, data: Data, shift: bool = False) -> Evidence:
-        kernel, tiling = observed_kernel(model), Tiling.for_rows(len(data.y))
+        kernel, x = unwarped(observed_kernel(model), data.x)
+        tiling = Tiling.for_rows(len(data.y))
         noise, scale = _diagonals(model, data)
-        x, observed = tiling.split(data.x, mode="edge"), tiling.split(data.observed)
+        x, observed = tiling.split(x, mode="edge"), tiling.split(data.observed)
         noise = tiling.split(noise, constant_values=1)
 
         def tile(i: Array, j: Array) -> Array:
@@ -131,7 +134,9 @@ class Exact(AbstractInference):
         factor, jitter = cholesky(_covariance(model, data), jnp.where(data.observed, scale, 0))
         solved = solve_observed(factor, residual(model, data))
         evidence = Evidence(solved.quadratic, solved.log_determinant, data.count)
-        return ExactState(factor, solved.weights, evidence, jitter * scale)
+        return ExactState(
+            factor=factor, weights=solved.weights, evidence=evidence, jitter=jitter * scale
+        )
 
 
 def _covariance(model: Model, data: Data, jitter: Any = 0) -> Float[Array, "n n"]:

@@ -27,6 +27,11 @@ def solve_observed(factor: Square, residual: Float[Array, " n"]) -> Solved:
     return Solved(solve_lower(factor, white, transpose=True), (white**2).sum(), log_determinant)
 
 
+def solve_both(factor: Square, rhs: Float[Array, "n *k"]) -> Float[Array, "n *k"]:
+    """`K⁻¹ rhs`, from the lower Cholesky factor of K."""
+    return solve_lower(factor, solve_lower(factor, rhs), transpose=True)
+
+
 def conditional(
     prior: Float[Array, "m *m"],
     cross: Float[Array, "n m"],

@@ -1,0 +1,172 @@
+"""What a fit is made of: the evidence's parts, its weights, its terms and its gradient."""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from gpjax_lite.compilation import cast, compiled
+from gpjax_lite.conditioned.routes import is_exact, is_projection, require, require_single_function
+from gpjax_lite.data import Data
+from gpjax_lite.inference.base import Evidence, Scalar, residual, row_noise
+from gpjax_lite.inference.exact import ExactState
+from gpjax_lite.inference.latents import AbstractLatentState
+from gpjax_lite.inference.random_features import FeatureState
+from gpjax_lite.kernels.base import AbstractKernel, AbstractTiled, Inputs, Matrix
+from gpjax_lite.kernels.gradients import WithGradients, observe, parts_of
+from gpjax_lite.kernels.spectral import terms_of
+from gpjax_lite.linalg.blocks import map_rows, matmul, on_cpu
+from gpjax_lite.linalg.conditioning import invert_lower
+from gpjax_lite.linalg.lowrank import Weights
+from gpjax_lite.means import mean_at
+from gpjax_lite.predictions import Normal
+
+Moments = tuple[Float[Array, " m"], Float[Array, "m *m"]]
+
+
+class EvidenceParts(NamedTuple):
+    """The terms that add up to the log marginal likelihood."""
+
+    data_fit: Scalar  # -rᵀK⁻¹r / 2
+    complexity: Scalar  # -log|K| / 2
+    constant: Scalar  # -n log(2π) / 2
+    correction: Scalar  # what a bound or another likelihood adds; 0 for exact regression
+
+    @staticmethod
+    def of(evidence: Evidence) -> "EvidenceParts":
+        halved = evidence.quadratic, evidence.log_determinant, evidence.rows * math.log(2 * math.pi)
+        data_fit, complexity, constant = (-part / 2 for part in halved)
+        return EvidenceParts(data_fit, complexity, constant, evidence.rest + 0 * constant)
+
+
+@compiled
+def weights(gp: Any, data: Data, state: Any) -> Float[Array, " n"]:
+    """`K⁻¹ (y - mean)`, which is the slope of the data fit in y."""
+    model = cast(gp, data.y.dtype)
+    require(not isinstance(state, AbstractLatentState), model, "weights")
+    if hasattr(state, "solve"):
+        return state.solve(model, data, residual(model, data)[:, None])[:, 0]
+    return jax.grad(lambda y: _given(model, data, y).evidence.quadratic / 2)(data.y)
+
+
+@compiled
+def smoother_weights(gp: Any, data: Data, state: Any, x: Inputs) -> Float[Array, "m n"]:
+    """The derivative of the posterior mean in y."""
+    model = cast(gp, data.y.dtype)
+    require(not isinstance(state, AbstractLatentState), model, "smoother weights")
+    if is_exact(model, state):
+        return state.solve(model, data, model.kernel.gram(data.x, x)).T
+    return jax.jacrev(lambda y: _given(model, data, y).predict(model, data, x, False)[0])(data.y)
+
+
+def _given(model: Any, data: Data, y: Array) -> Any:
+    return model.inference.condition(model, eqx.tree_at(lambda data: data.y, data, y))
+
+
+@compiled
+def degrees_of_freedom(gp: Any, data: Data, state: Any) -> Scalar:
+    """The trace of the smoother at the training inputs."""
+    model = cast(gp, data.y.dtype)
+    if isinstance(getattr(state, "weights", None), Weights):  # the prior variance that is gone
+        return len(state.weights.mean) - (invert_lower(state.weights.factor) ** 2).sum()
+    require(hasattr(state, "precisions"), model, "degrees of freedom")
+    if model.likelihood.kernel is None:
+        leverage = 1 - (row_noise(model, data) + state.jitter) * state.precisions(model, data)
+    else:
+        leverage = jnp.diagonal(smoother_weights(model, data, state, data.x))
+    return jnp.where(data.observed, leverage, 0).sum()
+
+
+@compiled
+def terms(gp: Any, data: Data, state: Any, x: Inputs, full_cov: bool) -> tuple[Normal, ...]:
+    model = cast(gp, data.y.dtype)
+    require_single_function(model, "terms")
+
+    def moments(index: int, term: AbstractKernel) -> Moments:
+        if isinstance(state, FeatureState):
+            return state.project(lambda x: state.features(model.kernel, x, index), x, full_cov)
+        swapped = eqx.tree_at(lambda model: model.kernel, model, term)
+        return _related(model, swapped, data, state, "terms")(x, full_cov)
+
+    return tuple(Normal.of(*moments(*term)) for term in enumerate(terms_of(model.kernel)))
+
+
+def require_gradient(kernel: AbstractKernel) -> None:
+    if any(isinstance(part, WithGradients) for part in parts_of(kernel)):
+        raise ValueError("With WithGradients, predict_f gives derivatives in the rows that ask.")
+    try:
+        WithGradients(kernel)
+    except ValueError as error:
+        reason = str(error).partition(". ")[0]
+        raise ValueError(
+            f"{reason}, so their gradient has no posterior. Use a kernel such as Matern32 or "
+            "RBF, or take jax.grad of predict_f(x).mean for the slope of the mean alone."
+        ) from None
+
+
+@compiled
+def gradient(gp: Any, data: Data, state: Any, x: Inputs) -> Normal:
+    model, d = cast(gp, data.y.dtype), x.shape[1]
+    require_single_function(model, "predict_gradient")
+
+    def is_kernel(node: Any) -> bool:
+        return isinstance(node, AbstractKernel)
+
+    def at_point(point: Array) -> Normal:
+        rows = jnp.column_stack([jnp.tile(point, (d, 1)), jnp.arange(1, d + 1, dtype=x.dtype)])
+        if isinstance(state, FeatureState):
+            features = observe(lambda x: state.features(model.kernel, x), rows, axis=0)
+            change, covariance = state.weights.predict(features, True)
+        else:
+            slopes = jax.tree.map(
+                lambda node: _Slopes(node, d) if is_kernel(node) else node, model, is_leaf=is_kernel
+            )
+            change, covariance = _related(model, slopes, data, state, "gradients")(rows, True)
+        return Normal.of(observe(lambda x: mean_at(model.mean, x), rows, 0) + change, covariance)
+
+    return map_rows(jax.vmap(at_point), x, size=max(_chunk(data) // d, 1))
+
+
+class _Slopes(AbstractTiled):
+    """A kernel on values, with `width` columns, and on derivatives, marked by one more."""
+
+    kernel: AbstractKernel
+    width: int = eqx.field(static=True)
+
+    def tile(self, x1: Inputs, x2: Inputs) -> Matrix:
+        if x1.shape[1] > self.width:
+            return observe(lambda places: self.tile(places, x2), x1, axis=0)
+        if x2.shape[1] > self.width:
+            return observe(lambda places: self.tile(x1, places), x2, axis=1)
+        return self.kernel.tile(x1, x2)
+
+
+def _related(
+    model: Any, other: Any, data: Data, state: Any, task: str
+) -> Callable[[Inputs, bool], Moments]:
+    """Predict a process whose covariance, with itself and with the model's, is `other.kernel`."""
+    if isinstance(state, ExactState) or is_projection(model, state):
+        return lambda x, full_cov: state.predict(other, data, x, full_cov)
+    require(is_exact(model, state), model, task)
+    kernel, alpha = other.kernel, weights(model, data, state)
+
+    def given_data(x: Inputs, full_cov: bool) -> Moments:
+        cross = jnp.where(data.observed[:, None], kernel.gram(data.x, x), 0)
+        solved = state.solve(model, data, cross)
+        if full_cov:
+            return matmul(alpha, cross), kernel.gram(x, x) - matmul(cross.T, solved)
+        return matmul(alpha, cross), kernel.variances(x) - (cross * solved).sum(0)
+
+    def predict(x: Inputs, full_cov: bool) -> Moments:
+        size = len(x) if full_cov else _chunk(data)
+        return map_rows(lambda x: given_data(x, full_cov), x, size=size)
+
+    return predict
+
+
+def _chunk(data: Data) -> int:
+    return min(max((2**22 if on_cpu() else 2**26) // len(data.y), 8), 4096)

@@ -1,0 +1,128 @@
+"""Bayesian linear regression on random features of the kernel."""
+
+from collections.abc import Callable
+from typing import Any, ClassVar, Self
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from gpjax_lite.compilation import is_concrete
+from gpjax_lite.data import Data, read_count
+from gpjax_lite.inference.base import (
+    AbstractInference,
+    AbstractState,
+    Evidence,
+    Model,
+    Scalar,
+    require_gaussian,
+    row_noise,
+)
+from gpjax_lite.inference.sparse import Rows
+from gpjax_lite.kernels.spectral import FeatureMap
+from gpjax_lite.linalg.blocks import map_rows, matmul, require_memory
+from gpjax_lite.linalg.conditioning import solve_both
+from gpjax_lite.linalg.lowrank import Moments, Weights, regress
+from gpjax_lite.linalg.stream import block_rows, sum_rows
+
+
+class FeatureState(AbstractState):
+    """The features, and the posterior of their weights."""
+
+    features: FeatureMap
+    weights: Weights
+    evidence: Evidence
+    jitter: Scalar
+
+    def predict(
+        self, model: Model, data: Data, x: Float[Array, "m d"], full_cov: bool
+    ) -> tuple[Float[Array, " m"], Float[Array, "m *m"]]:
+        return self.project(lambda x: self.features(model.kernel, x), x, full_cov)
+
+    def project(
+        self, features: Callable[[Array], Array], x: Float[Array, "m _"], full_cov: bool
+    ) -> tuple[Float[Array, " m"], Float[Array, "m *m"]]:
+        """The mean and spread of `features(x) @ weights`."""
+        size = len(x) if full_cov else self._rows
+        return map_rows(lambda x: self.weights.predict(features(x), full_cov), x, size=size)
+
+    def solve(self, model: Model, data: Data, rhs: Float[Array, "n k"]) -> Float[Array, "n k"]:
+        """`K⁻¹ rhs`: what a regression on each column leaves of it, over the noise."""
+        noise, factor = Rows.of(model, data).noise[:, None], self.weights.factor
+
+        def overlap(shared: Any, rows: Any, observed: Array) -> Array:
+            (features, kernel), (x, values) = shared, rows
+            return matmul(features(kernel, x).T, jnp.where(observed[:, None], values, 0))
+
+        shared, rows = (self.features, model.kernel), (data.x, rhs / noise)
+        weights = solve_both(factor, sum_rows(overlap, shared, rows, data.observed, self._rows))
+        fitted = map_rows(
+            lambda x: matmul(self.features(model.kernel, x), weights), data.x, size=self._rows
+        )
+        return jnp.where(data.observed[:, None], (rhs - fitted) / noise, 0)
+
+    def precisions(self, model: Model, data: Data) -> Float[Array, " n"]:
+        """The diagonal of `K⁻¹`."""
+        noise = Rows.of(model, data).noise
+        leverage = self.predict(model, data, data.x, False)[1] / noise
+        return jnp.maximum(1 - leverage, jnp.finfo(noise.dtype).eps) / noise
+
+    @property
+    def _rows(self) -> int:
+        return block_rows(len(self.weights.mean))
+
+
+def _seed(key: Any) -> tuple[int, ...]:
+    """A key as plain integers, so that a model's leaves are all floating."""
+    if isinstance(key, tuple):
+        return key
+    is_key = eqx.is_array(key) and (
+        key.dtype == np.uint32 or not jnp.issubdtype(key.dtype, np.number)
+    )
+    if not (is_key and is_concrete(key) and jax.random.key_data(key).shape == (2,)):
+        raise TypeError(f"RandomFeatures.key is {key!r}. Pass a concrete jax.random.key(seed).")
+    return tuple(np.asarray(jax.random.key_data(key)).tolist())
+
+
+class RandomFeatures(AbstractInference):
+    """The kernel replaced by about `count` random features: O(n count²) time, O(count²) memory.
+
+    The features depend on `key` alone, so every result is deterministic.
+    """
+
+    solves_scale: ClassVar[bool] = True
+    solves_level: ClassVar[bool] = True
+
+    count: int = eqx.field(static=True, default=512)
+    key: Any = eqx.field(static=True, default=(0, 0), converter=_seed, kw_only=True)
+
+    def __check_init__(self) -> None:
+        read_count(self.count, "RandomFeatures.count", least=1)
+
+    def formula(self) -> str:
+        return f"RandomFeatures({self.count})"
+
+    def resolve(self, model: Model, data: Data) -> Self:
+        require_gaussian(self, model)
+        require_memory(6 * self.count**2, data.y.dtype, self.formula(), "Use fewer features.")
+        return self
+
+    def evidence(self, model: Model, data: Data, shift: bool = False) -> Evidence:
+        return self.condition(model, data, shift).evidence
+
+    def condition(self, model: Model, data: Data, shift: bool = False) -> FeatureState:
+        features = FeatureMap.of(jnp.array(self.key, jnp.uint32), self.count, data)
+
+        def moments(shared: Any, rows: Rows, observed: Array) -> Moments:
+            features, kernel = shared
+            return Moments.of(features(kernel, rows.x), rows.residual, rows.noise, observed)
+
+        shared, rows = (features, model.kernel), Rows.of(model, data)
+        fit = regress(sum_rows(moments, shared, rows, data.observed, block_rows(self.count)), shift)
+        evidence = Evidence(fit.quadratic, fit.log_determinant, data.count, shift=fit.shift)
+        jitter = jnp.where(data.observed, rows.noise - row_noise(model, data), 0).max()
+        return FeatureState(
+            features=features, weights=fit.weights, evidence=evidence, jitter=jitter
+        )

@@ -1,0 +1,76 @@
+"""Scores of a prediction against held-out targets.
+
+Each is a mean over the points at which `y` is not NaN; for a batch, one for each dataset.
+"""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from gpjax_lite.predictions import AbstractPrediction, Normal, read_values
+
+Score = Float[Array, "*batch"]
+
+_LEVELS = 128  # quantiles in the CRPS of a prediction that is not Gaussian
+
+
+def rmse(prediction: AbstractPrediction, y: Any) -> Score:
+    """The root mean squared error of the predictive mean. Lower is better."""
+    y, known = _read(prediction, y)
+    return jnp.sqrt(_average((y - prediction.mean) ** 2, known))
+
+
+def log_predictive_density(prediction: AbstractPrediction, y: Any) -> Score:
+    """The mean log density, or log probability, of `y`. Higher is better."""
+    y, known = _read(prediction, y, classes=True)
+    return _average(prediction.log_prob(y), known)
+
+
+def crps(prediction: AbstractPrediction, y: Any) -> Score:
+    """The continuous ranked probability score, in the units of `y`. Lower is better."""
+    y, known = _read(prediction, y)
+    if isinstance(prediction, Normal):
+        error, std = y - prediction.mean, prediction.std
+        z, normal = error / jnp.where(std > 0, std, 1), jax.scipy.stats.norm
+        score = z * (2 * normal.cdf(z) - 1) + 2 * normal.pdf(z) - 1 / math.sqrt(math.pi)
+        return _average(jnp.where(std > 0, std * score, jnp.abs(error)), known)
+
+    def pinball(level: Array) -> Array:
+        error = y - prediction.quantile(level)
+        return _average(jnp.maximum(level * error, (level - 1) * error), known)
+
+    # Twice the pinball loss, integrated over levels that crowd towards the tails.
+    angles = ((np.arange(_LEVELS) + 0.5) * math.pi / _LEVELS).astype(y.dtype)
+    losses = jax.lax.map(pinball, jnp.sin(angles / 2) ** 2)
+    return 2 * jnp.average(losses, axis=0, weights=jnp.sin(angles))
+
+
+def coverage(prediction: AbstractPrediction, y: Any, level: float = 0.95) -> Score:
+    """The share of `y` inside the central interval. It should be close to `level`."""
+    (y, known), (lower, upper) = _read(prediction, y), prediction.interval(level)
+    inside = ((lower <= y) & (y <= upper)).astype(y.dtype)
+    return _average(jnp.where(jnp.isnan(lower + upper), np.nan, inside), known)
+
+
+def _read(prediction: Any, y: Any, classes: bool = False) -> tuple[Array, Array]:
+    """`y` with a valid value in place of each NaN, and where it was known."""
+    if not isinstance(prediction, AbstractPrediction):
+        raise TypeError(
+            f"prediction is a {type(prediction).__name__}. Pass what predict_y or loo returns, "
+            "and then y."
+        )
+    shape, dtype = prediction.mean.shape, prediction.mean.dtype
+    if getattr(getattr(prediction, "likelihood", None), "scores", False):
+        if not classes:
+            raise ValueError("Classes have no order or distance. Use log_predictive_density.")
+        shape = shape[:-1]
+    y = jnp.broadcast_to(read_values(y, shape), shape).astype(dtype)
+    return jnp.where(jnp.isnan(y), 1, y), ~jnp.isnan(y)
+
+
+def _average(values: Array, known: Array) -> Score:
+    return jnp.where(known, values, 0).sum(-1) / known.sum(-1, dtype=values.dtype)

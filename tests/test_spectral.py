@@ -1,0 +1,112 @@
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+
+import gpjax_lite as gpl
+from gpjax_lite.kernels.frequencies import spectrum
+from gpjax_lite.kernels.spectral import FeatureMap
+from gpjax_lite.linalg.waves import sine
+
+X = np.random.default_rng(0).uniform(0, 2, (10, 2))
+SEED = np.array([0, 1], np.uint32)
+
+
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
+@eqx.filter_jit
+def features(kernel, x, count, seed=SEED):
+    return FeatureMap(seed, x[0], count)(kernel, x)
+
+
+def error(kernel, x, count):
+    """The largest error in a correlation."""
+    phi, gram = np.asarray(features(kernel, x, count)), np.asarray(kernel(x, x))
+    std = np.sqrt(np.diag(gram))
+    return np.abs((phi @ phi.T - gram) / std / std[:, None]).max()
+
+
+@pytest.mark.parametrize(
+    "kernel",
+    [
+        gpl.RBF([0.5, 2.0], 3.0),
+        gpl.Matern32(0.7).on(1) + 2 * gpl.Linear(origin=0.5) + gpl.White(),
+        gpl.Periodic(0.9, 2.0, 1.3).on(0) * (gpl.Constant(3.0) + gpl.Matern12().on(1)),
+        slow(gpl.Matern12(0.7)),
+        slow(gpl.Matern52([0.5, 2.0])),
+        slow(gpl.RationalQuadratic(0.6, alpha=0.1)),
+        slow(gpl.RationalQuadratic(0.6, alpha=300.0)),
+        slow(gpl.PoweredExponential(0.8, power=0.6)),
+        slow(gpl.PoweredExponential(0.8, power=2.0)),
+        slow(gpl.Periodic([0.9, 2.0], 2.0, [1.3, 0.4])),
+        slow(gpl.Brownian(2.0)),
+        slow(gpl.Polynomial(3, [0.5, 2.0], 0.3) * gpl.RBF()),
+    ],
+    ids=lambda kernel: kernel.formula(),
+)
+def test_features_reproduce_the_kernel(kernel):
+    assert error(kernel, X, 2**16) < 0.02
+
+
+@pytest.mark.slow
+def test_few_features_are_right_on_average():
+    kernel = gpl.RBF(0.8) * gpl.Linear() + gpl.Matern32()
+    seeds = jax.random.bits(jax.random.key(0), (20_000, 2), "u4")
+    phi = jax.vmap(lambda seed: features(kernel, X, 32, seed))(seeds)
+    assert_allclose(np.einsum("snf,smf->nm", phi, phi) / len(phi), kernel(X), rtol=0.02, atol=0.03)
+
+
+def test_the_far_tail_of_the_spectrum_is_sampled():
+    """The variance of a second derivative lies at frequencies that few plain draws reach."""
+    draw = eqx.filter_jit(spectrum)
+    frequencies, variances = draw(gpl.Matern52(), jax.random.key(0), 256, X[:, :1])
+    assert_allclose(variances @ frequencies[:, 0] ** 4, 25, rtol=0.02)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "make", [lambda v: gpl.RationalQuadratic(alpha=v), lambda v: gpl.PoweredExponential(power=v)]
+)
+def test_features_are_smooth_in_a_shape_parameter(make):
+    total = jax.jit(lambda value: (features(make(value), X, 64).sum(0) ** 2).sum())
+    expected = (total(1.5 + 1e-9) - total(1.5 - 1e-9)) / 2e-9
+    assert_allclose(jax.grad(total)(1.5), expected, rtol=1e-4)
+
+
+def test_an_offset_costs_no_accuracy_in_float32():
+    x, kernel = np.arange(9, dtype="f4")[:, None] / 64, gpl.RBF(np.float32(0.05), np.float32(1))
+    near, far = (features(kernel, x + np.float32(offset), 64) for offset in (0, 50_000))
+    assert near.dtype == np.float32
+    assert_allclose(near, far, atol=1e-7)
+
+
+def test_a_kernel_may_bring_its_own_spectrum():
+    class Cosine(gpl.AbstractKernel):
+        def evaluate(self, x1, x2):
+            return jnp.cos((x1 - x2).sum())
+
+        def sample_spectrum(self, key, count, x):
+            return jnp.ones((count, x.shape[1])), jnp.full(count, 1 / count)
+
+    assert error(Cosine(), X, 4) < 1e-12
+
+
+def test_a_kernel_without_a_spectrum_is_refused():
+    class Cauchy(gpl.AbstractStationary):
+        def profile(self, r2):
+            return 1 / (1 + r2)
+
+    with pytest.raises(ValueError, match="Cauchy has no known spectrum.*sample_spectrum"):
+        features(Cauchy(), X, 4)
+
+
+@pytest.mark.parametrize("dtype", ["f4", "f8"])
+def test_the_sine_is_accurate_to_rounding(dtype):
+    turns, eps = (np.arange(-4096, 4096) / 1024).astype(dtype), np.finfo(dtype).eps
+    angle = 2 * np.pi * ((turns.astype(float) + 0.5) % 1 - 0.5)
+    value, slope = jax.jit(jax.vmap(jax.value_and_grad(sine)))(turns)
+    assert_allclose([value, slope / (2 * np.pi)], [np.sin(angle), np.cos(angle)], atol=4 * eps)
