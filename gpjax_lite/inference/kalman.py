@@ -1,0 +1,161 @@
+"""The Kalman filter, on pieces of the sorted rows that are summarised apart and then joined."""
+
+import math
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float
+
+from gpjax_lite.data import Data
+from gpjax_lite.inference.base import Model, row_noise
+from gpjax_lite.inference.markov import Process
+from gpjax_lite.linalg.blocks import matmul, split_rows
+from gpjax_lite.linalg.cholesky import add_diagonal, cholesky, solve_lower
+from gpjax_lite.linalg.segments import Segment, accumulate, join
+
+_NARROW = 7  # Up to this many states and features, arithmetic along time beats matrix products.
+
+
+class Piece(NamedTuple):
+    """Neighbouring rows, which follow the state at time `start`. Stacked on a leading axis."""
+
+    start: Float[Array, ""]
+    t: Float[Array, " b"]
+    observed: Bool[Array, " b"]
+    noise: Float[Array, " b"]
+    values: Float[Array, "b k"]
+    scale: Float[Array, ""]  # the mean prior variance
+
+    def jitter(self, variance: Float[Array, " b"]) -> Float[Array, " b"]:
+        """What to add to rows without noise whose `variance` is lost in rounding."""
+        eps = float(jnp.finfo(variance.dtype).eps)
+        least = eps**0.8 * self.scale
+        lost = (variance < least) & (self.noise < eps / 100 * self.scale)
+        return jnp.where(self.observed & lost, least, 0)
+
+
+def cut(model: Model, data: Data, t: Array, values: Array, order: Array, count: int) -> Piece:
+    """The rows in `count` pieces. Unobserved rows take the last time, so that nothing moves."""
+    index = split_rows(order, count, math.ceil(len(t) / count), mode="edge")
+    observed = jnp.arange(index.size).reshape(index.shape) < data.observed.sum()
+    last = t[order[jnp.maximum(data.observed.sum() - 1, 0)]]
+    t = jnp.where(observed, t[index], last)
+    start = jnp.concatenate([jnp.full(1, -jnp.inf, t.dtype), t[:-1, -1]])
+    scale = jax.lax.stop_gradient(data.average(model.kernel.variances(data.x)))
+    scale = jnp.full(count, jnp.where(scale > 0, scale, 1))
+    noise = jnp.where(observed, row_noise(model, data)[index], 1)
+    return Piece(start, t, observed, noise, values[index], scale)
+
+
+def block_count(process: Process, rows: int) -> int:
+    """Into how many pieces to cut for `Block`: larger ones share out the cost of a wide state."""
+    width = 2 * process.size + process.feature_count
+    return math.ceil(rows / (64 if width < 32 else 128))
+
+
+def lane_count(process: Process, rows: int, parallel: bool) -> int | None:
+    """Into how many pieces to cut for `filter_lanes`, or None if `Block` suits better."""
+    if process.size + process.feature_count > _NARROW or rows <= 128:
+        return None
+    return math.ceil(rows / 32) if parallel else min(math.isqrt(rows) // 2, 512)
+
+
+class Block(NamedTuple):
+    """One piece, conditioned on all at once with dense matrices."""
+
+    factor: Float[Array, "b b"]  # of the rows' covariance, given the state at the start
+    innovations: Float[Array, "b z"]  # whitened, like the next
+    gains: Float[Array, "b d"]
+    segment: Segment
+
+    @staticmethod
+    def of(process: Process, piece: Piece) -> "Block":
+        start, t, observed, size = piece.start, piece.t, piece.observed, process.size
+        covariance = jnp.where(observed[:, None] & observed[None], process.gram(start, t, t), 0)
+        added = piece.jitter(jnp.diagonal(covariance))
+        covariance = add_diagonal(covariance, piece.noise + added)
+        factor, jitter = cholesky(covariance, piece.scale * observed.astype(t.dtype))
+        slopes, links = process.links(start, t, t[-1])
+        columns = jnp.concatenate([links, -slopes, process.features(t).T, piece.values], axis=1)
+        white = solve_lower(factor, jnp.where(observed[:, None], columns, 0))
+        gains, innovations, inner = white[:, :size], white[:, size:], matmul(white.T, white)
+        transition, noise = process.step(start, t[-1])
+        segment = Segment(
+            inner[:size, size:].at[:, :size].add(transition),
+            noise - inner[:size, :size],
+            inner[size:, size:],
+            2 * jnp.log(jnp.diagonal(factor)).sum(),
+            added.max() + jitter * piece.scale,
+        )
+        return Block(factor, innovations, gains, segment)
+
+
+def filter_lanes(process: Process, pieces: Piece) -> Segment:
+    """The segment of each piece, found row by row with the pieces side by side in vector lanes."""
+    size, (lanes, _, columns) = process.size, pieces.values.shape
+    width, dtype = size + process.feature_count + columns, pieces.t.dtype
+
+    def product(a: Array, b: Array) -> Array:
+        return sum(a[:, i, None] * b[None, i] for i in range(size))
+
+    def step(state: tuple[Segment, Array], rows: tuple[Array, ...]) -> tuple[tuple, None]:
+        (segment, before), (t, observed, noise, values) = state, rows
+        transition, gained = process.step(before, t)
+        mean = product(transition, segment.mean)
+        covariance = product(product(transition, segment.covariance), transition.swapaxes(0, 1))
+        covariance, reading = covariance + gained, process.observation(t)[None]
+        link = product(reading, covariance)
+        variance = product(reading, link.swapaxes(0, 1))[0, 0]
+        added = pieces._replace(observed=observed, noise=noise).jitter(variance)
+        variance = jnp.where(observed, jnp.where(variance < 0, 0, variance) + noise + added, 1)
+        weight = jnp.where(observed, 1 / variance, 0)[None, None]
+        given = jnp.concatenate([jnp.zeros((size, lanes), dtype), process.features(t), values])
+        innovation = given[None] - product(reading, mean)
+        gain = (link * weight).swapaxes(0, 1)
+        segment = Segment(
+            mean + gain * innovation,
+            covariance - gain * link,
+            segment.information + (innovation * weight).swapaxes(0, 1) * innovation,
+            segment.log_determinant + jnp.log(variance),
+            jnp.maximum(segment.jitter, added),
+        )
+        return (segment, t), None
+
+    empty = Segment.prior(jnp.eye(size, width, dtype=dtype), jnp.zeros((size, size), dtype))
+    empty = jax.tree.map(lambda leaf: jnp.repeat(leaf[..., None], lanes, -1), empty)
+    rows = tuple(jnp.moveaxis(leaf, 0, -1) for leaf in pieces[1:5])
+    (segments, _), _ = jax.lax.scan(
+        jax.checkpoint(step, prevent_cse=False), (empty, pieces.start), rows
+    )
+    return jax.tree.map(lambda leaf: jnp.moveaxis(leaf, -1, 0), segments)
+
+
+def beginning(process: Process, pieces: Piece) -> Segment:
+    """What precedes the first piece, whose start at -inf draws the state from its prior."""
+    size, width = process.size, process.feature_count + pieces.values.shape[-1]
+    return Segment.prior(*(jnp.zeros((size, n), pieces.t.dtype) for n in (width, size)))
+
+
+def filter_all(process: Process, pieces: Piece, lanes: bool, parallel: bool) -> Segment:
+    """The segment of all rows, as `integrate_weights` gives it."""
+    first = beginning(process, pieces)
+    if lanes:
+        total, _ = accumulate(lambda s: s, filter_lanes(process, pieces), first, parallel=parallel)
+    else:
+        total, _ = accumulate(
+            lambda p: Block.of(process, p).segment, pieces, first, parallel=parallel
+        )
+    return integrate_weights(process, total)
+
+
+def integrate_weights(process: Process, total: Segment) -> Segment:
+    """A segment whose z weighs the values alone, and whose state is the constant weights."""
+    count, dtype = process.feature_count, total.mean.dtype
+    width = len(total.information)
+    held = jnp.zeros((count, count), dtype)
+    total = total._replace(mean=-jnp.eye(count, width, dtype=dtype), covariance=held)
+    if not count:
+        return total
+    variances = jnp.concatenate([term.variances for term in process.still])
+    return join(Segment.prior(jnp.zeros((count, width - count), dtype), jnp.diag(variances)), total)

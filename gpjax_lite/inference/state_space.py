@@ -1,0 +1,229 @@
+"""Inference in linear time along one column."""
+
+import functools
+import warnings
+from typing import Any, ClassVar, Self
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import scipy.optimize
+import scipy.special
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
+
+from gpjax_lite.compilation import is_concrete
+from gpjax_lite.data import Data, read_count
+from gpjax_lite.inference import kalman
+from gpjax_lite.inference.base import (
+    AbstractInference,
+    AbstractState,
+    Evidence,
+    Model,
+    Scalar,
+    require_gaussian,
+    residual,
+    row_noise,
+)
+from gpjax_lite.inference.markov import Factor, Process, expand, time_column
+from gpjax_lite.inference.smoother import Smoother
+from gpjax_lite.kernels.base import Constant
+from gpjax_lite.kernels.stationary import Periodic
+from gpjax_lite.linalg.blocks import on_cpu, require_memory
+from gpjax_lite.linalg.segments import Segment
+from gpjax_lite.linalg.sorting import sort_order
+from gpjax_lite.params.module import parameters
+from gpjax_lite.params.ranges import Range
+from gpjax_lite.predictions import Normal
+
+_TOLERANCE = 1e-6  # the share of a Periodic's variance that its series may leave out
+_ALONE, _IN_PRODUCT, _MOST = 48, 16, 1024  # harmonics
+_WIDEST = 5000  # states and features
+
+
+class StateSpaceState(AbstractState):
+    """The smoothed state at the start of each piece of the sorted rows."""
+
+    smoother: Smoother
+    order: Int[Array, " n"]
+    evidence: Evidence
+    jitter: Scalar
+    method: "StateSpace"
+    cramped: dict[str, Bool[Array, ""]]  # which lengthscales are as short as the series allows
+
+    def predict(
+        self, model: Model, data: Data, x: Float[Array, "m d"], full_cov: bool
+    ) -> tuple[Float[Array, " m"], Float[Array, "m *m"]]:
+        process, column = self.method.process(model, data)
+        method = self.smoother.joint if full_cov else self.smoother.marginals
+        return method(process, x[:, column])
+
+    def solve(self, model: Model, data: Data, rhs: Float[Array, "n k"]) -> Float[Array, "n k"]:
+        """`K⁻¹ rhs`, which is the gradient of half the quadratic form."""
+
+        def half(values: Array) -> Array:
+            return jnp.trace(self.method.filter(model, data, values, self.order).information) / 2
+
+        return jax.grad(half)(rhs)
+
+    def leave_one_out(self, model: Model, data: Data) -> Normal:
+        rank = jnp.argsort(self.order)
+        weights, precision = self.smoother.precisions(self.method.process(model, data)[0])
+        variance = 1 / jnp.where(data.observed, precision[rank], 1)
+        return Normal(jnp.where(data.observed, data.y, 0) - weights[rank] * variance, variance)
+
+    def check(self) -> None:
+        for path, count in self.method.counts:
+            if self.cramped[path]:
+                warnings.warn(
+                    f"{path}.lengthscale is at {_shortest(count):.3g}, the shortest that {count} "
+                    "harmonics resolve. The result is accurate, but a sharper pattern may fit "
+                    f"better: pass StateSpace(harmonics={2 * count}).",
+                    stacklevel=3,
+                )
+
+
+class StateSpace(AbstractInference):
+    """Matérn, Brownian, periodic and polynomial kernels on one column, in O(n) time and memory.
+
+    Args:
+        harmonics: How many each `Periodic` keeps. With h of them, its lengthscale can be as short
+            as about 5 / h, and its error is at most 1e-6 of its variance. By default 48, or 16 in
+            a product, doubled until they serve a given lengthscale or lower bound.
+        parallel: Whether to filter in logarithmic depth. By default, on any device but a CPU.
+    """
+
+    solves_scale: ClassVar[bool] = True
+    solves_level: ClassVar[bool] = True
+
+    harmonics: int | None = eqx.field(static=True, default=None)
+    parallel: bool | None = eqx.field(static=True, default=None)
+    counts: tuple[tuple[str, int], ...] = eqx.field(static=True, default=(), repr=False)
+
+    def __check_init__(self) -> None:
+        if self.harmonics is not None:
+            read_count(self.harmonics, "harmonics", least=1)
+        if self.parallel not in (None, True, False):
+            raise ValueError(f"parallel is {self.parallel!r}, but must be True, False or None.")
+
+    def resolve(self, model: Model, data: Data) -> Self:
+        require_gaussian(self, model)
+        jax.eval_shape(model.kernel.variances, data.x[:1])  # Checks columns and shapes.
+        products, counts = _products(model, data), {}
+        time_column(products)
+        for product in products:
+            alone = sum(type(factor.kernel) is not Constant for factor in product) == 1
+            for factor in (f for f in product if type(f.kernel) is Periodic):
+                count = self._harmonics(factor, _ALONE if alone else _IN_PRODUCT)
+                counts[factor.path] = min(count, counts.get(factor.path, count))
+        return type(self)(self.harmonics, self.parallel, tuple(counts.items()))
+
+    def narrow(self, model: Model, ranges: dict[str, Range]) -> dict[str, Range]:
+        limits = {f"{path}.lengthscale": _shortest(count) for path, count in self.counts}
+        return {
+            name: r._replace(lower=jnp.maximum(r.lower, limits[name])) if name in limits else r
+            for name, r in ranges.items()
+        }
+
+    def evidence(self, model: Model, data: Data, shift: bool = False) -> Evidence:
+        return self.training_step(model, data, self.start_training(model, data), shift)[0]
+
+    def start_training(
+        self, model: Model, data: Data, batch_size: Any = None, key: PRNGKeyArray | None = None
+    ) -> Int[Array, " n"]:
+        """The order of the rows, so that a fit sorts them once."""
+        return sort_order(data.x[:, time_column(_products(model, data)), None], data.observed)
+
+    def training_step(
+        self, model: Model, data: Data, state: Any, shift: bool
+    ) -> tuple[Evidence, Any]:
+        values = [residual(model, data)] + [jnp.ones_like(data.y)] * shift
+        return _evidence(self.filter(model, data, jnp.stack(values, axis=1), state), data), state
+
+    def condition(self, model: Model, data: Data) -> StateSpaceState:
+        (process, column), order = self.process(model, data), self.start_training(model, data)
+        count, values = kalman.block_count(process, len(order)), residual(model, data)[:, None]
+        pieces = kalman.cut(model, data, data.x[:, column], values, order, count)
+        smoother = Smoother.of(process, pieces, self._parallel)
+        cramped = {path: room < 1.001 for path, room in self._room(model).items()}
+        evidence = _evidence(smoother.total, data)
+        return StateSpaceState(smoother, order, evidence, smoother.total.jitter, self, cramped)
+
+    def process(self, model: Model, data: Data) -> tuple[Process, int]:
+        """The kernel's state-space form, NaN if a series is too short, and its column."""
+        products, dtype = _products(model, data), data.y.dtype
+        process = Process.of(products, dict(self.counts), dtype)
+        _require_narrow(process, data)
+        accurate = jnp.array([room > 0.999 for room in self._room(model).values()], bool).all()
+        first, *others = process.moving
+        first = first._replace(variances=first.variances + jnp.where(accurate, 0, np.nan))
+        return process._replace(moving=[first, *others]), time_column(products)
+
+    def filter(self, model: Model, data: Data, values: Array, order: Array) -> Segment:
+        """`valuesᵀ K⁻¹ values` and `log|K|`."""
+        process, column = self.process(model, data)
+        lanes = kalman.lane_count(process, len(order), self._parallel) if values.shape[1] < 3 else 0
+        count = lanes or kalman.block_count(process, len(order))
+        pieces = kalman.cut(model, data, data.x[:, column], values, order, count)
+        return kalman.filter_all(process, pieces, bool(lanes), self._parallel)
+
+    @property
+    def _parallel(self) -> bool:
+        return not on_cpu() if self.parallel is None else self.parallel
+
+    def _room(self, model: Any) -> dict[str, Scalar]:
+        """Each periodic lengthscale, over the shortest that its series serves."""
+        declared = parameters(model) if self.counts else {}
+        return {p: declared[f"{p}.lengthscale"].value.sum() / _shortest(n) for p, n in self.counts}
+
+    def _harmonics(self, factor: Factor, default: int) -> int:
+        """Enough for the lengthscale and its lower bound, where those can be read."""
+        declared = parameters(factor.kernel)["lengthscale"]
+        known = [jax.lax.stop_gradient(v) for v in (declared.value, declared.limits[0])]
+        known = [np.min(v) for v in known[declared.spec.left_out :] if is_concrete(v)]
+        least = min((v for v in known if v > 0), default=np.inf)
+        count = int(self.harmonics or dict(self.counts).get(factor.path, default))
+        while least < 0.999 * _shortest(count):
+            if self.harmonics or count >= _MOST:
+                advice = "Raise harmonics, or use" if self.harmonics else "Use"
+                raise ValueError(
+                    f"{factor.path}.lengthscale reaches {least:.3g}, but {count} harmonics resolve "
+                    f"no less than {_shortest(count):.3g}. {advice} inference=Exact() or Iterative()."
+                )
+            count *= 2
+        return count
+
+
+def _products(model: Model, data: Data) -> list[list[Factor]]:
+    return expand(model.kernel, list(range(data.x.shape[1])))
+
+
+def _evidence(total: Segment, data: Data) -> Evidence:
+    """From the residuals' column and, to solve for a shift, a column of ones."""
+    inner = total.information
+    if len(inner) == 1:
+        return Evidence(inner[0, 0], total.log_determinant, data.count)
+    shift = inner[0, 1] / jnp.where(inner[1, 1] > 0, inner[1, 1], 1)
+    quadratic = inner[0, 0] - shift * inner[0, 1]
+    return Evidence(quadratic, total.log_determinant, data.count, shift=shift)
+
+
+def _require_narrow(process: Process, data: Data) -> None:
+    width, rows = process.size + process.feature_count, len(data.y)
+    task = f"This kernel's state-space form, with {width:,} states,"
+    advice = "Use fewer harmonics or products, or inference=Iterative() or SGPR(inducing)."
+    if width > _WIDEST:
+        raise ValueError(f"{task} is past the limit of {_WIDEST:,}. {advice}")
+    entries = 4 * kalman.block_count(process, rows) * process.size * width
+    require_memory(entries, data.y.dtype, task, advice)
+
+
+@functools.cache
+def _shortest(harmonics: int) -> float:
+    """The least lengthscale at which so many harmonics meet the tolerance, with a little room."""
+
+    def excess(lengthscale: float) -> float:
+        dropped = scipy.special.ive(np.arange(harmonics + 1, 4 * harmonics + 20), lengthscale**-2)
+        return 2 * dropped.sum() - _TOLERANCE
+
+    return 1.002 * scipy.optimize.brentq(excess, 1 / harmonics, 100)
