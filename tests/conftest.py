@@ -4,11 +4,14 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
+import threadpoolctl
 
 import gpjax_lite  # noqa: F401  Turns on 64-bit mode before any test module makes an array.
 
 # The tests are small, so compiling them is what takes the time.
 jax.config.update("jax_disable_most_optimizations", True)
+# Test processes share the cores, where LAPACK's spinning threads would only slow each other.
+threadpoolctl.threadpool_limits(1, "blas")
 
 
 @pytest.fixture
@@ -25,7 +28,7 @@ def public_data():
         paths = list(Path(folder).glob(f"{name}.csv*")) if folder else []
         if not paths:
             pytest.skip(f"needs {name}.csv in GPJAX_LITE_DATA")
-        table = np.loadtxt(paths[0], delimiter=",", skiprows=1)
+        table = np.loadtxt(paths[0], delimiter=",", skiprows=1, ndmin=2)
         return table[:, :-1], table[:, -1]
 
     return load

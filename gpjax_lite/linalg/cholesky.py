@@ -50,10 +50,11 @@ def cholesky(
 
     def attempt(jitter: Array) -> tuple[Array, Array]:
         factor = plain_cholesky(add_diagonal(matrix, jitter * scale))
-        return factor.T, jnp.isfinite(jnp.diagonal(factor)).all()
+        columns = factor.T.ravel()  # Flat, it passes through the loop in LAPACK's layout.
+        return columns, jnp.isfinite(columns[-1:]).all()  # Any failure reaches the last entry.
 
-    upper, jitter = with_jitter(attempt, len(matrix), matrix.dtype)
-    return upper.T, jitter
+    columns, jitter = with_jitter(attempt, len(matrix), matrix.dtype)
+    return columns.reshape(matrix.shape).T, jitter
 
 
 @cholesky.defjvp
@@ -63,6 +64,11 @@ def _cholesky_jvp(primals: Any, tangents: Any) -> Any:
     inner = solve_lower(factor, solve_lower(factor, (change + change.T) / 2).T)
     lower_half = jnp.tril(inner) / add_diagonal(jnp.ones_like(factor), 1)
     return (factor, jitter), (matmul(factor, lower_half), jnp.zeros_like(jitter))
+
+
+def log_determinant(factor: Float[Array, "n n"]) -> Float[Array, ""]:
+    """Of the matrix that has this Cholesky factor."""
+    return 2 * jnp.log(jax.lax.slice(factor.T.ravel(), [0], [factor.size], [len(factor) + 1])).sum()
 
 
 def add_diagonal(matrix: Float[Array, "... n n"], values: Any) -> Float[Array, "... n n"]:

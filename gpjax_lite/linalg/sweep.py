@@ -14,7 +14,14 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from gpjax_lite.linalg.blocks import matmul
-from gpjax_lite.linalg.cholesky import add_diagonal, plain_cholesky, solve_lower, with_jitter
+from gpjax_lite.linalg.cholesky import (
+    add_diagonal,
+    cholesky,
+    log_determinant,
+    plain_cholesky,
+    solve_lower,
+    with_jitter,
+)
 from gpjax_lite.linalg.tiles import Tiling
 
 Tiles = Float[Array, "tiles size size"]
@@ -93,19 +100,17 @@ def _inverted_jvp(primals: Any, tangents: Any) -> Any:
         white = solve_lower(factor, rhs.reshape(len(factor), -1))
         vectors = (v.reshape(rhs.shape) for v in (white, matmul(root.T, white)))
         inverse = tiling.from_dense(matmul(root.T, root))
-        return _Swept(_log_determinant(factor), *vectors, -inverse), jitter
+        return _Swept(log_determinant(factor), *vectors, -inverse), jitter
 
     return jax.jvp(dense, primals, tangents)
 
 
-def _log_determinant(factor: Array) -> Array:
-    return 2 * jnp.log(jnp.diagonal(factor)).sum()
-
-
 def _sweep(tiles: Tiles, scale: Array, rhs: Blocks, invert: bool) -> tuple[_Swept, Array]:
+    if len(tiles) == 1:
+        return _sweep_one(tiles[0], scale[0], rhs[0], invert)
+
     def attempt(jitter: Array) -> tuple[_Swept, Array]:
-        sweep = _sweep_one if len(tiles) == 1 else _sweep_many
-        swept = sweep(_jittered(tiles, jitter * scale), rhs, invert)
+        swept = _sweep_many(_jittered(tiles, jitter * scale), rhs, invert)
         # Dropping what is not needed keeps it out of the retry loop's state.
         kept = swept if invert else swept._replace(tiles=swept.tiles[:0])
         return kept, jnp.isfinite(swept.log_determinant)
@@ -113,14 +118,14 @@ def _sweep(tiles: Tiles, scale: Array, rhs: Blocks, invert: bool) -> tuple[_Swep
     return with_jitter(attempt, scale.size, tiles.dtype)
 
 
-def _sweep_one(tiles: Tiles, rhs: Blocks, invert: bool) -> _Swept:
-    factor = plain_cholesky(tiles[0])
-    white = solved = solve_lower(factor, rhs[0])
+def _sweep_one(matrix: Array, scale: Array, rhs: Array, invert: bool) -> tuple[_Swept, Array]:
+    factor, jitter = cholesky(matrix, scale)
+    white = solved = solve_lower(factor, rhs)
     if invert:
         root = solve_lower(factor, -jnp.eye(len(factor), dtype=factor.dtype))
         solved, inverse = (solve_lower(factor, half, transpose=True) for half in (white, root))
-        tiles = inverse.T[None]  # LAPACK's own layout
-    return _Swept(_log_determinant(factor), white[None], solved[None], tiles)
+        matrix = inverse.T  # LAPACK's own layout
+    return _Swept(log_determinant(factor), white[None], solved[None], matrix[None]), jitter
 
 
 def _sweep_many(tiles: Tiles, rhs: Blocks, invert: bool) -> _Swept:
@@ -146,7 +151,7 @@ def _sweep_many(tiles: Tiles, rhs: Blocks, invert: bool) -> _Swept:
 
         first = 0 if invert else index[count - 1, k] + 1
         return _Swept(
-            state.log_determinant + _log_determinant(factor),
+            state.log_determinant + log_determinant(factor),
             jnp.where(block == k, white, state.white),
             jnp.where(block == k, 0, state.solved) - matmul(panel, white),
             jax.lax.fori_loop(first, len(rows), update, state.tiles),

@@ -1,0 +1,65 @@
+"""Forecast the Mauna Loa CO₂ record, then fit a batch: `python -m gpjax_lite.examples.demo`."""
+
+import jax
+import numpy as np
+from matplotlib.figure import Figure
+
+import gpjax_lite as gpl
+from gpjax_lite.examples import mauna_loa
+
+HELD_OUT_FROM = 1996
+PICTURE = "forecast.png"
+
+
+def co2_model() -> gpl.GP:
+    """A trend, a yearly season whose shape drifts, irregularities, and noise."""
+    trend = gpl.RBF(lengthscale=50.0)
+    season = gpl.RBF(lengthscale=100.0) * gpl.Periodic(period=gpl.fixed(1.0))
+    irregularities = gpl.RationalQuadratic(lengthscale=1.0)
+    return gpl.GP(trend + season + irregularities)
+
+
+def forecast() -> None:
+    year, ppm = mauna_loa()
+    known = year < HELD_OUT_FROM
+    fit = gpl.fit(co2_model(), year[known], ppm[known])
+    print(fit)
+
+    held_out = fit.posterior.predict_y(year[~known])
+    lower, upper = held_out.interval(0.95)
+    error = np.sqrt(np.mean((held_out.mean - ppm[~known]) ** 2))
+    covered = np.mean((lower < ppm[~known]) & (ppm[~known] < upper))
+    print(f"\nHeld out from {HELD_OUT_FROM}: RMSE {error:.2f} ppm, {covered:.0%} in the 95% band")
+
+    grid = np.linspace(1988, 2012, 600)
+    band = fit.posterior.predict_y(grid)
+    figure = Figure(figsize=(9, 4), layout="constrained")
+    axes = figure.subplots()
+    axes.fill_between(grid, *band.interval(0.95), alpha=0.25, linewidth=0, label="95% band")
+    axes.plot(grid, fit.posterior.sample(jax.random.key(0), grid, 4).T, "C0", lw=0.5, alpha=0.6)
+    axes.plot(grid, band.mean, "C0", label="mean, and four draws")
+    axes.plot(year[known], ppm[known], "k.", markersize=3, label="training")
+    axes.plot(year[~known], ppm[~known], "C3.", markersize=3, label="held out")
+    axes.set(xlim=(grid[0], grid[-1]), xlabel="year", ylabel="CO₂ at Mauna Loa (ppm)")
+    axes.set_ylim(bottom=345)
+    axes.legend(loc="upper left")
+    figure.savefig(PICTURE, dpi=110)
+    print(f"Saved {PICTURE}")
+
+
+def batch(count: int = 2000) -> None:
+    rng = np.random.default_rng(0)
+    noise = rng.uniform(0.05, 0.5, count)
+    xs = [rng.uniform(0, 10, n) for n in rng.integers(20, 65, count)]
+    ys = [
+        np.sin(x + rng.normal()) + rng.normal(0, s, len(x)) for x, s in zip(xs, noise, strict=True)
+    ]
+    fits = gpl.fit_many(gpl.GP(gpl.Matern52()), xs, ys)
+    print(f"\n{fits}")
+    found = np.sqrt(fits.to_columns()["likelihood.variance"])
+    print(f"\nEach dataset's own noise level: median error {np.median(abs(found / noise - 1)):.0%}")
+
+
+if __name__ == "__main__":
+    forecast()
+    batch()
