@@ -1,18 +1,27 @@
 """Gaussian processes in JAX: raw data in, the best optimum out."""
 
+import importlib
 import os
+from types import ModuleType
 
 import jax
 
+from gpjax_lite import metrics
 from gpjax_lite.batch.datasets import Datasets
 from gpjax_lite.batch.fits import Fits
 from gpjax_lite.batch.many import fit_many
+from gpjax_lite.conditioned.functions import Functions
 from gpjax_lite.fitting.single import Fit, fit, init
-from gpjax_lite.fitting.status import ConvergenceWarning, Status
+from gpjax_lite.fitting.status import Status
 from gpjax_lite.gp import GP
-from gpjax_lite.inference.base import AbstractInference
+from gpjax_lite.inference.base import AbstractInference, ConvergenceWarning
 from gpjax_lite.inference.exact import Exact
+from gpjax_lite.inference.kronecker import Kronecker
 from gpjax_lite.inference.laplace import Laplace
+from gpjax_lite.inference.random_features import RandomFeatures
+from gpjax_lite.inference.sparse import FITC, SGPR
+from gpjax_lite.inference.state_space import StateSpace
+from gpjax_lite.inference.svgp import SVGP
 from gpjax_lite.kernels.base import AbstractKernel, Constant
 from gpjax_lite.kernels.coregion import Coregion, output_rows
 from gpjax_lite.kernels.diagnostics import Diagnosis, diagnose
@@ -42,6 +51,15 @@ from gpjax_lite.params.module import fixed, param
 from gpjax_lite.params.transform import unconstrain
 from gpjax_lite.posterior import Posterior
 from gpjax_lite.predictions import Normal
+from gpjax_lite.storage import load, save
+from gpjax_lite.weight_space import LinearPosterior, linear_regression
 
 if "JAX_ENABLE_X64" not in os.environ:
     jax.config.update("jax_enable_x64", True)
+
+
+def __getattr__(name: str) -> ModuleType:
+    """Import the modules that need an extra only when they are used."""
+    if name in ("plot", "sklearn"):
+        return importlib.import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

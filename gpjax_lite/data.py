@@ -24,6 +24,7 @@ class Data(eqx.Module):
     y: Float[Array, " n"]
     y_std: Float[Array, " n"] | None = None
     columns: Columns = eqx.field(static=True, default=None)
+    dates: tuple[int, ...] = eqx.field(static=True, default=())  # the columns that held dates
 
     @property
     def observed(self) -> Bool[Array, " n"]:
@@ -70,7 +71,7 @@ class Points(NamedTuple):
 
 def read_data(x: Any, y: Any, y_std: Any = None) -> Data:
     """Check training data and bring it to one dtype."""
-    columns = column_names(x)
+    columns, dates = column_names(x), date_columns(x)
     check_alignment(x, y=y, y_std=y_std)
     x, y = as_numbers(x, "x"), as_numbers(y, "y")
     std = None if y_std is None else as_numbers(y_std, "y_std")
@@ -84,7 +85,7 @@ def read_data(x: Any, y: Any, y_std: Any = None) -> Data:
     if len(x) == 0:  # One unobserved row spares every method a special case.
         x, y = jnp.zeros((1, x.shape[1]), dtype), jnp.full(1, np.nan, dtype)
         std = None if std is None else jnp.zeros(1, dtype)
-    return Data(x, y, std, columns)
+    return Data(x, y, std, columns, dates)
 
 
 def read_points(
@@ -153,6 +154,19 @@ def column_names(x: Any) -> Columns:
     if len(set(names)) < len(names):
         raise ValueError(f"x has repeated column names: {list(names)}. Rename or drop them.")
     return names
+
+
+def date_columns(x: Any) -> tuple[int, ...]:
+    """The positions of the columns that hold dates."""
+    if names := column_names(x):
+        return tuple(i for i, name in enumerate(names) if date_columns(x[name]))
+    if (eqx.is_array(x) and x.dtype.kind not in "MO") or not is_concrete(x):
+        return ()
+    row = np.atleast_1d(np.asarray(x[:1] if isinstance(x, list | tuple) else x))[:1].flat
+    dated = (
+        isinstance(v, datetime.date | np.datetime64) or hasattr(v, "to_timestamp") for v in row
+    )
+    return tuple(i for i, is_date in enumerate(dated) if is_date)
 
 
 def working_dtype(*arrays: Any) -> np.dtype:

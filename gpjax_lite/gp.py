@@ -10,7 +10,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from gpjax_lite.compilation import cast, compiled, is_concrete
 from gpjax_lite.data import Data, read_count, read_data, read_points
 from gpjax_lite.display import Table, Tabular, describe
-from gpjax_lite.inference.base import AbstractInference, AbstractState
+from gpjax_lite.inference.base import AbstractInference, AbstractState, Evidence
 from gpjax_lite.inference.exact import Exact
 from gpjax_lite.kernels.base import AbstractKernel, bind
 from gpjax_lite.likelihoods.base import AbstractLikelihood
@@ -46,7 +46,10 @@ class GP(Tabular, Parametrised):
     def log_marginal_likelihood(self, x: Any, y: Any, y_std: Any = None) -> Float[Array, ""]:
         """The total, in the data's units. For an approximate method, its bound or estimate."""
         data = read_data(x, y, y_std)
-        return _checked(_evidence(prepare(self, data), data))
+        total, evidence = _evidence(prepare(self, data), data)
+        if is_concrete(evidence):
+            self.inference.check(evidence)
+        return _checked(total)
 
     def condition(self, x: Any, y: Any, y_std: Any = None) -> Posterior:
         """The posterior given data, at the present parameter values."""
@@ -107,10 +110,11 @@ def _checked(result: Array) -> Array:
 
 
 @compiled
-def _evidence(gp: GP, data: Data) -> Array:
+def _evidence(gp: GP, data: Data) -> tuple[Array, Evidence]:
     require_single(gp)
     gp = cast(gp, data.y.dtype)
-    return gp.inference.evidence(gp, data).total()
+    evidence = gp.inference.evidence(gp, data)
+    return evidence.total(), evidence
 
 
 @compiled

@@ -15,6 +15,7 @@ from gpjax_lite.data import (
     as_numbers,
     check_alignment,
     column_names,
+    date_columns,
     in_order,
     read_vector,
     working_dtype,
@@ -35,6 +36,7 @@ class Datasets(eqx.Module):
     y: Float[np.ndarray, " rows"]
     y_std: Float[np.ndarray, " _"] | None = None
     columns: Columns = eqx.field(static=True, default=None)
+    dates: tuple[int, ...] = eqx.field(static=True, default=())  # the columns that held dates
 
     @staticmethod
     def from_groups(ids: Any, x: Any, y: Any = None, y_std: Any = None) -> "Datasets":
@@ -43,14 +45,14 @@ class Datasets(eqx.Module):
         Leave out `y` for test inputs.
         """
         check_alignment(x, ids=ids, y=y, y_std=y_std)
-        columns, x = column_names(x), _rows(as_numbers(x, "x"), "x")
+        columns, dates, x = column_names(x), date_columns(x), _rows(as_numbers(x, "x"), "x")
         y = np.zeros(len(x), np.float32) if y is None else read_vector(y, "y", len(x))
         if y_std is not None and (y_std := as_numbers(y_std, "y_std")).ndim:
             y_std = read_vector(y_std, "y_std", len(x))
         names, group = _groups(ids, len(x))
         order = np.argsort(group, kind="stable")
         y_std = y_std if y_std is None or y_std.ndim == 0 else y_std[order]
-        return _assemble(names, np.bincount(group), x[order], y[order], y_std, columns)
+        return _assemble(names, np.bincount(group), x[order], y[order], y_std, columns, dates)
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -94,7 +96,9 @@ class Datasets(eqx.Module):
 
         x: Any = np.where(lengths[..., None] > 0, take(self.x), 0)
         y: Any = np.where(np.arange(size) < lengths, take(self.y), np.nan)
-        return Data(x, y, None if self.y_std is None else take(self.y_std), self.columns)
+        return Data(
+            x, y, None if self.y_std is None else take(self.y_std), self.columns, self.dates
+        )
 
 
 def read_datasets(xs: Any, ys: Any, y_std: Any) -> Datasets:
@@ -114,7 +118,10 @@ def read_datasets(xs: Any, ys: Any, y_std: Any) -> Datasets:
     ids = np.arange(len(lengths)) if ids is None else ids
     x, columns = _join_inputs(xs, ids, lengths)
     std = None if y_std is None else read_noise(y_std, ids, lengths)
-    return _assemble(ids, lengths, x, y, std, columns)
+    own = isinstance(xs, Mapping | list | tuple) and is_nested(xs)
+    first = entries(xs, "xs", ids)[np.argmax(lengths)] if own and len(xs) == len(ids) else xs
+    dates = tuple(column for column in date_columns(first) if column < x.shape[1])
+    return _assemble(ids, lengths, x, y, std, columns, dates)
 
 
 def read_noise(y_std: Any, ids: np.ndarray, lengths: Indices) -> np.ndarray:
@@ -260,7 +267,7 @@ def _concatenate(parts: Sequence[np.ndarray]) -> np.ndarray:
 
 
 def _assemble(
-    ids: np.ndarray, lengths: Indices, x: Any, y: Any, y_std: Any, columns: Columns
+    ids: np.ndarray, lengths: Indices, x: Any, y: Any, y_std: Any, columns: Columns, dates: Any
 ) -> Datasets:
     """Bring the arrays to one dtype. Bad values stay, to give their dataset its status."""
     dtype = working_dtype(x, y, y_std if getattr(y_std, "ndim", 0) else None)
@@ -277,4 +284,4 @@ def _assemble(
     if y_std is not None:
         y_std = (np.full(len(x), y_std) if y_std.ndim == 0 else y_std).astype(dtype)
     offsets = np.concatenate([[0], np.cumsum(lengths)])
-    return Datasets(ids, offsets, inputs, y.astype(dtype), y_std, columns)
+    return Datasets(ids, offsets, inputs, y.astype(dtype), y_std, columns, dates)

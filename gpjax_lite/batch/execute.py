@@ -94,7 +94,7 @@ class Batch(NamedTuple):
         if chunk.layout.schedule == Schedule.TOGETHER:
             gp = with_part(take(self.model, 0), "mean", item.gp.mean)
             std = None if data.y_std is None else data.y_std[0]
-            item = Item(gp, _Complete(data.x[0], data.y, std, data.columns), item.own)
+            item = Item(gp, _Complete(data.x[0], data.y, std, data.columns, data.dates), item.own)
         differing = set(map(id, stacked + jax.tree.leaves(item.own)))
         rows, common = eqx.partition(item, lambda leaf: id(leaf) in differing)
         return Items(chunk.layout, common, rows, places < len(chunk.indices))

@@ -24,8 +24,9 @@ from gpjax_lite.fitting.host import progress_bar
 from gpjax_lite.fitting.options import read_model, read_settings
 from gpjax_lite.fitting.search import resolution
 from gpjax_lite.fitting.single import with_column_names
-from gpjax_lite.fitting.status import ConvergenceWarning, Status
+from gpjax_lite.fitting.status import Status
 from gpjax_lite.gp import GP, with_part
+from gpjax_lite.inference.base import ConvergenceWarning
 
 _SAMPLE = 64  # datasets on which starts for shared parameters are screened
 

@@ -12,17 +12,19 @@ import numpy as np
 from jaxtyping import Array
 
 from gpjax_lite.compilation import cast, select
+from gpjax_lite.conditioned.leave_one_out import leave_one_out
 from gpjax_lite.data import Data
 from gpjax_lite.fitting.space import Space, Vector
 from gpjax_lite.gp import GP, condition, require_single
 from gpjax_lite.inference.base import Evidence, Scalar
+from gpjax_lite.likelihoods.base import filled_targets
 from gpjax_lite.params.module import log_prior, parameters, with_values
 
 Objective = Callable[[GP, Data], Scalar]
 
 
 def _leave_one_out(gp: GP, data: Data) -> Scalar:
-    scores = condition(gp, data).loo().log_prob(data.residual(jnp.zeros(1, data.y.dtype)))
+    scores = leave_one_out(gp, data, condition(gp, data).state).log_prob(filled_targets(data))
     return jnp.where(data.observed, scores, 0).sum()
 
 
@@ -34,6 +36,7 @@ class Solution(NamedTuple):
 
     scale: Any  # multiplies all the amplitudes and the noise
     shift: Any  # is added to the mean
+    error: Any = 0.0  # the standard error of the loss, if it is an estimate
 
 
 class Problem(eqx.Module):
@@ -87,13 +90,20 @@ class Problem(eqx.Module):
         gp = cast(self.space.model, self.data.y.dtype)
         return gp.inference.start_training(gp, self.data, batch_size, key)
 
-    def loss(self, z: Vector, state: Any) -> tuple[Scalar, tuple[Solution, Any]]:
+    def loss(
+        self, z: Vector, state: Any, rough: bool = False
+    ) -> tuple[Scalar, tuple[Solution, Any]]:
         """Minus the objective and the log priors; infinite where they have no value."""
         values = self.space.values(z)
         model = with_values(self.space.model, values)
-        gp, scale, shift = cast(model, self.data.y.dtype), 1.0, 0.0
+        gp, scale, shift, error = cast(model, self.data.y.dtype), 1.0, 0.0, 0.0
         if self.objective is None:
-            evidence, state = gp.inference.training_step(gp, self.data, state, bool(self.level))
+            arguments = gp, self.data, state, bool(self.level)
+            if rough:
+                evidence = gp.inference.screen(*arguments)
+            else:
+                evidence, state = gp.inference.training_step(*arguments)
+            error = evidence.error
             scale, shift = self._best_scale(evidence, values), evidence.shift
             if self.level:  # The mean explains a constant y, whose evidence has no maximum.
                 held = jax.lax.stop_gradient(evidence)
@@ -101,7 +111,7 @@ class Problem(eqx.Module):
             score = evidence.total(scale)
         else:
             score = self.objective(gp, self.data)
-        loss, solution = cast((-score - log_prior(model), Solution(scale, shift)), z.dtype)
+        loss, solution = cast((-score - log_prior(model), Solution(scale, shift, error)), z.dtype)
         return jnp.where(jnp.isfinite(loss), loss, jnp.inf), (solution, state)
 
     def values(self, z: Vector, solution: Solution) -> dict[str, Array]:

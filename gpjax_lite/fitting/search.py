@@ -104,7 +104,11 @@ def advance(problem: Problem, search: Search, evaluations: Any, settings: Settin
 
         evaluate = jax.value_and_grad(lambda z, cut: cut.loss(z, search.method), has_aux=True)
         (value, extras), gradient = problem.trimmed(lambda cut: evaluate(search.z, cut))
-        terrain = Terrain(*bounds, least, loss, problem.without_scale)
+        # Noise in an estimated gradient hides gains of about this size.
+        error = jnp.where(jnp.isfinite(value), extras[0].error, 0)
+        hidden = len(gradient) * error**2 / jnp.maximum(problem.data.count, 1)
+        hidden = jnp.maximum(hidden, jnp.minimum(error, 1e-3))
+        terrain = Terrain(*bounds, jnp.maximum(least, hidden), loss, problem.without_scale)
         return record(search, value, gradient, *extras, terrain, settings), left - 1
 
     def unfinished(state: tuple[Search, Array]) -> Array:
@@ -160,7 +164,8 @@ def record(
     """Take in the evaluation at `search.z`, and move to the next start if that ends the run."""
     z, run, best, stepper = search.z, search.run, search.best, settings.stepper
     finite = jnp.isfinite(loss) & jnp.isfinite(gradient).all()
-    new = Evaluation(z, jnp.where(finite, loss, jnp.inf), jnp.where(finite, gradient, 0))
+    gradient, error = (jnp.where(finite, v, 0) for v in (gradient, solution.error))
+    new = Evaluation(z, jnp.where(finite, loss, jnp.inf), gradient, error.astype(z.dtype))
     move = stepper.step(search.stepper, new, terrain)
     method = select(finite, method, search.method)
 
@@ -168,7 +173,9 @@ def record(
     status = jnp.where(
         (move.status == RUNNING) & (steps >= settings.max_steps), Status.MAX_STEPS, move.status
     )
-    improved = finite if stepper.noisy else new.loss < run.loss
+    # Estimated values cannot rank nearby points, so a step counts unless it is clearly worse.
+    lower = jnp.where(error > 0, move.stepped & (loss < run.loss + 6 * error), new.loss < run.loss)
+    improved = finite if stepper.noisy else lower
     run = select(improved, run._replace(z=z, loss=loss, solution=solution, method=method), run)
     run = run._replace(steps=steps, status=status)
     history = search.history

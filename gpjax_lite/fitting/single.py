@@ -19,8 +19,9 @@ from gpjax_lite.fitting.host import one_blas_thread, progress_bar
 from gpjax_lite.fitting.options import read_model, read_settings
 from gpjax_lite.fitting.problem import Problem
 from gpjax_lite.fitting.starts import choose_starts
-from gpjax_lite.fitting.status import ConvergenceWarning, Status
+from gpjax_lite.fitting.status import Status
 from gpjax_lite.gp import GP, condition, prepare, with_part
+from gpjax_lite.inference.base import ConvergenceWarning
 from gpjax_lite.params.module import map_parameters, parameters, with_values
 from gpjax_lite.posterior import Posterior
 

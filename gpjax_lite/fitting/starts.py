@@ -71,7 +71,9 @@ def choose_starts(
     candidates = Candidates.of(problem.space, restarts, key)
 
     def screen(problem: Problem) -> tuple[Array, Solution]:
-        loss, (solutions, _) = jax.lax.map(lambda z: problem.loss(z, state), candidates.z)
+        loss, (solutions, _) = jax.lax.map(
+            lambda z: problem.loss(z, state, rough=True), candidates.z
+        )
         return loss, solutions
 
     rows = problem.data.count if restarts is None else None

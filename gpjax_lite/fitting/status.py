@@ -3,10 +3,6 @@
 import enum
 
 
-class ConvergenceWarning(UserWarning):
-    """A fit stopped before it converged."""
-
-
 class Status(enum.IntEnum):
     """Why a fit stopped. In batches and under JAX transforms, an integer array of these."""
 

@@ -25,6 +25,7 @@ class Evaluation(NamedTuple):
     z: Vector
     loss: Scalar  # infinite if it or the gradient is not finite
     gradient: Vector
+    error: Any = 0.0  # the standard error of the loss, if it is an estimate
 
 
 class Terrain(NamedTuple):
@@ -72,13 +73,16 @@ class LBFGS(NamedTuple):
 
     def start(self, z: Vector) -> _Line:
         zero = jnp.zeros((), z.dtype)
-        base = Evaluation(z, zero + jnp.inf, jnp.zeros_like(z))
+        base = Evaluation(z, zero + jnp.inf, jnp.zeros_like(z), zero)
         return _Line(base, jnp.zeros_like(z), zero, self._directions(z).init(z))
 
     def step(self, line: _Line, new: Evaluation, terrain: Terrain) -> Move:
         base, finite = line.base, jnp.isfinite(new.loss)
         expected = -jnp.vdot(base.gradient, new.z - base.z)
-        gain = base.loss - new.loss
+        # Within the error of estimated values, the slopes at both ends tell the gain better.
+        gain, slack = base.loss - new.loss, 3 * (base.error + new.error)
+        by_slopes = (expected - jnp.vdot(new.gradient, new.z - base.z)) / 2
+        gain = jnp.clip(by_slopes, gain - slack, gain + slack)
         accepted = finite & (gain >= _ARMIJO * jnp.abs(expected))
 
         slope = jnp.where(terrain.free(new), new.gradient, 0)

@@ -19,6 +19,10 @@ from gpjax_lite.params.ranges import Range, Summary
 Scalar = Float[Array, ""]
 
 
+class ConvergenceWarning(UserWarning):
+    """A fit or a solve stopped before it converged."""
+
+
 class Model(Protocol):
     """The parts of a `GP` that inference reads, already cast to the data's dtype."""
 
@@ -38,6 +42,8 @@ class Evidence(NamedTuple):
     rows: Any  # how many were observed
     rest: Any = 0.0  # any further term
     shift: Any = 0.0  # the constant that was added to the mean, if the method was asked to
+    error: Any = 0.0  # the standard error of `total`, if it is a random estimate
+    shortfall: Any = 0.0  # the largest residual of its solves over the tolerance: above 1 is a miss
 
     def total(self, scale: Any = 1.0) -> Scalar:
         """Its value, had K been `scale` times larger."""
@@ -76,6 +82,9 @@ class AbstractInference(Parametrised):
     def evidence(self, model: Model, data: Data, shift: bool = False) -> Evidence:
         """The evidence alone. With `shift`, at the best constant added to the mean."""
         return self.condition(model, data).evidence
+
+    def check(self, evidence: Evidence) -> None:
+        """Warn if a concrete evidence cannot be trusted."""
 
     def resolve(self, model: Model, data: Data) -> Self:
         """Refuse what this method cannot serve, and settle what depends on the data.
@@ -116,6 +125,10 @@ class AbstractInference(Parametrised):
     ) -> tuple[Evidence, Any]:
         """The evidence for `fit` to differentiate, and the next state."""
         return self.evidence(model, data, shift), state
+
+    def screen(self, model: Model, data: Data, state: Any, shift: bool) -> Evidence:
+        """A rough evidence, good enough to rank starts."""
+        return self.training_step(model, data, state, shift)[0]
 
     def finish_training(self, state: Any) -> Self:
         """The method with what it should keep of the last state."""

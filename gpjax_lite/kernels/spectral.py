@@ -94,7 +94,7 @@ def feature_blocks(kernel: Any, key: PRNGKeyArray, count: int, x: Inputs) -> lis
             return _product(key, count, [[line]] * getattr(kernel, "degree", 1))
         case Periodic():
             on_circle = RBF(jnp.tile(per_column(kernel, "lengthscale", x), 2), kernel.variance)
-            return feature_blocks(on_circle, key, count, kernel._circle(x))
+            return feature_blocks(on_circle, key, count, kernel.circle(x))
         case Brownian():
             keys = jax.random.split(key, x.shape[1])
             columns = [[_brownian(k, count, times)] for k, times in zip(keys, x.T, strict=True)]

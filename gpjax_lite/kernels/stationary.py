@@ -171,7 +171,7 @@ class Periodic(AbstractTiled):
     def tile(self, x1: Inputs, x2: Inputs) -> Matrix:
         # An RBF on the circle, which needs a sine for each point rather than for each pair.
         lengthscale = jnp.tile(per_column(self, "lengthscale", x1), 2)
-        r2 = squared_distance(self._circle(x1), self._circle(x2), lengthscale, smooth=True)
+        r2 = squared_distance(self.circle(x1), self.circle(x2), lengthscale, smooth=True)
         return one_value(self, "variance") * jnp.exp(-r2 / 2)
 
     def amplitudes(self) -> list[str] | None:
@@ -184,7 +184,7 @@ class Periodic(AbstractTiled):
             ranges["period"] = period_range(summary, period.limits, per_column=True)
         return ranges
 
-    def _circle(self, x: Inputs) -> Float[Array, "n 2*d"]:
+    def circle(self, x: Inputs) -> Float[Array, "n 2*d"]:
         period = per_column(self, "period", x)
         angle = 2 * jnp.pi * jnp.fmod(x, period) / period  # fmod is exact, whatever the offset
         return jnp.concatenate([jnp.cos(angle), jnp.sin(angle)], axis=1)
