@@ -1,7 +1,8 @@
 """The Kalman filter, on pieces of the sorted rows that are summarised apart and then joined."""
 
+import functools
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -79,7 +80,7 @@ class Block(NamedTuple):
         slopes, links = process.links(start, t, t[-1])
         columns = jnp.concatenate([links, -slopes, process.features(t).T, piece.values], axis=1)
         white = solve_lower(factor, jnp.where(observed[:, None], columns, 0))
-        gains, innovations, inner = white[:, :size], white[:, size:], matmul(white.T, white)
+        gains, innovations, inner = white[:, :size], white[:, size:], _inner(white)
         transition, noise = process.step(start, t[-1])
         segment = Segment(
             inner[:size, size:].at[:, :size].add(transition),
@@ -91,13 +92,25 @@ class Block(NamedTuple):
         return Block(factor, innovations, gains, segment)
 
 
+@jax.custom_jvp
+def _inner(columns: Float[Array, "b k"]) -> Float[Array, "k k"]:
+    """`columnsᵀ columns`. By symmetry, its derivative takes one product rather than two."""
+    return matmul(columns.T, columns)
+
+
+@_inner.defjvp
+def _inner_jvp(primals: Any, tangents: Any) -> Any:
+    half = matmul(primals[0].T, tangents[0])
+    return _inner(*primals), half + half.T
+
+
 def filter_lanes(process: Process, pieces: Piece) -> Segment:
     """The segment of each piece, found row by row with the pieces side by side in vector lanes."""
     size, (lanes, _, columns) = process.size, pieces.values.shape
     width, dtype = size + process.feature_count + columns, pieces.t.dtype
 
     def product(a: Array, b: Array) -> Array:
-        return sum(a[:, i, None] * b[None, i] for i in range(size))
+        return functools.reduce(jnp.add, (a[:, i, None] * b[None, i] for i in range(size)))
 
     def step(state: tuple[Segment, Array], rows: tuple[Array, ...]) -> tuple[tuple, None]:
         (segment, before), (t, observed, noise, values) = state, rows

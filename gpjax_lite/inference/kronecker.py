@@ -143,8 +143,10 @@ class Kronecker(AbstractInference):
     def condition(self, model: Model, data: Data) -> KroneckerState:
         rows = self.start_training(model, data)
         matrix, grid, jitter = _system(model, data, rows)
-        evidence = _evidence(matrix, grid, data)
-        return KroneckerState(matrix, matrix.solve(grid), rows, evidence, jitter)
+        weights, evidence = matrix.solve(grid), _evidence(matrix, grid, data)
+        return KroneckerState(
+            matrix=matrix, weights=weights, rows=rows, evidence=evidence, jitter=jitter
+        )
 
 
 def _system(model: Model, data: Data, rows: Array) -> tuple[KroneckerMatrix, Grid, Scalar]:

@@ -166,7 +166,8 @@ class Process(NamedTuple):
 
     def gram(self, start: Times, s: Times, t: Times) -> Float[Array, "n m"]:
         later = t[None] >= s[:, None]
-        lag, total = jnp.where(later, t[None] - s[:, None], s[:, None] - t[None]), 0
+        lag = jnp.where(later, t[None] - s[:, None], s[:, None] - t[None])
+        total = jnp.zeros_like(lag)
         for variances, features, chain in self.moving:
             at_s, at_t = chain.noise(start, s)[0], chain.noise(start, t)[0]
             carried = zip(chain.transition(lag)[0], at_s, at_t, strict=True)
@@ -275,7 +276,8 @@ def _periodic(kernel: Periodic, variance: Float[Array, ""], harmonics: int) -> T
     orders = jnp.arange(1, 2 * harmonics + 9, dtype=variance.dtype)
 
     def ratio(following: Array, order: Array) -> tuple[Array, Array]:
-        return 2 * (1 / (2 * order / sharpness + following),)
+        value = 1 / (2 * order / sharpness + following)
+        return value, value
 
     ratios = jax.lax.scan(ratio, jnp.zeros_like(sharpness), orders, reverse=True)[1]
     weights = 2 * jnp.exp(jnp.cumsum(jnp.log(ratios)))

@@ -89,7 +89,7 @@ class Smoother(NamedTuple):
         return local.mean[back], ((covariance + covariance.T) / 2)[back][:, back]
 
     def precisions(self, process: Process) -> tuple[Array, Array]:
-        """`K⁻¹ (y - mean)` and the diagonal of `K⁻¹`, by time: the posterior of noise / variance."""
+        """`K⁻¹ (y - mean)` and the diagonal of `K⁻¹`, by time, from the noise's posterior."""
 
         widths = process.size, process.feature_count
 

@@ -23,7 +23,6 @@ from gpjax_lite.inference.base import (
     Scalar,
     require_gaussian,
     residual,
-    row_noise,
 )
 from gpjax_lite.inference.markov import Factor, Process, expand, time_column
 from gpjax_lite.inference.smoother import Smoother
@@ -37,7 +36,7 @@ from gpjax_lite.params.ranges import Range
 from gpjax_lite.predictions import Normal
 
 _TOLERANCE = 1e-6  # the share of a Periodic's variance that its series may leave out
-_ALONE, _IN_PRODUCT, _MOST = 48, 16, 1024  # harmonics
+_ALONE, _IN_PRODUCT, _MOST = 32, 16, 1024  # harmonics
 _WIDEST = 5000  # states and features
 
 
@@ -88,7 +87,7 @@ class StateSpace(AbstractInference):
 
     Args:
         harmonics: How many each `Periodic` keeps. With h of them, its lengthscale can be as short
-            as about 5 / h, and its error is at most 1e-6 of its variance. By default 48, or 16 in
+            as about 5 / h, and its error is at most 1e-6 of its variance. By default 32, or 16 in
             a product, doubled until they serve a given lengthscale or lower bound.
         parallel: Whether to filter in logarithmic depth. By default, on any device but a CPU.
     """
@@ -146,8 +145,14 @@ class StateSpace(AbstractInference):
         pieces = kalman.cut(model, data, data.x[:, column], values, order, count)
         smoother = Smoother.of(process, pieces, self._parallel)
         cramped = {path: room < 1.001 for path, room in self._room(model).items()}
-        evidence = _evidence(smoother.total, data)
-        return StateSpaceState(smoother, order, evidence, smoother.total.jitter, self, cramped)
+        return StateSpaceState(
+            smoother=smoother,
+            order=order,
+            evidence=_evidence(smoother.total, data),
+            jitter=smoother.total.jitter,
+            method=self,
+            cramped=cramped,
+        )
 
     def process(self, model: Model, data: Data) -> tuple[Process, int]:
         """The kernel's state-space form, NaN if a series is too short, and its column."""
@@ -188,7 +193,7 @@ class StateSpace(AbstractInference):
                 advice = "Raise harmonics, or use" if self.harmonics else "Use"
                 raise ValueError(
                     f"{factor.path}.lengthscale reaches {least:.3g}, but {count} harmonics resolve "
-                    f"no less than {_shortest(count):.3g}. {advice} inference=Exact() or Iterative()."
+                    f"no less than {_shortest(count):.3g}. {advice} inference=Iterative()."
                 )
             count *= 2
         return count

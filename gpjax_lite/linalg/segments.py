@@ -84,8 +84,8 @@ def accumulate(
         return extend(others, segment), keep(segment, others)
 
     if not parallel:
-        step = jax.checkpoint(step, prevent_cse=False)
-        return jax.lax.scan(step, initial, pieces, reverse=reverse)
+        recomputed = jax.checkpoint(step, prevent_cse=False)
+        return jax.lax.scan(recomputed, initial, pieces, reverse=reverse)
     order = slice(None, None, -1 if reverse else 1)
     segments = jax.tree.map(lambda leaf: leaf[order], jax.vmap(summarise)(pieces))
     joined = jax.vmap(extend, (None, 0))(

@@ -1,0 +1,278 @@
+import functools
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import scipy.linalg
+import scipy.special
+
+import gpjax_lite as gpl
+from gpjax_lite.inference.markov import Process, expand
+from gpjax_lite.inference.state_space import StateSpace
+
+slow = pytest.mark.slow
+close = functools.partial(np.testing.assert_allclose, rtol=1e-8, atol=1e-9)
+
+SIMPLE = gpl.Matern32(1.3, 2.0)
+TREND = gpl.Matern52(1.3, 2.0) + gpl.Linear(0.1, 0.2, 3.0) + gpl.White(0.02)
+SEASONAL = (
+    gpl.Matern12(9.0) * gpl.Periodic(0.9, period=3.0)
+    + gpl.Brownian(0.2) * gpl.Matern32(4.0)
+    + gpl.Periodic(0.4, period=5.0)
+)
+
+
+def model(kernel, inference, noise=0.1):
+    return gpl.GP(kernel, gpl.ConstantMean(0.3), gpl.Gaussian(noise), inference)
+
+
+def pair(kernel, noise=0.1, **options):
+    return model(kernel, StateSpace(**options), noise), model(kernel, gpl.Exact(), noise)
+
+
+def messy(seed=0, n=200):
+    """Unsorted, with repeated and missing rows, and new points outside, between and on them."""
+    rng = np.random.default_rng(seed)
+    x = rng.uniform(1, 20, n)
+    x[:30] = x[30:60]
+    y = np.sin(x) + 0.3 * rng.normal(size=n)
+    y[rng.integers(n, size=15)] = np.nan
+    new = np.r_[rng.uniform(0, 23, 12), x[:3], np.sort(x[~np.isnan(y)])[49:51], 0, 40, 40]
+    return x, y, new
+
+
+def agree(function, ours, exact, **tolerance):
+    found, expected = (jax.tree.leaves(function(each)) for each in (ours, exact))
+    for a, b in zip(found, expected, strict=True):
+        close(a, b, **tolerance)
+
+
+@pytest.mark.parametrize(
+    "kernel",
+    [
+        gpl.Matern12(0.7, 2.0) + gpl.Matern32(3.0) + gpl.Matern52(0.2) + gpl.Constant(0.4),
+        gpl.Matern52(2.0) * (gpl.Brownian(0.3) + gpl.Polynomial(3, 0.01, 0.5, 2.0)),
+        2.0 * gpl.Periodic(1.2, period=3.0) * gpl.Periodic(0.8, period=7.0),
+    ],
+)
+def test_state_space_form_has_the_kernels_covariance(kernel, rng):
+    t = rng.uniform(0, 10, 8)
+
+    @jax.jit
+    def covariance(t):
+        products = expand(kernel, [0])
+        process = Process.of(products, {f.path: 16 for p in products for f in p}, t.dtype)
+        weights = jnp.concatenate([term.variances for term in process.still] or [t[:0]])
+        features = process.features(t)
+        return process.gram(jnp.array(-np.inf), t, t) + features.T * weights @ features
+
+    close(covariance(t), kernel(t))
+
+
+def test_short_steps_keep_their_relative_accuracy():
+    lags = np.logspace(-9, 2, 60)
+    process = Process.of(expand(gpl.Matern52(5**0.5), [0]), {}, float)
+    found = jax.jit(process.variances)(np.zeros(60), lags)
+    close(found, scipy.special.gammainc(5, 2 * lags), rtol=1e-11, atol=0)
+
+
+@pytest.mark.parametrize(
+    ("kernel", "parallel"),
+    [
+        (SIMPLE, False),
+        pytest.param(TREND, True, marks=slow),
+        pytest.param(SEASONAL, False, marks=slow),
+    ],
+)
+def test_evidence_and_its_gradient_equal_exact(kernel, parallel):
+    @jax.jit
+    @functools.partial(jax.value_and_grad, argnums=(0, 1))
+    def evidence(gp, y, x, std):
+        return gp.log_marginal_likelihood(x, y, std)
+
+    for seed in range(3):
+        x, y, _ = messy(seed)
+        arguments = {"y": y, "x": x, "std": np.linspace(0, 0.5, len(x))}
+        agree(lambda gp, a=arguments: evidence(gp, *a.values()), *pair(kernel, parallel=parallel))
+
+
+@pytest.mark.parametrize(
+    ("kernel", "parallel"), [(TREND, True), pytest.param(SEASONAL, False, marks=slow)]
+)
+def test_posterior_equals_the_dense_formulas(kernel, parallel):
+    for seed in range(3):
+        x, y, new = messy(seed)
+        posterior = model(kernel, StateSpace(parallel=parallel)).condition(x, y)
+        seen = ~np.isnan(y)
+        gram = np.asarray(kernel(np.r_[x, new]))
+        train = gram[:200, :200][seen][:, seen] + 0.1 * np.eye(seen.sum())
+        inverse, cross = np.linalg.inv(train), gram[200:, :200][:, seen]
+        weights = inverse @ (y[seen] - 0.3)
+        covariance = np.asarray(kernel(new, new)) - cross @ inverse @ cross.T
+        evidence = weights @ (y[seen] - 0.3) + np.linalg.slogdet(2 * np.pi * train)[1]
+
+        marginals, joint = posterior.predict_f(new), posterior.predict_f(new, full_cov=True)
+        close(posterior.log_marginal_likelihood, -evidence / 2)
+        close([marginals.mean, joint.mean], 2 * [0.3 + cross @ weights])
+        close(marginals.variance, np.diag(covariance))
+        close(joint.covariance, covariance)
+        held_out = posterior.loo()
+        close(np.asarray(held_out.mean)[seen], y[seen] - weights / np.diag(inverse))
+        close(np.asarray(held_out.variance)[seen], 1 / np.diag(inverse))
+        assert posterior.jitter == 0
+
+
+@pytest.fixture(scope="module")
+def simple_posterior():
+    return model(SIMPLE, StateSpace()).condition(*messy()[:2])
+
+
+def test_many_new_points_in_any_order(simple_posterior, rng):
+    new = np.r_[rng.uniform(-5, 25, 2000), rng.normal(7, 0.01, 3000)]
+    exact = model(SIMPLE, gpl.Exact()).condition(*messy()[:2])
+    agree(lambda posterior: posterior.predict_y(new), simple_posterior, exact)
+
+
+def test_no_observations_give_the_prior(simple_posterior):
+    posterior = simple_posterior.model.condition(messy()[0], np.full(200, np.nan))
+    prediction = posterior.predict_y(np.linspace(-5, 25, 5000))
+    assert posterior.log_marginal_likelihood == 0
+    close(prediction.mean, 0.3)
+    close(prediction.variance, 2.1)
+
+
+@pytest.mark.parametrize("repeated", [False, True])
+def test_without_noise_it_interpolates(repeated):
+    x = np.repeat(np.linspace(0, 20, 50), 4) if repeated else np.linspace(0, 20, 200)
+    x, new = np.sort(np.roll(x, 1)[1:].tolist() + [21.0]), np.linspace(-1, 22, 5000)
+    ours, exact = pair(SIMPLE, noise=0.0)
+    posterior, distinct = ours.condition(x, np.sin(x)), np.unique(x)
+    expected = exact.condition(distinct, np.sin(distinct))
+    agree(lambda p: p.predict_y(new), posterior, expected, atol=1e-6)
+    assert (posterior.jitter > 0) == repeated
+    assert posterior.jitter < 1e-11
+    assert np.isfinite(ours.log_marginal_likelihood(x, np.sin(x)))
+
+
+def test_float32_is_accurate_on_dense_data_with_an_offset(rng):
+    x = (1000 + np.arange(20_000) / 1024).astype(np.float32)
+    y = (np.sin(x) + 0.1 * rng.normal(size=len(x))).astype(np.float32)
+    gp = model(gpl.Matern52(3.0), StateSpace(), noise=0.01)
+    single = gp.log_marginal_likelihood(x, y)
+    assert single.dtype == np.float32
+    close(single, gp.log_marginal_likelihood(x.astype(float), y.astype(float)), rtol=1e-4)
+
+
+def test_gpu_program_has_no_callback_rounded_product_or_dense_matrix():
+    gp, x = model(SEASONAL, StateSpace(parallel=True)), np.ones(512, np.float32)
+    traced = jax.jit(gpl.GP.log_marginal_likelihood).trace(gp, x, x)
+    text = traced.lower(lowering_platforms=("cuda",)).as_text()
+    products = [line for line in text.splitlines() if "dot_general" in line]
+    assert products and all("HIGHEST" in line for line in products)
+    assert "callback" not in text
+    assert "x512x512xf" not in text.replace("<", "x")
+
+
+@pytest.mark.parametrize(
+    ("gp", "width", "message"),
+    [
+        (model(gpl.RBF() + gpl.Matern12(), StateSpace()), 1, "cannot represent RBF.*Exact"),
+        (model(gpl.Matern32(), StateSpace()), 2, r"columns \[0, 1\].*Kronecker"),
+        (model(gpl.Matern32([1.0, 2.0]), StateSpace()), 1, "lengthscale has shape"),
+        (model(gpl.Periodic(0.1), StateSpace(harmonics=8)), 1, "8 harmonics.*Raise harmonics"),
+        (model(gpl.Periodic(1e-4), StateSpace()), 1, "1024 harmonics.*Iterative"),
+        (model(gpl.Periodic() * gpl.Periodic() * gpl.Periodic(), StateSpace()), 1, "limit"),
+        (
+            gpl.GP(SIMPLE, likelihood=gpl.Gaussian(kernel=SIMPLE), inference=StateSpace()),
+            1,
+            "Exact",
+        ),
+    ],
+)
+def test_refusals_name_a_remedy(gp, width, message):
+    with pytest.raises(ValueError, match=message):
+        gp.log_marginal_likelihood(np.ones((5, width)), np.ones(5))
+
+
+@pytest.mark.parametrize("options", [{"harmonics": 0}, {"harmonics": 2.5}, {"parallel": "yes"}])
+def test_bad_options_are_refused(options):
+    with pytest.raises(ValueError, match=next(iter(options))):
+        StateSpace(**options)
+
+
+@slow
+def test_a_short_periodic_lengthscale_is_served_or_gives_nan():
+    x, y, _ = messy(n=70)
+    ours, exact = pair(gpl.Periodic(0.06, period=3.0))
+    agree(jax.grad(lambda gp: gp.log_marginal_likelihood(x, y)), ours, exact, rtol=1e-6)
+    assert np.isnan(jax.jit(gpl.GP.log_marginal_likelihood)(ours, x, y))
+
+
+@slow
+def test_a_fit_stays_within_the_series_and_says_so(rng):
+    x = np.sort(rng.uniform(0, 20, 120))
+    y = (x % 2 < 0.2) + 0.03 * rng.normal(size=120)
+    kernel = gpl.Periodic(period=gpl.fixed(2.0))
+    with pytest.warns(UserWarning, match=r"StateSpace\(harmonics=16\)"):
+        fit = gpl.fit(gpl.GP(kernel, inference=StateSpace(harmonics=8)), x, y)
+    assert fit.on_bound == ["kernel.lengthscale"]
+    exact = eqx.tree_at(lambda gp: gp.inference, fit.model, gpl.Exact())
+    close(fit.log_marginal_likelihood, exact.log_marginal_likelihood(x, y), rtol=1e-4)
+
+
+@slow
+def test_higher_and_input_derivatives_equal_exact():
+    x, y, new = messy(n=70)
+
+    def summary(inference):
+        def value(p):
+            posterior = model(gpl.Matern52(p[0]), inference).condition(x, y)
+            prediction = posterior.predict_f(new + p[1])
+            return posterior.log_marginal_likelihood + (prediction.mean + prediction.variance).sum()
+
+        return jax.jit(lambda p: jax.jvp(jax.grad(value), (p,), (p + 1,)))(np.array([1.3, 0.0]))
+
+    agree(summary, StateSpace(), gpl.Exact(), rtol=1e-7)
+
+
+@slow
+def test_draws_and_solves_equal_exact_on_a_chosen_column():
+    t, y, new = messy(n=70)
+    x, new = np.c_[np.cos(t), t], np.c_[new, new][:12]
+
+    def summary(gp):
+        posterior = gp.condition(x, y)
+        return posterior.sample(jax.random.key(0), new, 3), posterior.smoother_weights(new)
+
+    agree(summary, *pair(SIMPLE.on(1)), atol=1e-7)
+
+
+@slow
+def test_fit_many_finds_the_optima_of_exact():
+    xs, ys, _ = zip(*(messy(seed, n) for seed, n in enumerate((150, 140, 135))), strict=True)
+
+    def summary(inference):
+        fits = gpl.fit_many(gpl.GP(gpl.Matern32(), inference=inference), list(xs), list(ys))
+        assert fits.converged.all()
+        return fits.log_marginal_likelihood, fits.predict_f(np.linspace(0, 20, 7))
+
+    agree(summary, StateSpace(), gpl.Exact(), atol=1e-3)
+
+
+@slow
+def test_a_million_points_match_a_banded_solver(rng):
+    """Matérn 1/2 has a tridiagonal precision, which gives an oracle at any size."""
+    n, noise = 10**6, 0.1
+    x = np.cumsum(rng.uniform(0.01, 0.2, n))
+    y, decay = np.sin(x) + 0.3 * rng.normal(size=n), np.exp(-np.diff(x) / 1.5)
+    fresh = np.r_[1, 1 - decay**2]
+    diagonal = 1 / fresh + np.r_[decay**2 / fresh[1:], 0] + 1 / noise
+    factor = scipy.linalg.cholesky_banded([np.r_[0, -decay / fresh[1:]], diagonal])
+    mean = scipy.linalg.cho_solve_banded((factor, False), y / noise)
+    logs = 2 * np.log(factor[1]).sum() + np.log(2 * np.pi * noise * fresh).sum()
+
+    gp = gpl.GP(gpl.Matern12(1.5), gpl.ZeroMean(), gpl.Gaussian(noise), StateSpace())
+    close(gp.log_marginal_likelihood(x, y), -(y @ (y - mean) / noise + logs) / 2)
+    close(gp.condition(x, y).predict_f(x).mean, mean)
