@@ -75,7 +75,8 @@ def find_mode(landscape: Landscape, start: Rows) -> tuple[Mode, Sites]:
     shapes = jax.eval_shape(lambda: Sites.of(landscape.covariances, start, landscape.coupled))
     blank = jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), shapes)
     climb, sites = jax.lax.while_loop(lambda state: going(state[0]), stage, (climb, blank))
-    return Mode(climb.weights, climb.f, climb.decrement < 10 * _NEAR), sites
+    weights = jnp.where(jnp.isfinite(landscape.log_probs(climb.f)).all(), climb.weights, jnp.nan)
+    return Mode(weights, climb.f, climb.decrement < 10 * _NEAR), sites
 
 
 def differentiable(
@@ -108,6 +109,10 @@ def differentiable(
     return Mode(weights, product(weights) + rounding, mode.converged)
 
 
+def _dot(a: Rows, b: Rows) -> Scalar:
+    return (a * b).sum()  # `vdot` would lose precision in the derivative rules of a GPU program.
+
+
 def _step(landscape: Landscape, sites: Sites, climb: _Climb) -> _Climb:
     """One Newton step, of the best among many lengths."""
     weights, f, dtype = climb.weights, climb.f, climb.f.dtype
@@ -115,11 +120,11 @@ def _step(landscape: Landscape, sites: Sites, climb: _Climb) -> _Climb:
     slope = gradient + hessian(f - climb.anchor) - weights
     tolerance = jnp.clip(jnp.abs(climb.decrement) ** 0.5 / 10, 1e-4, 0.1)
     turn, move = _conjugate_gradients(landscape.covariances, hessian, sites, slope, tolerance, 30)
-    decrement = jnp.where((climb.anchor == f).all(), jnp.vdot(slope, move), jnp.inf)
+    decrement = jnp.where((climb.anchor == f).all(), _dot(slope, move), jnp.inf)
 
     lengths = jnp.asarray(_LENGTHS, dtype)
     values = jax.vmap(lambda length: landscape.log_probs(f + length * move))(lengths)
-    prior = lengths * jnp.vdot(weights, move) + lengths**2 * jnp.vdot(turn, move) / 2
+    prior = lengths * _dot(weights, move) + lengths**2 * _dot(turn, move) / 2
     gains = (values - values[:1]).sum(1) - prior
     length = lengths[jnp.argmax(jnp.where(jnp.isnan(gains), -jnp.inf, gains))]
     length = jnp.where(decrement < _NEAR, 1, length)
@@ -156,10 +161,10 @@ def _conjugate_gradients(
     def iterate(state: _Iterate) -> _Iterate:
         solved, begins = sites.solve(state.residual), state.count == 0
         steepest = jnp.stack([solved, times(covariances, solved)])
-        size = jnp.vdot(state.residual, steepest[1])
+        size = _dot(state.residual, steepest[1])
         direction = steepest + size / state.size * state.direction
         image = direction[0] - hessian(direction[1])
-        bend = jnp.vdot(direction[1], image)
+        bend = _dot(direction[1], image)
         concave = (bend > 0) & (size > 0)
         length = jnp.where(concave, size / bend, begins)
         residual, first = state.residual - length * image, jnp.where(begins, size, state.first)

@@ -13,7 +13,7 @@ from jaxtyping import Array, Float
 
 from gpjax_lite.inference.base import Scalar
 from gpjax_lite.linalg.blocks import matmul
-from gpjax_lite.linalg.cholesky import add_diagonal, cholesky, solve_lower
+from gpjax_lite.linalg.cholesky import add_diagonal, cholesky, solve_lower, solver
 from gpjax_lite.linalg.conditioning import precision
 
 Rows = Float[Array, "latents n"]
@@ -64,10 +64,28 @@ class Sites(NamedTuple):
             return solved
         return solved - each(_solve, self.uppers, _solve(self.coupling, solved.sum(0))[None])
 
-    def restored(self, white: Float[Array, "latents n m"]) -> Float[Array, "latents n m"]:
-        """From `L⁻¹ k`, a root of the covariance that the unknown common shift gives back."""
+    def remaining(
+        self, prior: Float[Array, "#latents m *m"], cross: Float[Array, "#latents n m"]
+    ) -> Float[Array, "m latents *m latents"]:
+        """What is left of some latent values' `prior` variances or covariances."""
+        joint, identity = prior.ndim == 3, jnp.eye(len(self.uppers), dtype=prior.dtype)
+        white = each(lambda upper, k: solver(upper.T, k.shape[1])(k), self.uppers, cross)
+        own = prior - (matmul(white.mT, white) if joint else (white**2).sum(1))
+        covariance = jnp.einsum("ci...,cd->ic...d", own, identity, precision="highest")
+        if self.coupling is None:
+            return covariance
         solved = each(lambda upper, v: solve_lower(upper.T, v, transpose=True), self.uppers, white)
-        return jax.vmap(lambda v: solve_lower(jnp.transpose(self.coupling), v))(solved)
+        root = jax.vmap(solve_lower, (None, 0))(self.coupling.T, solved)
+        pairs = "cni,dnj->icjd" if joint else "cni,dni->icd"
+        return covariance + jnp.einsum(pairs, root, root, precision="highest")
+
+
+def unexplained(covariance: Square, precisions: Float[Array, " n"]) -> Float[Array, " n"]:
+    """One less each row's leverage: the share of its noise that stays in its residual."""
+    noise = site_noise(precisions)
+    matrix = add_diagonal(covariance, noise)
+    factor, _ = cholesky(*jax.lax.stop_gradient((matrix, jnp.diagonal(covariance))))
+    return noise * precision(matrix, factor)[1]
 
 
 def _solve(upper: Square, rhs: Array) -> Array:

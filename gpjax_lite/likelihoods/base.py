@@ -22,7 +22,7 @@ Latents = Float[Array, "*latents"]  # at one point: a scalar, or a vector if the
 
 # How far above its start the kernel variance of a classifier may go. Classes that are nearly
 # separable have ever more evidence as it grows, while their probabilities get worse.
-CLASS_VARIANCE_GROWTH = 25.0
+CLASS_VARIANCE_GROWTH = 50.0
 
 
 class Latent(NamedTuple):
@@ -43,6 +43,8 @@ class AbstractLikelihood(Parametrised):
     # matter. `predict_f` then shows them all; otherwise it shows the first.
     scores: ClassVar[bool] = False
     log_concave: ClassVar[bool] = False  # If so, a search for the mode may start anywhere.
+    # Whether y is Gaussian around the first latent function, with a variance that the others set.
+    conditionally_gaussian: ClassVar[bool] = False
 
     @abc.abstractmethod
     def log_prob(self, y: Scalar, f: Latents) -> Scalar:

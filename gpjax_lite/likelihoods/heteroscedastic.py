@@ -1,6 +1,7 @@
 """Gaussian noise whose size varies with the inputs."""
 
 import math
+from typing import ClassVar
 
 import equinox as eqx
 import jax.numpy as jnp
@@ -20,6 +21,8 @@ Pair = Float[Array, "2"]  # the function, and the log variance of the noise
 
 class Heteroscedastic(AbstractLikelihood):
     """Gaussian noise whose log variance is a second GP, with its own `kernel` and `mean`."""
+
+    conditionally_gaussian: ClassVar[bool] = True
 
     kernel: AbstractKernel = eqx.field(default_factory=Matern52)
     mean: Mean = eqx.field(default_factory=ConstantMean)

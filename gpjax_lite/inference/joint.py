@@ -1,0 +1,161 @@
+"""The two factors of the joint density of targets and latent values, and its peak."""
+
+import math
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float
+
+from gpjax_lite.data import Data
+from gpjax_lite.inference.base import Evidence, Model, Scalar
+from gpjax_lite.inference.latents import latents_of, prior_means, prior_variances, row_variances
+from gpjax_lite.inference.mode import Landscape, Mode, differentiable, find_mode
+from gpjax_lite.inference.sites import Matrices, Rows, each, site_noise, unexplained
+from gpjax_lite.kernels.base import AbstractKernel
+from gpjax_lite.likelihoods.base import filled_targets
+from gpjax_lite.linalg.cholesky import add_diagonal
+from gpjax_lite.linalg.sweep import gaussian_terms
+from gpjax_lite.linalg.tiles import Tiling
+
+_ROUNDS = 3  # updates of the leverages, where the noise has its own latent function
+
+
+class Observations(NamedTuple):
+    """The likelihood of each row, given the distance f of its latent values from their mean."""
+
+    likelihood: Any
+    y: Float[Array, " n"]
+    observed: Bool[Array, " n"]
+    means: Rows
+    least: Float[Array, "latents 1"]  # a precision too small to matter
+    freedom: Float[Array, " n"] | None = None  # one less the first latent function's leverage
+
+    @staticmethod
+    def of(model: Model, data: Data) -> "Observations":
+        variance = jax.lax.stop_gradient(data.average(prior_variances(model, data.x)))
+        least = jnp.finfo(data.y.dtype).eps ** 2 / jnp.where(variance > 0, variance, 1)
+        means = prior_means(model, data.x).T
+        means = jnp.where(data.observed[None], means, means[:, jnp.argmax(data.observed), None])
+        return Observations(
+            model.likelihood, filled_targets(data), data.observed, means, least[:, None]
+        )
+
+    def log_probs(self, f: Rows) -> Float[Array, " n"]:
+        return jnp.where(self.observed, self._each(self.likelihood.log_prob, f), 0)
+
+    def curvature(self, f: Rows) -> Rows:
+        """W. What it is in unobserved rows adds nothing to any log determinant."""
+        precisions = self._each(self.likelihood.curvature, f).reshape(f.shape[::-1]).T
+        if self.freedom is not None:
+            precisions = precisions.at[1:].multiply(self.freedom[None])
+        return jnp.where(self.observed[None], jnp.maximum(precisions, self.least), 1 / len(f))
+
+    def landscape(self, covariances: Matrices) -> Landscape:
+        def log_probs(f: Rows) -> Array:
+            if self.freedom is None:
+                return self.log_probs(f)
+            return self.log_probs(f) - (1 - self.freedom) * jnp.log(self.curvature(f)[0]) / 2
+
+        return Landscape(log_probs, self.curvature, covariances, self.likelihood.scores)
+
+    def evidence(self, mode: Mode, log_determinant: Scalar) -> Evidence:
+        count = self.observed.sum(dtype=mode.f.dtype)
+        rest = self.log_probs(mode.f).sum() + count * math.log(2 * math.pi) / 2
+        return Evidence((mode.weights * mode.f).sum(), log_determinant, count, rest)
+
+    def _each(self, function: Any, f: Rows) -> Array:
+        values = self.means + f
+        return jax.vmap(function)(self.y, values[0] if len(f) == 1 else values.T)
+
+
+class Covariance(NamedTuple):
+    """The covariances K of the latent values in tiles, and zero in unobserved rows."""
+
+    tiles: Float[Array, "#latents tiles size size"]
+    rows: int
+
+    @staticmethod
+    def of(model: Model, data: Data) -> "Covariance":
+        tiling = Tiling.for_rows(len(data.y))
+        x, observed = tiling.split(data.x, mode="edge"), tiling.split(data.observed)
+        whites = tiling.split(row_variances(model, data.x, data.known_noise))
+
+        def build(kernel: AbstractKernel, white: Array) -> Array:
+            def tile(i: Array, j: Array) -> Array:
+                covariance = add_diagonal(kernel.tile(x[i], x[j]), jnp.where(i == j, white[i], 0))
+                return jnp.where(observed[i][:, None] & observed[j][None], covariance, 0)
+
+            return tiling.build(tile)
+
+        tiles = [build(kernel, whites[..., i]) for i, kernel in enumerate(distinct_kernels(model))]
+        return Covariance(jnp.stack(tiles), len(data.y))
+
+    @property
+    def tiling(self) -> Tiling:
+        return Tiling.for_rows(self.rows)
+
+    def dense(self) -> Matrices:
+        return each(self.tiling.to_dense, self.tiles)[:, : self.rows, : self.rows]
+
+    def times(self, vectors: Rows) -> Rows:
+        """`K v`. Its derivative in K is an outer product for each tile, which costs little."""
+        rows, columns = self.tiling.positions
+
+        def product(tiles: Array, vector: Array) -> Array:
+            blocks = self.tiling.split(vector)
+            below = jnp.einsum("tij,tj->ti", tiles, blocks[columns], precision="highest")
+            above = jnp.einsum("tij,ti->tj", tiles, blocks[rows], precision="highest")
+            above = jnp.where((rows != columns)[:, None], above, 0)
+            total = jnp.zeros_like(blocks).at[rows].add(below).at[columns].add(above)
+            return total.ravel()[: self.rows]
+
+        return each(product, self.tiles, vectors)
+
+    def log_determinant(self, precisions: Rows) -> Scalar:
+        """`log|I + W K|` for latent functions that are not coupled."""
+        rows, columns = self.tiling.positions
+        total = jnp.log(precisions).sum()
+        for tiles, noise in zip(self.tiles, site_noise(precisions), strict=True):
+            noise = self.tiling.split(noise, constant_values=1)
+            scale = jax.lax.stop_gradient(jnp.diagonal(tiles, axis1=1, axis2=2)[rows == columns])
+            tiles = add_diagonal(tiles, jnp.where((rows == columns)[:, None], noise[rows], 0))
+            total += gaussian_terms(tiles, scale, jnp.zeros_like(noise)[..., None], None)[0]
+        return total
+
+
+def distinct_kernels(model: Model) -> list[AbstractKernel]:
+    """The kernel of each latent function, or the one that class scores share."""
+    return [latent.kernel for latent in latents_of(model)][: 1 if model.likelihood.scores else None]
+
+
+def locate(rows: Observations, prior: Covariance, start: Rows | None) -> tuple[Observations, Mode]:
+    """Where to centre the Gaussian.
+
+    At the joint mode of a function and its noise, the function takes up part of the noise, and
+    intervals are too narrow. So the function is integrated out: that adds its log determinant
+    to the objective, here linearised in the log noise, whose slopes are the leverages.
+    """
+    zero = jnp.zeros_like(rows.means)
+    if not rows.likelihood.conditionally_gaussian:
+        return rows, _mode(rows, prior, zero if start is None else start)
+    covariance = prior.dense()[0]
+
+    def refine(last: tuple[Array, Mode], _: None) -> tuple[tuple[Array, Mode], None]:
+        freedom = unexplained(covariance, rows.curvature(last[1].f)[0])
+        return (freedom, _mode(rows._replace(freedom=freedom), prior, last[1].f)), None
+
+    first = zero[0], Mode(zero, zero, jnp.zeros((), bool))
+    freedom, mode = jax.lax.scan(refine, first, length=_ROUNDS)[0]
+    return rows._replace(freedom=freedom), mode
+
+
+def _mode(rows: Observations, prior: Covariance, start: Rows) -> Mode:
+    still_rows, still_prior, start = jax.tree.map(
+        lambda leaf: jax.lax.stop_gradient(leaf) if eqx.is_array(leaf) else leaf,
+        (rows, prior, start),
+    )
+    frozen = still_rows.landscape(still_prior.dense())
+    gradient = rows.landscape(frozen.covariances).gradient
+    return differentiable(*find_mode(frozen, start), frozen, gradient, prior.times)
