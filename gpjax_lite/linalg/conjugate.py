@@ -1,0 +1,178 @@
+"""Conjugate gradients on many columns at once, with a log determinant and derivatives."""
+
+import abc
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+from gpjax_lite.compilation import select
+from gpjax_lite.linalg.blocks import matmul
+from gpjax_lite.linalg.operators import Columns
+
+PerColumn = Float[Array, " k"]
+
+# log a = Σ t (1 / (1 + t) - 1 / (a + t)) over these t, to 1e-8 for a from 1e-3 to 1e8.
+_SHIFTS = np.exp(np.arange(-26.0, 38.0))[:, None]
+
+
+class AbstractSystem(eqx.Module):
+    """A positive definite matrix A that is near the identity, and how hard to try to solve it."""
+
+    tolerance: eqx.AbstractVar[float]
+    max_iterations: eqx.AbstractVar[int]
+
+    @abc.abstractmethod
+    def times(self, v: Columns) -> Columns:
+        """`A v`."""
+
+    def metric(self, v: Columns) -> Columns:
+        """`M v`, where `uᵀ M v` is the inner product in which A is symmetric."""
+        return v
+
+
+class Solved(NamedTuple):
+    """What conjugate gradients found for each column b."""
+
+    solution: Columns
+    residual: Columns
+    log_form: PerColumn  # bᵀ log(A) b, for a column that had no guess
+    shortfall: PerColumn  # the residual's norm over what was asked for
+    iterations: Int[Array, ""]
+
+
+class _Progress(NamedTuple):
+    solution: Columns
+    residual: Columns
+    direction: Columns
+    along: PerColumn  # direction · residual
+    size: PerColumn  # residual · residual
+    gained: PerColumn  # b · solution
+    excess: Float[Array, "shifts k"]  # each shifted Lanczos pivot, less the plain one
+    shrunk: Float[Array, "shifts k"]  # each shifted system's `size`, over the plain one
+    log_form: PerColumn
+
+
+def conjugate_gradients(
+    system: AbstractSystem,
+    rhs: Columns,
+    tolerance: Any,
+    total: Any = 0.0,
+    guess: Columns | None = None,
+) -> Solved:
+    """Solve each column until `|residual|² ≤ tolerance² |total - bᵀA⁻¹b|`. Not differentiable.
+
+    A nonzero column of `guess` is the first search direction, so a poor one does no harm.
+
+    The coefficients are those of Lanczos's tridiagonal matrix. Solving with shifts of it on the
+    way gives the Gauss quadrature of `bᵀ log(A) b` without keeping or decomposing it.
+    """
+    system, rhs, total, guess = constant((system, rhs, total, guess))
+    shifts, info = _SHIFTS.astype(rhs.dtype), jnp.finfo(rhs.dtype)
+    guess = jnp.zeros_like(rhs) if guess is None else guess
+    guessed, measured = (guess != 0).any(0), system.metric(rhs)
+    direction, size = jnp.where(guessed[None], guess, rhs), (rhs * measured).sum(0)
+
+    def shortfall(at: _Progress) -> PerColumn:
+        wanted = tolerance**2 * jnp.abs(total - at.gained) + info.eps * total
+        return jnp.sqrt(jnp.maximum(at.size, 0) / jnp.maximum(wanted, info.tiny**0.5))
+
+    def step(state: tuple[_Progress, Array]) -> tuple[_Progress, Array]:
+        at, iteration = state
+        image = system.times(at.direction)
+        length = at.along / (at.direction * system.metric(image)).sum(0)
+        residual = at.residual - length[None] * image
+        size = (residual * system.metric(residual)).sum(0)
+        turn = jnp.where(guessed & (iteration == 0), 0, size / at.size)
+        gain, damping = length * at.along, 1 / (1 + length[None] * at.excess)
+        moved = _Progress(
+            solution=at.solution + length[None] * at.direction,
+            residual=residual,
+            direction=residual + turn[None] * at.direction,
+            along=size,
+            size=size,
+            gained=at.gained + gain,
+            excess=shifts + turn[None] * at.excess * damping,
+            shrunk=at.shrunk * damping**2,
+            log_form=at.log_form - gain * (shifts * at.shrunk * damping).sum(0),
+        )
+        active = shortfall(at) > 1
+        return jax.tree.map(lambda a, b: _by_column(active, a, b), moved, at), iteration + 1
+
+    def unfinished(state: tuple[_Progress, Array]) -> Array:
+        return (shortfall(state[0]) > 1).any() & (state[1] < system.max_iterations)
+
+    start = _Progress(
+        solution=jnp.zeros_like(rhs),
+        residual=rhs,
+        direction=direction,
+        along=(direction * measured).sum(0),
+        size=size,
+        gained=jnp.zeros_like(size),
+        excess=jnp.tile(shifts, (1, len(size))),
+        shrunk=jnp.ones((len(shifts), len(size)), rhs.dtype),
+        log_form=size * float((_SHIFTS / (1 + _SHIFTS)).sum()),
+    )
+    end, iterations = jax.lax.while_loop(unfinished, step, (start, jnp.zeros((), jnp.int32)))
+    return Solved(end.solution, end.residual, end.log_form, shortfall(end), iterations)
+
+
+@eqx.filter_custom_jvp
+def differentiable(system: AbstractSystem, rhs: Columns, solution: Columns) -> Columns:
+    """`solution`, with the derivatives of `A⁻¹ rhs`. Each of them costs a solve."""
+    return solution
+
+
+@differentiable.def_jvp
+def _differentiable_jvp(primals: Any, tangents: Any) -> Any:
+    system, solution = primals[0], differentiable(*primals)
+    _, change = eqx.filter_jvp(lambda a, b: b - a.times(solution), primals[:2], tangents[:2])
+    if change is None:
+        return solution, jnp.zeros_like(solution)
+
+    def solve(_: Any, rhs: Columns) -> Columns:
+        return conjugate_gradients(system, rhs, system.tolerance).solution
+
+    return solution, jax.lax.custom_linear_solve(system.times, change, solve, symmetric=True)
+
+
+def inverse_form(rhs: Columns, solution: Columns, residual: Columns) -> Float[Array, "k k"]:
+    """`rhsᵀ A⁻¹ rhs`, less a positive semi-definite error of second order in the residual."""
+    form = matmul(solution.T, rhs + residual)
+    return (form + form.T) / 2
+
+
+@eqx.filter_custom_jvp
+def estimated_terms(
+    system: AbstractSystem, rhs: Columns, solution: Columns, values: tuple[Array, Array]
+) -> tuple[Array, Array]:
+    """`values`, with the derivatives of `rᵀA⁻¹r` and `log|A|`, for one more product with A.
+
+    The first column of `rhs` is r, and the others are random signs z. The trace in the
+    derivative of the log determinant is the average of `(A⁻¹z)ᵀ dA z`.
+    """
+    return values
+
+
+@estimated_terms.def_jvp
+def _estimated_terms_jvp(primals: Any, tangents: Any) -> Any:
+    solution, probes = differentiable(*primals[:3]), primals[1][:, 1:]
+
+    def forms(system: AbstractSystem, rhs: Columns) -> tuple[Array, Array]:
+        each = (solution * system.times(jnp.hstack([solution[:, :1], probes]))).sum(0)
+        return 2 * (solution[:, 0] * rhs[:, 0]).sum() - each[0], each[1:].mean()
+
+    values, changes = estimated_terms(*primals), eqx.filter_jvp(forms, primals[:2], tangents[:2])[1]
+    pairs = zip(values, changes, strict=True)
+    return values, tuple(jnp.zeros_like(v) if change is None else change for v, change in pairs)
+
+
+def _by_column(condition: Array, on_true: Array, on_false: Array) -> Array:
+    return select(jnp.broadcast_to(condition, on_true.shape), on_true, on_false)
+
+
+def constant(tree: Any) -> Any:
+    return jax.tree.map(lambda v: jax.lax.stop_gradient(v) if eqx.is_array(v) else v, tree)
