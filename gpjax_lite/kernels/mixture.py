@@ -12,6 +12,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from gpjax_lite.data import read_count
 from gpjax_lite.kernels.base import AbstractTiled, Diagonal, Inputs, Matrix
 from gpjax_lite.kernels.distance import squared_distance
+from gpjax_lite.linalg.blocks import matmul
 from gpjax_lite.params.declare import nonnegative, positive, real
 from gpjax_lite.params.module import if_trained, parameters
 from gpjax_lite.params.periodogram import period_range
@@ -56,13 +57,16 @@ class SpectralMixture(AbstractTiled):
     def tile(self, x1: Inputs, x2: Inputs) -> Matrix:
         origin = jax.lax.stop_gradient(x2[:1].sum(0))  # keeps phases small, whatever the offset
 
-        def component(frequency: Array, lengthscale: Array, variance: Array) -> Matrix:
-            a, b = (2 * jnp.pi * ((x - origin) * frequency[None]).sum(1) for x in (x1, x2))
-            wave = jnp.outer(variance * jnp.cos(a), jnp.cos(b))
-            wave += jnp.outer(variance * jnp.sin(a), jnp.sin(b))
-            return wave * jnp.exp(-squared_distance(x1, x2, lengthscale, smooth=True) / 2)
+        def add(total: Matrix, component: tuple[Array, Array, Array]) -> tuple[Matrix, None]:
+            frequency, lengthscale, variance = component
+            phases = (2 * jnp.pi * ((x - origin[None]) * frequency[None]).sum(1) for x in (x1, x2))
+            a, b = (jnp.stack([jnp.cos(phase), jnp.sin(phase)]) for phase in phases)
+            envelope = jnp.exp(-squared_distance(x1, x2, lengthscale, smooth=True) / 2)
+            # The cosine of each difference as a matrix product, whose derivative is one too.
+            return total + matmul(variance * a.T, b) * envelope, None
 
-        return jax.vmap(component)(*self.components(x1.shape[1])).sum(0)
+        zeros, components = jnp.zeros((len(x1), len(x2)), x1.dtype), self.components(x1.shape[1])
+        return jax.lax.scan(jax.checkpoint(add, prevent_cse=False), zeros, components)[0]
 
     def variances(self, x: Inputs) -> Diagonal:
         return jnp.full(len(x), self.components(x.shape[1])[2].sum(), x.dtype)
