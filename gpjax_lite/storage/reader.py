@@ -13,7 +13,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gpjax_lite.data import read_points
+from gpjax_lite.batch.datasets import Datasets
+from gpjax_lite.data import Data, as_inputs
 from gpjax_lite.gp import condition
 from gpjax_lite.params.declare import Domain, Prior, Spec
 from gpjax_lite.params.module import Parametrised
@@ -97,11 +98,9 @@ class Reader:
             near = exact.astype(jax.dtypes.canonicalize_dtype(exact.dtype))
         if np.array_equal(near, exact, equal_nan=True):
             return near
-        if exact.dtype.kind != "f" or not _survives(exact, near, where):
-            raise Mismatch(
-                f"holds 64-bit values in {where} that 32 bits cannot stand for, and JAX's 64-bit "
-                "mode is off. Load it without JAX_ENABLE_X64=0"
-            )
+        size, limits = np.abs(exact[np.isfinite(exact)]).max(), np.finfo(np.float32)
+        if exact.dtype.kind != "f" or not float(limits.tiny) <= size <= float(limits.max):
+            raise _too_wide(where)
         self.rounded = True
         return near
 
@@ -109,6 +108,9 @@ class Reader:
         kind, stored = self._lookup(node["class"]), dict(node["fields"])
         state = stored.pop("state") if kind is Posterior else None
         fields = {name: self.value(item, f"{where}.{name}") for name, item in stored.items()}
+        if self._narrow and kind in (Data, Datasets):
+            x, y = (self._array(stored[name]["array"]) for name in ("x", "y"))
+            _check_rounding(x, y, fields.get("offsets"), where)
         if kind is Posterior:
             return self._posterior(fields, state, where)
         if issubclass(kind, Parametrised):
@@ -142,23 +144,32 @@ class Reader:
         return tuple(specs.items()), bounds or None
 
 
-def _survives(exact: np.ndarray, near: np.ndarray, where: str) -> bool:
-    """Whether rounding keeps an array's size and, for data, the differences between its rows."""
-    size, limits = np.abs(exact[np.isfinite(exact)]).max(), np.finfo(near.dtype)
-    if not float(limits.tiny) <= size <= float(limits.max):
-        return False
-    if not where.endswith((".x", ".y")) or not exact.ndim:
-        return True
-    rows = -2 if where.endswith(".x") and exact.ndim > 1 else -1
-    extent = np.fmax.reduce(exact, rows) - np.fmin.reduce(exact, rows)
-    if ((np.fmax.reduce(np.abs(near - exact), rows) > _BLUR * extent) & (extent > 0)).any():
-        return False
-    try:
-        if rows == -2:
-            read_points(np.nan_to_num(exact).reshape(-1, exact.shape[-1]), where)
-    except ValueError:
-        return False
-    return True
+def _too_wide(where: str) -> Mismatch:
+    return Mismatch(
+        f"holds 64-bit values in {where} that 32 bits cannot stand for, and JAX's 64-bit mode is "
+        "off. Load it without JAX_ENABLE_X64=0"
+    )
+
+
+def _check_rounding(x: np.ndarray, y: np.ndarray, offsets: Any, where: str) -> None:
+    """Refuse data in which float32 would blur or merge the rows of any one dataset."""
+    if offsets is None:
+        offsets = np.arange(0, y.size + 1, y.shape[-1])
+    for name, rows in (("x", x.reshape(-1, x.shape[-1])), ("y", y.reshape(-1, 1))):
+        starts = np.unique(offsets[offsets < len(rows)]) if len(rows) == y.size else [0]
+        rows = np.where(np.isfinite(rows), rows, np.nan)
+        if not rows.size:
+            continue
+        extent = np.fmax.reduceat(rows, starts) - np.fmin.reduceat(rows, starts)
+        error = np.fmax.reduceat(np.abs(rows.astype(np.float32) - rows), starts)
+        if ((error > _BLUR * extent) & (extent > 0)).any():
+            raise _too_wide(f"{where}.{name}")
+        if name == "x":
+            kept = np.flatnonzero(~np.isnan(rows).any(1))
+            try:
+                as_inputs(rows[kept], "x", np.float32, np.searchsorted(starts, kept, "right"))
+            except ValueError:
+                raise _too_wide(f"{where}.x") from None
 
 
 def _build(kind: Any, fields: dict[str, Any]) -> Any:

@@ -136,7 +136,7 @@ def _attributes(value: Any, where: str) -> dict[str, Any]:
     kind = type(value)
     if is_record(kind):
         if isinstance(value, tuple):
-            return dict(zip(value._fields, value, strict=True))  # ty: ignore[unresolved-attribute]
+            return dict(zip(value._fields, value, strict=True))
         fields = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
         return fields if isinstance(value, eqx.Module) else getattr(value, "__dict__", {}) | fields
     try:
