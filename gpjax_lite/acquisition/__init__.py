@@ -1,0 +1,23 @@
+"""Choose where to evaluate an expensive function next."""
+
+from gpjax_lite.acquisition.scores import (
+    AbstractAcquisition,
+    log_expected_improvement,
+    thompson,
+    upper_confidence_bound,
+    variance_reduction,
+)
+from gpjax_lite.acquisition.search import Maximum, maximize, suggest
+from gpjax_lite.padding import pad
+
+__all__ = [
+    "AbstractAcquisition",
+    "Maximum",
+    "log_expected_improvement",
+    "maximize",
+    "pad",
+    "suggest",
+    "thompson",
+    "upper_confidence_bound",
+    "variance_reduction",
+]
