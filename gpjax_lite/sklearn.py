@@ -1,0 +1,213 @@
+"""scikit-learn estimators: thin layers over `fit`."""
+
+from typing import Any, Self
+
+import jax
+import numpy as np
+from sklearn.base import BaseEstimator, ClassifierMixin, MultiOutputMixin, RegressorMixin
+from sklearn.utils import check_random_state
+from sklearn.utils.multiclass import check_classification_targets
+from sklearn.utils.validation import check_is_fitted, validate_data
+
+from gpjax_lite.data import column_names, read_count, read_std
+from gpjax_lite.fitting.single import Fit, fit
+from gpjax_lite.gp import GP
+from gpjax_lite.inference.exact import Exact
+from gpjax_lite.inference.laplace import Laplace
+from gpjax_lite.kernels.base import AbstractKernel, by_position
+from gpjax_lite.kernels.stationary import Matern52
+from gpjax_lite.likelihoods.classes import Bernoulli, Categorical
+from gpjax_lite.likelihoods.gaussian import Gaussian
+from gpjax_lite.means import ConstantMean
+from gpjax_lite.padding import pad, pad_rows
+
+
+class _Estimator(BaseEstimator):
+    """Rows are padded to a few sizes, so that folds and searches share compiled code."""
+
+    kernel: Any
+    mean: Any
+    inference: Any
+    optimizer: Any
+    max_steps: int
+    restarts: int | None
+    random_state: Any
+
+    def _fit(self, likelihood: Any, x: Any, y: Any, y_std: Any, columns: Any) -> Fit:
+        kernel = Matern52() if self.kernel is None else self.kernel
+        if not isinstance(kernel, AbstractKernel):
+            raise TypeError(f"kernel is {kernel!r}. Pass one of gpjax_lite's, such as Matern52().")
+        default = Exact() if isinstance(likelihood, Gaussian) else Laplace()
+        inference = default if self.inference is None else self.inference
+        gp = GP(kernel, ConstantMean() if self.mean is None else self.mean, likelihood, inference)
+        gp = by_position(gp, columns)
+        if isinstance(inference, Exact | Laplace):  # A grid, for one, would not survive padding.
+            x, y, *std = pad(x, y, y_std)
+            y_std = next(iter(std), None)
+        return fit(
+            gp,
+            x,
+            y,
+            y_std=y_std,
+            optimizer=self.optimizer,
+            max_steps=self.max_steps,
+            restarts=self.restarts,
+            key=None if self.random_state is None else _key(self.random_state),
+            progress=False,
+        )
+
+    def _read(self, X: Any) -> np.ndarray:
+        check_is_fitted(self, "fit_")
+        return validate_data(self, X, reset=False, dtype=np.float64)
+
+
+class GPRegressor(MultiOutputMixin, RegressorMixin, _Estimator):
+    """Gaussian-process regression on raw units: it needs no scaling, `alpha` or `normalize_y`.
+
+    Args:
+        kernel: By default `Matern52()`, with a lengthscale for each column.
+        mean: By default `ConstantMean()`.
+        likelihood: By default `Gaussian()`, whose noise is learned.
+        inference: By default `Exact()`, or `Laplace()` for a likelihood that is not Gaussian.
+        include_noise: Whether `return_std`, `return_cov` and `sample_y` describe new
+            observations, as with scikit-learn's `WhiteKernel`, or the function without noise.
+        optimizer: As in `fit`, and so are `max_steps` and `restarts`.
+        random_state: Varies the starts. With None, the fit is deterministic.
+
+    Attributes:
+        fit_: The `Fit`. With several targets, it is a list of one for each, and so is `kernel_`.
+        kernel_: The fitted kernel.
+        log_marginal_likelihood_value_: In the units of `y`, summed over targets.
+    """
+
+    def __init__(
+        self,
+        kernel: Any = None,
+        *,
+        mean: Any = None,
+        likelihood: Any = None,
+        inference: Any = None,
+        include_noise: bool = True,
+        optimizer: Any = None,
+        max_steps: int = 1000,
+        restarts: int | None = None,
+        random_state: Any = None,
+    ):
+        self.kernel = kernel
+        self.mean = mean
+        self.likelihood = likelihood
+        self.inference = inference
+        self.include_noise = include_noise
+        self.optimizer = optimizer
+        self.max_steps = max_steps
+        self.restarts = restarts
+        self.random_state = random_state
+
+    def fit(self, X: Any, y: Any, y_std: Any = None) -> Self:
+        """Fit each column of `y` on its own. `y_std` is known noise on each row."""
+        columns = column_names(X)
+        x, y = validate_data(self, X, y, dtype=np.float64, multi_output=True, y_numeric=True)
+        likelihood = Gaussian() if self.likelihood is None else self.likelihood
+        targets = np.asarray(y, float).reshape(len(x), -1).T
+        fits = [self._fit(likelihood, x, target, y_std, columns) for target in targets]
+        kernels = [result.model.kernel for result in fits]
+        self.fit_, self.kernel_ = (fits[0], kernels[0]) if len(fits) == 1 else (fits, kernels)
+        self.log_marginal_likelihood_value_ = sum(float(f.log_marginal_likelihood) for f in fits)
+        return self
+
+    def predict(
+        self, X: Any, return_std: bool = False, return_cov: bool = False, y_std: Any = 0.0
+    ) -> Any:
+        """The mean, and its standard deviation or covariance. `y_std` is the new rows' noise."""
+        if return_std and return_cov:
+            raise RuntimeError("At most one of return_std or return_cov can be requested.")
+        rows, predictions = self._predictions(X, return_cov, y_std)
+        mean = _join([np.asarray(p.mean)[:rows] for p in predictions])
+        if return_cov:
+            return mean, _join([np.asarray(p.covariance)[:rows, :rows] for p in predictions])
+        if return_std:
+            return mean, _join([np.asarray(p.variance)[:rows] ** 0.5 for p in predictions])
+        return mean
+
+    def sample_y(self, X: Any, n_samples: int = 1, random_state: Any = 0) -> np.ndarray:
+        """Joint draws, with shape `(rows, n_samples)` or `(rows, targets, n_samples)`."""
+        count, random = read_count(n_samples, "n_samples"), check_random_state(random_state)
+        rows, predictions = self._predictions(X, True, 0.0)
+        draws = [np.asarray(p.sample(_key(random), count)).T[:rows] for p in predictions]
+        return _join(draws, axis=1)
+
+    def _predictions(self, X: Any, joint: bool, y_std: Any) -> tuple[int, list[Any]]:
+        x = self._read(X)
+        fits = self.fit_ if isinstance(self.fit_, list) else [self.fit_]
+        std = read_std(y_std, len(x), x.dtype)
+        needed = std.any() or fits[0].posterior.data.y_std is not None
+        points, std = pad_rows(x), pad_rows(std) if needed else None
+        if self.include_noise:
+            return len(x), [f.posterior.predict_y(points, std, joint) for f in fits]
+        return len(x), [f.posterior.predict_f(points, joint) for f in fits]
+
+
+class GPClassifier(ClassifierMixin, _Estimator):
+    """Gaussian-process classification: `Bernoulli` for two classes, and `Categorical` for more.
+
+    It takes `GPRegressor`'s parameters of the same names. `inference` is by default `Laplace()`.
+
+    Attributes:
+        classes_: The labels, in the order of `predict_proba`'s columns.
+        fit_: The `Fit`, on the labels' positions in `classes_`.
+        kernel_: The fitted kernel.
+        log_marginal_likelihood_value_: Its approximation by `inference`.
+    """
+
+    def __init__(
+        self,
+        kernel: Any = None,
+        *,
+        mean: Any = None,
+        inference: Any = None,
+        optimizer: Any = None,
+        max_steps: int = 1000,
+        restarts: int | None = None,
+        random_state: Any = None,
+    ):
+        self.kernel = kernel
+        self.mean = mean
+        self.inference = inference
+        self.optimizer = optimizer
+        self.max_steps = max_steps
+        self.restarts = restarts
+        self.random_state = random_state
+
+    def fit(self, X: Any, y: Any) -> Self:
+        """Fit to labels of any type."""
+        columns = column_names(X)
+        x, y = validate_data(self, X, y, dtype=np.float64)
+        check_classification_targets(y)
+        classes, labels = np.unique(y, return_inverse=True)
+        if len(classes) < 2:
+            raise ValueError(f"y has only one class, {classes[0]}. Pass examples of two or more.")
+        likelihood = Bernoulli() if len(classes) == 2 else Categorical(len(classes))
+        self.fit_ = self._fit(likelihood, x, labels, None, columns)
+        self.classes_, self.kernel_ = classes, self.fit_.model.kernel
+        self.log_marginal_likelihood_value_ = float(self.fit_.log_marginal_likelihood)
+        return self
+
+    def predict_proba(self, X: Any) -> np.ndarray:
+        """Each class's probability, averaged over the uncertainty of the latent function."""
+        x = self._read(X)
+        chances = np.array(self.fit_.posterior.predict_y(pad_rows(x)).mean)[: len(x)]
+        return chances if chances.ndim == 2 else np.column_stack([1 - chances, chances])
+
+    def predict(self, X: Any) -> np.ndarray:
+        """The most probable label."""
+        chances = self.predict_proba(X)
+        return self.classes_[chances.argmax(axis=1)]
+
+
+def _key(random_state: Any) -> Any:
+    return jax.random.key(check_random_state(random_state).randint(2**31 - 1))
+
+
+def _join(targets: list[np.ndarray], axis: int = -1) -> np.ndarray:
+    """A writable array, with an axis for the targets if there are several."""
+    return np.array(targets[0]) if len(targets) == 1 else np.stack(targets, axis)
