@@ -23,7 +23,7 @@ from gpjax_lite.params.module import map_parameters
 from gpjax_lite.params.ranges import Range, Summary
 
 _MATRICES = 16  # of m × m entries, alive at once in a gradient
-_STEP = 1.0
+_WIDTH = 3.0  # of the data, in standard deviations
 
 
 class Basis(NamedTuple):
@@ -121,7 +121,7 @@ class AbstractInducing(AbstractInference):
 
     def ranges(self, summary: Summary) -> dict[str, Range]:
         m, d = self.points.shape
-        return {"inducing": Range.around(self.inducing, _STEP * summary.spread * m ** (-1 / d))}
+        return {"inducing": Range.around(self.inducing, _WIDTH * summary.spread * m ** (-1 / d))}
 
     def _matched(self, names: tuple[Any, ...]) -> Self:
         """The method with the columns of its table of points in the order of `names`."""
