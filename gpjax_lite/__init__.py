@@ -6,7 +6,7 @@ from types import ModuleType
 
 import jax
 
-from gpjax_lite import metrics
+from gpjax_lite import acquisition, metrics
 from gpjax_lite.batch.datasets import Datasets
 from gpjax_lite.batch.fits import Fits
 from gpjax_lite.batch.many import fit_many
@@ -14,8 +14,10 @@ from gpjax_lite.conditioned.functions import Functions
 from gpjax_lite.fitting.single import Fit, fit, init
 from gpjax_lite.fitting.status import Status
 from gpjax_lite.gp import GP
-from gpjax_lite.inference.base import AbstractInference, ConvergenceWarning
+from gpjax_lite.inference.base import AbstractInference, AbstractState, ConvergenceWarning, Evidence
 from gpjax_lite.inference.exact import Exact
+from gpjax_lite.inference.iterative import Iterative
+from gpjax_lite.inference.kiss import KISS
 from gpjax_lite.inference.kronecker import Kronecker
 from gpjax_lite.inference.laplace import Laplace
 from gpjax_lite.inference.random_features import RandomFeatures
@@ -51,6 +53,7 @@ from gpjax_lite.params.module import fixed, param
 from gpjax_lite.params.transform import unconstrain
 from gpjax_lite.posterior import Posterior
 from gpjax_lite.predictions import Normal
+from gpjax_lite.selection import Comparison, average, compare, log_density, uncertainty
 from gpjax_lite.storage import load, save
 from gpjax_lite.weight_space import LinearPosterior, linear_regression
 

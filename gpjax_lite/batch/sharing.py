@@ -131,7 +131,9 @@ def _loss(space: Space, z: Vector, score: Array, slopes: Values) -> tuple[Array,
 def _start(space: Space, losses: Array, key: Any, settings: loop.Settings) -> loop.Search:
     candidates = Candidates.of(space, settings.restarts, key)
     rows = None if settings.restarts is not None else 1000
-    return loop.new_search(candidates.pick(losses, Solution(None, None), rows), None, settings)
+    return loop.new_search(
+        candidates.pick(losses, Solution(None, None, jnp.zeros_like(losses)), rows), None, settings
+    )
 
 
 @compiled
@@ -145,4 +147,4 @@ def _record(
 ) -> loop.Search:
     loss, gradient = _loss(space, search.z, score, slopes)
     terrain = Terrain(*space.bounds, resolution)
-    return loop.record(search, loss, gradient, Solution(None, None), None, terrain, settings)
+    return loop.record(search, loss, gradient, search.run.solution, None, terrain, settings)

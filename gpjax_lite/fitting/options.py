@@ -9,10 +9,10 @@ from gpjax_lite.compilation import is_concrete
 from gpjax_lite.data import Data, read_count
 from gpjax_lite.fitting.problem import OBJECTIVES
 from gpjax_lite.fitting.search import Settings
-from gpjax_lite.fitting.steppers import LBFGS, Optax
+from gpjax_lite.fitting.steppers import LBFGS, Optax, Staged
 from gpjax_lite.gp import GP
 from gpjax_lite.params.declare import Parameter
-from gpjax_lite.params.module import map_parameters
+from gpjax_lite.params.module import map_parameters, parameters
 
 
 def read_model(gp: GP) -> GP:
@@ -49,7 +49,12 @@ def read_settings(
     batch_size = None if batch_size is None else read_count(batch_size, "batch_size", least=1)
     noisy = gp.inference.default_optimizer(data, batch_size, max_steps)
     optimizer = optimizer or noisy
-    stepper = LBFGS() if optimizer is None else Optax(optimizer, noisy is not None)
+    if optimizer is not None:
+        stepper = Optax(optimizer, noisy is not None, max_steps)
+    elif any(p.spec.weight and not p.spec.fixed for p in parameters(gp).values()):
+        stepper = Staged()
+    else:
+        stepper = LBFGS()
     if restarts is not None or optimizer is not None:
         restarts = read_count(restarts or 0, "restarts")
     return Settings(stepper, max_steps, restarts, OBJECTIVES[objective], batch_size, history)

@@ -18,7 +18,7 @@ from gpjax_lite.gp import GP, with_part
 from gpjax_lite.inference.base import Scalar
 from gpjax_lite.params.module import with_values
 
-_SAME_BASIN = 0.25  # A run this close to a better optimum is heading there.
+_SAME_BASIN = 0.5  # A run this close to a better optimum is heading there.
 
 
 @dataclasses.dataclass(frozen=True)

@@ -10,8 +10,8 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 from gpjax_lite.fitting.problem import Problem, Solution
 from gpjax_lite.fitting.space import Axis, Space
 
-_APART = 0.3  # Candidates closer than this share of the ranges count as one basin.
-_MARGIN = 4.0  # For two dimensions: how far, in log likelihood, a start may trail the best.
+_APART = 0.2  # Candidates closer than this share of the ranges count as one basin.
+_MARGIN = 1.0  # For two dimensions: how far, in log likelihood, a start may trail the best.
 _RESTART_ROWS = 2000  # Restarts times rows stay below this.
 
 

@@ -17,8 +17,11 @@ from gpjax_lite.fitting.status import RUNNING, Status
 from gpjax_lite.inference.base import Scalar
 
 _FLAT = 3e-4  # a gradient, in log likelihood per unit step, that counts as zero
-_LONGEST = 3.0  # the furthest that a coordinate moves in one step
+_FIRST, _LONGEST = 0.5, 3.0  # the furthest that a coordinate moves in the first step, and in any
 _ARMIJO = 1e-4
+_WORTHWHILE = 1e-5  # the gain, per row and step, for which many weights are worth moving
+_FEW = 4  # parameters: the curvature is then known well enough to trust the forecast gain
+_RECENT: Any = optax.ema(0.98)
 
 
 class Evaluation(NamedTuple):
@@ -36,6 +39,8 @@ class Terrain(NamedTuple):
     resolution: Scalar  # changes in the loss below this are negligible, or rounding error
     loss: Any = None  # as a function, for an optimiser with its own line search
     effective: Callable[[Vector], Vector] = lambda change: change  # the part that alters the loss
+    weights: Any = False  # which coordinates are inducing points or a network's
+    rows: Any = 0
 
     def free(self, at: Evaluation) -> Bool[Array, " p"]:
         """The coordinates that are not being pressed against a bound."""
@@ -69,7 +74,7 @@ class LBFGS(NamedTuple):
 
     @staticmethod
     def _directions(z: Vector) -> optax.GradientTransformation:
-        return optax.scale_by_lbfgs(memory_size=min(max(len(z), 4), 24))
+        return optax.scale_by_lbfgs(memory_size=min(max(2 * len(z), 8), 24))
 
     def start(self, z: Vector) -> _Line:
         zero = jnp.zeros((), z.dtype)
@@ -89,6 +94,8 @@ class LBFGS(NamedTuple):
         turned = self._turn(line, new, slope, terrain)
         hope = -jnp.vdot(slope, turned.direction)
         done = (_largest(slope) < _FLAT) | (jnp.maximum(gain, hope) < terrain.resolution)
+        if len(slope) <= _FEW:
+            done |= (hope < 1e-5) & (gain < 1e-2)
 
         # Retreat to the minimum of the parabola through what is known.
         parabola = jnp.where(finite & (expected > gain), expected / (2 * (expected - gain)), 0)
@@ -115,7 +122,35 @@ class LBFGS(NamedTuple):
         direction = jnp.where(free & ~outward, -jnp.asarray(ascent), 0)
         descends = jnp.vdot(direction, slope) < 0
         direction = jnp.where(descends, direction, -slope / jnp.maximum(_largest(slope), 1))
-        return _Line(new, direction, jnp.minimum(1, _LONGEST / _largest(direction)), memory)
+        reach = jnp.where(jnp.isfinite(line.base.loss), _LONGEST, _FIRST)
+        return _Line(new, direction, jnp.minimum(1, reach / _largest(direction)), memory)
+
+
+class Staged(NamedTuple):
+    """L-BFGS on everything for as long as that pays, and then with the weights held.
+
+    Weights creep along flat valleys for thousands of steps, or stall on a kink, and neither
+    should keep the other parameters from their optimum.
+    """
+
+    noisy: bool = False
+
+    def start(self, z: Vector) -> tuple[_Line, Scalar, Bool[Array, ""]]:
+        """The line search, the recent gain per step, and whether the weights are held."""
+        return LBFGS().start(z), jnp.zeros((), z.dtype), jnp.array(False)
+
+    def step(self, state: Any, new: Evaluation, terrain: Terrain) -> Move:
+        line, pace, held = state
+        ends = (jnp.where(held & terrain.weights, new.z, end) for end in terrain[:2])
+        move = LBFGS().step(line, new, Terrain(*ends, *terrain[2:]))
+        share = jnp.minimum(jnp.sum(terrain.weights) / 500, 1).astype(pace.dtype)
+        worthwhile = _WORTHWHILE * terrain.rows * share
+        gain = jnp.where(jnp.isfinite(line.base.loss), line.base.loss - new.loss, 100 * worthwhile)
+        pace = jnp.where(move.stepped, 0.9 * pace + 0.1 * gain, pace)
+        hold = ~held & ((move.status != RUNNING) | (pace < worthwhile))
+        z = jnp.where(hold, move.state.base.z, move.z)
+        state = select(hold, LBFGS().start(z), move.state), pace, held | hold
+        return Move(state, z, move.stepped, jnp.where(hold, RUNNING, move.status))
 
 
 class Optax(NamedTuple):
@@ -123,16 +158,17 @@ class Optax(NamedTuple):
 
     optimizer: optax.GradientTransformation
     noisy: bool = False  # whether the loss is an estimate, so that the last iterate is the best
+    steps: int = 0  # after which noisy gradients are judged
 
     @property
     def update(self) -> Callable[..., Any]:
         return optax.with_extra_args_support(self.optimizer).update
 
-    def start(self, z: Vector) -> tuple[Any, Scalar]:
-        return self.optimizer.init(z), jnp.full((), jnp.inf, z.dtype)
+    def start(self, z: Vector) -> tuple[Any, Scalar, Any]:
+        return self.optimizer.init(z), jnp.full((), jnp.inf, z.dtype), _RECENT.init((z, z))
 
-    def step(self, state: tuple[Any, Scalar], new: Evaluation, terrain: Terrain) -> Move:
-        inner, previous = state
+    def step(self, state: tuple[Any, Scalar, Any], new: Evaluation, terrain: Terrain) -> Move:
+        inner, previous, recent = state
         slope = jnp.where(terrain.free(new), new.gradient, 0)
         update, inner = self.update(
             slope, inner, new.z, value=new.loss, grad=slope, value_fn=terrain.loss
@@ -140,9 +176,13 @@ class Optax(NamedTuple):
         z = jnp.clip(new.z + jnp.asarray(update, new.z.dtype), terrain.lower, terrain.upper)
         level = jnp.abs(previous - new.loss) < terrain.resolution
         done = _largest(slope) < jnp.where(level, 30 * _FLAT, _FLAT)
+        if self.noisy:  # It has converged if, at the end, each pull is slight or lost in noise.
+            (mean, square), recent = _RECENT.update((slope, slope**2), recent)
+            settled = mean**2 <= square / 5 + (1e-3 * terrain.rows) ** 2
+            done = (recent.count > self.steps) & (settled | terrain.weights).all()
         finite = jnp.isfinite(new.loss)
         status = jnp.where(finite, jnp.where(done, Status.CONVERGED, RUNNING), Status.DIVERGED)
-        return Move((inner, new.loss), z, finite, status)
+        return Move((inner, new.loss, recent), z, finite, status)
 
 
-Stepper = LBFGS | Optax
+Stepper = LBFGS | Staged | Optax

@@ -99,7 +99,7 @@ class Summary(NamedTuple):
     def noise(self) -> Range:
         floor = 1e-5 if self.data.y.dtype == jnp.float32 else 1e-8
         variance = self.y_variance
-        return Range(variance * 1e-4, variance * 2, variance * floor, self.variance * 1e4)
+        return Range(variance * 1e-3, variance * 2, variance * floor, self.variance * 1e4)
 
 
 def _moments(data: Data, values: Float[Array, "n *d"]) -> tuple[Array, Array]:
