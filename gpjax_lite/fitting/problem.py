@@ -126,8 +126,7 @@ class Problem(eqx.Module):
         """A change of the vector, less the part that the solved scale undoes."""
         if not self.amplitudes:
             return change
-        sizes = [axis.typical.size for axis in self.space.axes.values()]
-        scaled = np.repeat([name in self.amplitudes for name in self.space.axes], sizes)
+        scaled = self.space.mask(self.amplitudes)
         return jnp.where(scaled, change - change[scaled].mean(), change)
 
     def _best_scale(self, evidence: Evidence, values: dict[str, Array]) -> Any:

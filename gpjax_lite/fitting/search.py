@@ -109,6 +109,7 @@ def advance(problem: Problem, search: Search, evaluations: Any, settings: Settin
         hidden = len(gradient) * error**2 / jnp.maximum(problem.data.count, 1)
         hidden = jnp.maximum(hidden, jnp.minimum(error, 1e-3))
         terrain = Terrain(*bounds, jnp.maximum(least, hidden), loss, problem.without_scale)
+        terrain = terrain._replace(weights=problem.space.weights, rows=problem.data.count)
         return record(search, value, gradient, *extras, terrain, settings), left - 1
 
     def unfinished(state: tuple[Search, Array]) -> Array:

@@ -5,7 +5,7 @@ typical value, each in steps that matter. The search therefore never sees the us
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import equinox as eqx
@@ -78,6 +78,16 @@ class Space(eqx.Module):
     def bounds(self) -> tuple[Vector, Vector]:
         lower, upper = ({n: axis.bounds[i] for n, axis in self.axes.items()} for i in (0, 1))
         return self.vector(lower), self.vector(upper)
+
+    @property
+    def weights(self) -> np.ndarray:
+        """Which coordinates are inducing points or a network's."""
+        return self.mask([name for name, axis in self.axes.items() if axis.weight])
+
+    def mask(self, names: Collection[str]) -> np.ndarray:
+        """Which coordinates belong to these parameters."""
+        sizes = np.array([axis.typical.size for axis in self.axes.values()], int)
+        return np.array([name in names for name in self.axes], bool).repeat(sizes)
 
     def vector(self, values: Mapping[str, Array]) -> Vector:
         parts = [axis.coordinate(values[name]) for name, axis in self.axes.items()]
