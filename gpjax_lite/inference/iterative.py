@@ -30,10 +30,15 @@ class TiledCovariance(AbstractCovariance):
     kernel: AbstractKernel
     x: Inputs
     noise: Float[Array, " n"]
-    whitener: Chain
+    local: Sparse
+    deflation: Deflation
     log_determinant: Scalar
     tolerance: float = eqx.field(static=True)
     max_iterations: int = eqx.field(static=True)
+
+    @property
+    def whitener(self) -> Chain:
+        return Chain(self.deflation, self.local)
 
     def times(self, v: Columns) -> Columns:
         v = self.whitener.transposed(v)
@@ -110,9 +115,16 @@ class Iterative(AbstractMatrixFree):
         local = Sparse(local.indices, jnp.where(observed[None], local.entries, 0), local.width)
         basis = local.times(factor)
         deflation = Deflation.of(Dense(basis), matmul(basis.T, basis))
-        log_determinant = deflation.log_determinant - 2 * jnp.log(diagonal).sum()
-        limits = self.tolerance, self.max_iterations
-        return TiledCovariance(kernel, x, noise, Chain(deflation, local), log_determinant, *limits)
+        return TiledCovariance(
+            kernel=kernel,
+            x=x,
+            noise=noise,
+            local=local,
+            deflation=deflation,
+            log_determinant=deflation.log_determinant - 2 * jnp.log(diagonal).sum(),
+            tolerance=self.tolerance,
+            max_iterations=self.max_iterations,
+        )
 
     def screen(self, model: Model, data: Data, state: Columns, shift: bool) -> Evidence:
         """The evidence of the preconditioner, which is close and needs no solve."""

@@ -1,7 +1,8 @@
 """Structured kernel interpolation: the process lives on a grid, and rows interpolate from it."""
 
 import math
-from typing import Any, Self
+import warnings
+from typing import Any, ClassVar, Self
 
 import equinox as eqx
 import jax
@@ -15,10 +16,10 @@ from gpjax_lite.inference.base import Model, Scalar, observed_kernel, require_ga
 from gpjax_lite.inference.matrix_free import (
     AbstractCovariance,
     AbstractMatrixFree,
+    MatrixFreeState,
     Spread,
     in_batches,
     remaining,
-    shuffled,
 )
 from gpjax_lite.kernels.base import AbstractKernel, Inputs
 from gpjax_lite.kernels.coregion import Coregion
@@ -37,11 +38,13 @@ from gpjax_lite.linalg.operators import (
     Sparse,
     Square,
 )
+from gpjax_lite.linalg.probes import shuffled
 from gpjax_lite.linalg.whitening import Deflation, greedy_pivots, low_rank
 
 _MOST_COLUMNS = 3
 _CANDIDATES = 4096  # Pivots are chosen among this many nodes,
 _FACTOR_ENTRIES = 2**25  # and a large grid gets fewer pivots.
+_CHECKED, _MOST_LOST = 256, 0.1  # On so many rows, interpolation may lose this share of variance.
 _NOT_STATIONARY = (Linear, Polynomial, Brownian, Coregion, BasisFunctions, WithGradients)
 
 
@@ -82,6 +85,7 @@ class InterpolatedCovariance(AbstractCovariance):
     rows: Sparse  # V
     scale: Float[Array, " n"]  # 1 / √D, and zero in unobserved rows
     grid: _OnGrid
+    lost: Scalar  # the share of the prior variance that interpolation loses, beyond the noise
     log_determinant: Scalar
     tolerance: float = eqx.field(static=True)
     max_iterations: int = eqx.field(static=True)
@@ -131,6 +135,21 @@ def _remaining_jvp(primals: Any, tangents: Any) -> Any:
     return value, jnp.zeros_like(value) if change is None else change
 
 
+class KISSState(MatrixFreeState):
+    """It also speaks up when the grid cannot follow the kernel."""
+
+    def check(self) -> None:
+        MatrixFreeState.check(self)
+        covariance: Any = self.covariance
+        if (lost := float(covariance.lost)) > _MOST_LOST:
+            warnings.warn(
+                f"A grid of shape {covariance.lattice.shape} is too coarse for the kernel, and "
+                f"loses {lost:.0%} of its variance. Raise grid_size until a lengthscale spans "
+                "several nodes, or use inference=Iterative().",
+                stacklevel=3,
+            )
+
+
 def _read_sizes(grid_size: Any) -> int | tuple[int, ...]:
     if np.ndim(grid_size) == 0:
         return read_count(grid_size, "grid_size", STENCIL)
@@ -148,6 +167,8 @@ class KISS(AbstractMatrixFree):
         max_iterations: The limit for each solve.
         key: Varies the probes. Without it they are always the same.
     """
+
+    state_type: ClassVar[type[MatrixFreeState]] = KISSState
 
     grid_size: int | tuple[int, ...] = eqx.field(static=True, converter=_read_sizes)
 
@@ -177,7 +198,8 @@ class KISS(AbstractMatrixFree):
     def covariance(
         self, kernel: AbstractKernel, x: Inputs, noise: Float[Array, " n"], observed: Array
     ) -> InterpolatedCovariance:
-        (n, d), limits = x.shape, (self.tolerance, self.max_iterations)
+        n, d = x.shape
+        limits: Any = {"tolerance": self.tolerance, "max_iterations": self.max_iterations}
         lattice, scale = Lattice.around(x, self._shape(d)), jnp.where(observed, noise**-0.5, 0)
         rows = lattice.interpolation(x, scale)
         banded = (2 * STENCIL - 1) ** d * lattice.size < 2 * STENCIL**d * n
@@ -185,18 +207,26 @@ class KISS(AbstractMatrixFree):
         factor = self._factor(kernel, lattice, rows)
         measured = information.times(factor)
         deflation = Deflation.of(_Adjoined(factor, measured), matmul(factor.T, measured))
-        grid = _OnGrid(lattice.circulant(kernel), information, deflation, *limits)
-        log_determinant = deflation.log_determinant + jnp.log(noise).sum()
-        # A traced kernel cannot be refused in advance.
-        scale = jnp.where(_is_stationary(*constant((kernel, x))), scale, jnp.nan)
-        return InterpolatedCovariance(lattice, rows, scale, grid, log_determinant, *limits)
+        prior, some = lattice.circulant(kernel), x[:_CHECKED]
+        exact = kernel.variances(some)
+        lost = (exact - lattice.variances(kernel, some) - noise[:_CHECKED]) / exact
+        return InterpolatedCovariance(
+            lattice=lattice,
+            rows=rows,
+            # A traced kernel cannot be refused in advance.
+            scale=jnp.where(_is_stationary(*constant((kernel, x))), scale, jnp.nan),
+            grid=_OnGrid(prior=prior, information=information, deflation=deflation, **limits),
+            lost=constant(jnp.mean(lost, where=observed[:_CHECKED])),
+            log_determinant=deflation.log_determinant + jnp.log(noise).sum(),
+            **limits,
+        )
 
     def _factor(self, kernel: AbstractKernel, lattice: Lattice, rows: Sparse) -> Array:
         """A low-rank factor of the kernel on the grid, at its best where the data are."""
         squares = Sparse(rows.indices, rows.entries**2, rows.width)
         weight = squares.transposed(jnp.ones_like(rows.entries[:1].T))[:, 0]
         rank, nodes = self._rank(lattice.size), lattice.nodes
-        chosen = shuffled(weight > 0, jax.random.key(0))[: max(_CANDIDATES, 2 * rank)]
+        chosen = shuffled(weight > 0, self._seed())[: max(_CANDIDATES, 2 * rank)]
         if rank < len(chosen):
             chosen = chosen[greedy_pivots(*constant((kernel, nodes[chosen], weight[chosen])), rank)]
         return low_rank(kernel, nodes, nodes[chosen], jnp.ones(rank, bool))

@@ -3,7 +3,7 @@
 import abc
 import numbers
 import warnings
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import equinox as eqx
 import jax
@@ -34,6 +34,7 @@ from gpjax_lite.linalg.conjugate import (
     inverse_form,
 )
 from gpjax_lite.linalg.operators import AbstractOperator, Columns
+from gpjax_lite.linalg.probes import shuffled, signs
 from gpjax_lite.params.module import fixed
 
 Spread = Float[Array, "m *m"]
@@ -46,8 +47,12 @@ _PROBES, _VARIANCES = 1 / 2, 1 / 4
 class AbstractCovariance(AbstractSystem):
     """A training covariance K, which as a system is the whitened `G K Gᵀ`."""
 
-    whitener: eqx.AbstractVar[AbstractOperator]  # G, which is zero in unobserved rows
     log_determinant: eqx.AbstractVar[Scalar]  # of (Gᵀ G)⁻¹
+
+    @property
+    @abc.abstractmethod
+    def whitener(self) -> AbstractOperator:
+        """G, which is zero in unobserved rows."""
 
     @abc.abstractmethod
     def predict(
@@ -110,18 +115,23 @@ class MatrixFreeState(AbstractState):
         _warn_if_missed(self.evidence)
 
 
+class Whitened(NamedTuple):
+    """A regression problem after preconditioning."""
+
+    covariance: AbstractCovariance
+    order: Int[Array, " n"]
+    targets: Float[Array, "n 2"]  # the residual, and ones
+    jitter: Scalar
+
+
 def _as_floats(key: Any) -> Any:
-    """A key in pieces that any floating dtype holds, since `jax.grad` takes no other leaves."""
+    """A seed in two halves that any dtype holds, since `jax.grad` takes only floating leaves."""
     if key is None:
         return None
-    if not eqx.is_array(key) or jnp.issubdtype(key.dtype, jnp.floating) or _bits(key).ndim != 1:
-        raise TypeError(f"key is {key!r}. Pass one random key, such as jax.random.key(0).")
-    return fixed(jax.random.bits(key, (4,), jnp.uint16).astype(float) + 1)
-
-
-def _bits(key: Any) -> Array:
-    typed = jnp.issubdtype(key.dtype, jax.dtypes.prng_key)
-    return jax.random.key_data(key) if typed else key
+    try:
+        return fixed(jax.random.bits(key, (2,), jnp.uint16).astype(float) + 1)
+    except (TypeError, ValueError) as error:
+        raise TypeError(f"key is {key!r}. Pass one such as jax.random.key(0).") from error
 
 
 class AbstractMatrixFree(AbstractInference):
@@ -153,11 +163,20 @@ class AbstractMatrixFree(AbstractInference):
         """The covariance of rows that are in random order, with the observed ones first."""
 
     def condition(self, model: Model, data: Data) -> MatrixFreeState:
-        return self._condition(model, data, False, self.tolerance, self.tolerance**_PROBES)[0]
+        system, order, targets, jitter = problem = self.whitened(model, data)
+        evidence, solved = self._estimate(problem, data, shift=False)
+        solution = differentiable(system, targets[:, :1], solved.solution[:, :1])
+        return self.state_type(
+            covariance=system,
+            order=order,
+            ordered_weights=system.whitener.transposed(solution)[:, 0],
+            evidence=evidence,
+            jitter=jitter,
+            iterations=solved.iterations,
+        )
 
     def evidence(self, model: Model, data: Data, shift: bool = False) -> Evidence:
-        tolerances = self.tolerance, self.tolerance**_PROBES
-        return self._condition(model, data, shift, *tolerances)[0].evidence
+        return self._estimate(self.whitened(model, data), data, shift)[0]
 
     def check(self, evidence: Evidence) -> None:
         _warn_if_missed(evidence)
@@ -171,15 +190,12 @@ class AbstractMatrixFree(AbstractInference):
     def training_step(
         self, model: Model, data: Data, state: Columns, shift: bool
     ) -> tuple[Evidence, Columns]:
-        tolerance = self.tolerance**self.training_power
-        conditioned, state = self._condition(model, data, shift, tolerance, tolerance, state)
-        return conditioned.evidence, state
+        evidence, solved = self._estimate(self.whitened(model, data), data, shift, guess=state)
+        return evidence, solved.solution[:, :2]
 
-    def whitened(
-        self, model: Model, data: Data
-    ) -> tuple[AbstractCovariance, Array, Columns, Array]:
-        """The covariance, its order of rows, the whitened residual and ones, and the jitter."""
-        order, kernel = shuffled(data.observed, self._key(0)), observed_kernel(model)
+    def whitened(self, model: Model, data: Data) -> Whitened:
+        """Shuffle the rows, and build their covariance with its preconditioner."""
+        order, kernel = shuffled(data.observed, self._seed()), observed_kernel(model)
         noise, prior = row_noise(model, data), kernel.variances(data.x)
         prior = jnp.where(prior > 0, prior, data.average(prior))
         # Below this, rounding in the products would make the matrix indefinite.
@@ -190,22 +206,19 @@ class AbstractMatrixFree(AbstractInference):
         x = jnp.where(observed[:, None], data.x[order], data.x[order[:1]])
         covariance = self.covariance(kernel, x, noise, observed)
         targets = jnp.stack([residual(model, data)[order], observed.astype(noise.dtype)], axis=1)
-        return covariance, order, covariance.whitener.times(targets), added.max()
+        return Whitened(covariance, order, covariance.whitener.times(targets), added.max())
 
-    def _condition(
-        self,
-        model: Model,
-        data: Data,
-        shift: bool,
-        tolerance: float,
-        probe_tolerance: float,
-        guess: Columns | None = None,
-    ) -> tuple[MatrixFreeState, Columns]:
-        system, order, targets, jitter = self.whitened(model, data)
-        probes = _signs(self._key(1), data.observed[order], self.probes).astype(targets.dtype)
+    def _estimate(
+        self, problem: Whitened, data: Data, shift: bool, guess: Columns | None = None
+    ) -> tuple[Evidence, Solved]:
+        """Solve for the targets and the probes together. Only a step of a fit has a `guess`."""
+        system, order, targets, _ = problem
+        probes = signs(data.observed[order], self.probes, self._seed()).astype(targets.dtype)
         rhs = jnp.hstack([targets * np.array([[1, shift]], targets.dtype), probes])
-        tolerances = np.repeat([tolerance, probe_tolerance], [2, self.probes]).astype(rhs.dtype)
-        guess = None if guess is None else jnp.hstack([guess, jnp.zeros_like(probes)])
+        powers = np.repeat([1, _PROBES], [2, self.probes])
+        if guess is not None:
+            powers, guess = self.training_power, jnp.hstack([guess, jnp.zeros_like(probes)])
+        tolerances = np.asarray(self.tolerance**powers, rhs.dtype)
         solved = conjugate_gradients(system, rhs, tolerances, guess=guess)
 
         form = inverse_form(*(v[:, :2] for v in (rhs, solved.solution, solved.residual)))
@@ -227,40 +240,17 @@ class AbstractMatrixFree(AbstractInference):
             error=_standard_error(solved),
             shortfall=solved.shortfall.max(),
         )
-        weights = system.whitener.transposed(differentiable(system, white, solution))[:, 0]
-        state = self.state_type(system, order, weights, evidence, jitter, solved.iterations)
-        return state, solved.solution[:, :2]
+        return evidence, solved
 
-    def _key(self, use: int) -> PRNGKeyArray:
-        key = jax.random.key(use)
-        for piece in () if self.key is None else jax.lax.stop_gradient(self.key):
-            key = jax.random.fold_in(key, piece.astype(jnp.uint32))
-        return key
+    def _seed(self) -> Array:
+        halves = jnp.zeros(2) if self.key is None else jax.lax.stop_gradient(self.key)
+        high, low = halves.astype(jnp.uint32)
+        return (high << 16) + low
 
 
 def best_shift(form: Float[Array, "2 2"]) -> Scalar:
     """The constant that best explains the residual, from the inverse form of it and ones."""
     return jax.lax.stop_gradient(form[0, 1] / jnp.where(form[1, 1] > 0, form[1, 1], 1))
-
-
-def shuffled(wanted: Bool[Array, " n"], key: PRNGKeyArray) -> Int[Array, " n"]:
-    """The wanted rows in a random order that the others cannot affect, and then the others."""
-    priority = _row_bits(key, jnp.cumsum(wanted), 1)[:, 0] >> 1
-    return jnp.argsort(jnp.where(wanted, priority, np.uint32(2**31)))
-
-
-def _signs(key: PRNGKeyArray, observed: Bool[Array, " n"], count: int) -> Int[Array, "n count"]:
-    column = np.arange(count, dtype=np.uint32)
-    bits = _row_bits(key, jnp.arange(len(observed)), -(-count // 32))[:, column // 32]
-    signs = 2 * ((bits >> column[None] % 32) & 1).astype(jnp.int32) - 1
-    return jnp.where(observed[:, None], signs, 0)
-
-
-def _row_bits(key: PRNGKeyArray, rows: Int[Array, " n"], words: int) -> Array:
-    def draw(row: Array) -> Array:
-        return jax.random.bits(jax.random.fold_in(key, row), (words,), jnp.uint32)
-
-    return jax.vmap(draw)(rows)
 
 
 def _standard_error(solved: Solved) -> Scalar:

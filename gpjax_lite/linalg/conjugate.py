@@ -9,7 +9,6 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from gpjax_lite.compilation import select
 from gpjax_lite.linalg.blocks import matmul
 from gpjax_lite.linalg.operators import Columns
 
@@ -63,8 +62,9 @@ def conjugate_gradients(
     total: Any = 0.0,
     guess: Columns | None = None,
 ) -> Solved:
-    """Solve each column until `|residual|² ≤ tolerance² |total - bᵀA⁻¹b|`. Not differentiable.
+    """Solve each column until `|residual|² ≤ tolerance² bᵀA⁻¹b`. Not differentiable.
 
+    If `bᵀA⁻¹b` is to be taken from a `total`, the same must also hold for what is left.
     A nonzero column of `guess` is the first search direction, so a poor one does no harm.
 
     The coefficients are those of Lanczos's tridiagonal matrix. Solving with shifts of it on the
@@ -77,7 +77,8 @@ def conjugate_gradients(
     direction, size = jnp.where(guessed[None], guess, rhs), (rhs * measured).sum(0)
 
     def shortfall(at: _Progress) -> PerColumn:
-        wanted = tolerance**2 * jnp.abs(total - at.gained) + info.eps * total
+        left = tolerance**2 * jnp.abs(total - at.gained) + info.eps * total
+        wanted = jnp.minimum(left, tolerance**2 * jnp.abs(at.gained))
         return jnp.sqrt(jnp.maximum(at.size, 0) / jnp.maximum(wanted, info.tiny**0.5))
 
     def step(state: tuple[_Progress, Array]) -> tuple[_Progress, Array]:
@@ -171,7 +172,7 @@ def _estimated_terms_jvp(primals: Any, tangents: Any) -> Any:
 
 
 def _by_column(condition: Array, on_true: Array, on_false: Array) -> Array:
-    return select(jnp.broadcast_to(condition, on_true.shape), on_true, on_false)
+    return jnp.where(jnp.broadcast_to(condition, on_true.shape), on_true, on_false)
 
 
 def constant(tree: Any) -> Any:

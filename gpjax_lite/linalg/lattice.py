@@ -65,7 +65,7 @@ class Lattice(eqx.Module):
         first, weights = self._locate(x, last=np.array(self.shape, x.dtype) - STENCIL)
         first = (first.astype(jnp.int32) * self._strides()[None]).sum(1, dtype=jnp.int32)
         indices = self._offsets(np.arange(STENCIL))[:, None] + first[None]
-        return Sparse(indices, _outer(weights) * scale[None], self.size)
+        return Sparse(jnp.asarray(indices), _outer(weights) * scale[None], self.size)
 
     def square(self, interpolation: Sparse) -> Sparse:
         """`Wᵀ W` for an interpolation W. Only nodes that share a stencil have an entry."""
@@ -97,7 +97,7 @@ class Lattice(eqx.Module):
                 parts = (
                     jax.lax.slice_in_dim(table, i, i + length, axis=axis) for i in range(STENCIL)
                 )
-                table = sum(weights[axis, i] * part for i, part in enumerate(parts))
+                table = functools.reduce(jnp.add, map(jnp.multiply, weights[axis], parts))
             return jnp.flip(table).ravel()
 
         return jax.vmap(one, (0, 2), 1)(*self._locate(x))
