@@ -4,6 +4,7 @@ import jax
 import numpy as np
 import pytest
 from scipy import special
+from sklearn.gaussian_process import GaussianProcessClassifier, kernels
 
 import gpjax_lite as gpl
 
@@ -40,7 +41,11 @@ def test_nearly_separable_classes_stay_calibrated(rng):
 
 def test_banana(public_data):
     x, y = public_data("banana_400")
-    assert log_loss(fit(gpl.Bernoulli(), x[::2], y[::2], rows=200), x[1::2], y[1::2]) < 0.3
+    theirs = GaussianProcessClassifier(1.0 * kernels.Matern([1, 1], nu=2.5)).fit(x[::2], y[::2])
+    chances = theirs.predict_proba(x[1::2])[range(200), y[1::2].astype(int)]
+    result = fit(gpl.Bernoulli(), x[::2], y[::2], rows=200)
+    assert result.log_marginal_likelihood > theirs.log_marginal_likelihood_value_
+    assert log_loss(result, x[1::2], y[1::2]) < -np.log(chances).mean() + 0.01
 
 
 @pytest.mark.slow
@@ -66,7 +71,7 @@ def test_counts_of_any_size(rng, public_data):
     for level in (-1, 2, 12):
         rate = np.exp(level + np.sin(GRID))
         latent = fit(gpl.Poisson(), GRID, rng.poisson(rate)).posterior.predict_f(GRID)
-        assert np.mean(np.abs(latent.mean - np.log(rate)) < 3 * latent.std) > 0.9
+        assert gpl.metrics.rmse(latent, np.log(rate)) < min(0.6, np.exp(-level / 2))
     x, y = public_data("coal")
     early, late = fit(gpl.Poisson(), x, y).posterior.predict_y([1870, 1920]).mean
     assert 2.5 < early < 4 and 0.5 < late < 1.2

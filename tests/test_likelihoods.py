@@ -29,7 +29,7 @@ def average(function, mean, variance):
 
 
 def each_point(function, y):
-    return np.array([average(lambda f: function(v, f), *at) for v, *at in zip(y, MEAN, VARIANCE)])
+    return np.vectorize(lambda v, *at: average(lambda f: function(v, f), *at))(y, MEAN, VARIANCE)
 
 
 def check(prediction, given, y, discrete, tolerance):
@@ -113,7 +113,7 @@ def test_own_signs_shares_and_a_missing_constant():
 
 def test_bernoulli_probabilities_hold_at_extreme_values():
     latent = gpl.Normal(jnp.array([30.0, -60.0, 5.0]), jnp.array([1e4, 4.0, 300.0]))
-    expected = [average(special.expit, m, v) for m, v in zip(latent.mean, latent.variance)]
+    expected = [average(special.expit, m, v) for m, v in np.c_[latent.mean, latent.variance]]
     np.testing.assert_allclose(gpl.Bernoulli().predict(latent, X[:3]).mean, expected, rtol=1e-5)
 
 
@@ -135,13 +135,14 @@ def test_heteroscedastic_prediction():
 
         def mixed(method, value, i=i):
             spread = lambda g: np.sqrt(variance[i, 0] + np.exp(g))  # noqa: E731
-            return average(lambda g: method(value, mean[i, 0], spread(g)), *latent_noise)
+            return average(
+                lambda g: method(value, mean[i, 0], spread(g)), mean[i, 1], variance[i, 1]
+            )
 
-        latent_noise = mean[i, 1], variance[i, 1]
         assert prediction.log_prob(y)[i] == pytest.approx(np.log(mixed(stats.norm.pdf, y[i])), 1e-5)
         assert mixed(stats.norm.cdf, upper[i]) == pytest.approx(0.95)
         assert prediction.variance[i] == pytest.approx(
-            variance[i, 0] + average(np.exp, *latent_noise)
+            variance[i, 0] + average(np.exp, mean[i, 1], variance[i, 1])
         )
 
 

@@ -97,7 +97,8 @@ class Laplace(AbstractInference):
         prior = Covariance.of(model, data)
         rows, mode = locate(Observations.of(model, data), prior, None)
         sites = Sites.of(prior.dense(), rows.curvature(mode.f), model.likelihood.scores)
-        return LaplaceState(mode, sites, rows.evidence(mode, sites.log_determinant), sites.jitter)
+        evidence = rows.evidence(mode, sites.log_determinant)
+        return LaplaceState(mode=mode, sites=sites, evidence=evidence, jitter=sites.jitter)
 
     def evidence(self, model: Model, data: Data, shift: bool = False) -> Evidence:
         return self.training_step(model, data, None, shift)[0]

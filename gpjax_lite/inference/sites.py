@@ -13,7 +13,7 @@ from jaxtyping import Array, Float
 
 from gpjax_lite.inference.base import Scalar
 from gpjax_lite.linalg.blocks import matmul
-from gpjax_lite.linalg.cholesky import add_diagonal, cholesky, solve_lower, solver
+from gpjax_lite.linalg.cholesky import add_diagonal, cholesky, log_determinant, solve_lower, solver
 from gpjax_lite.linalg.conditioning import precision
 
 Rows = Float[Array, "latents n"]
@@ -50,12 +50,12 @@ class Sites(NamedTuple):
             return _factorise(add_diagonal(covariance, noise), jnp.diagonal(covariance))
 
         uppers, inverses, logs, jitters = each(factorise, covariances, site_noise(precisions))
-        coupling, log_determinant = None, logs.sum() + jnp.log(precisions).sum()
+        coupling, total_log = None, logs.sum() + jnp.log(precisions).sum()
         if coupled:
             total = inverses.sum(0)
             coupling, _, more, _ = _factorise(total, jnp.diagonal(total))
-            log_determinant += more
-        return Sites(precisions, uppers, coupling, log_determinant, jitters.max())
+            total_log += more
+        return Sites(precisions, uppers, coupling, total_log, jitters.max())
 
     def solve(self, rhs: Rows) -> Rows:
         """`(I + W K)⁻¹ rhs`. For class scores, `rhs` must sum to 0 over the classes."""
@@ -102,7 +102,7 @@ def _factorise(matrix: Square, scale: Array) -> tuple[Square, Square, Scalar, Sc
 
 @jax.custom_jvp
 def _log_determinant(matrix: Square, factor: Square) -> Scalar:
-    return 2 * jnp.log(jnp.diagonal(factor)).sum()
+    return log_determinant(factor)
 
 
 @_log_determinant.defjvp

@@ -47,7 +47,7 @@ class _Cells(NamedTuple):
 
 def moments(log_prob: LogProb, mean: Scalar, variance: Scalar) -> tuple[Scalar, Scalar]:
     """The mean and variance of y for a Gaussian f; NaN if the density is not normalised."""
-    nodes, weights = (v.astype(mean.dtype) for v in normal_rule(1))
+    nodes, weights = (jnp.asarray(v, mean.dtype) for v in normal_rule(1))
     kind = _find_support(log_prob, mean.dtype)
     cells = _mixture(log_prob, kind, mean + deviation(variance) * nodes[:, 0], weights)
     origin = jax.lax.stop_gradient(cells.y.ravel()[cells.mass.argmax()])

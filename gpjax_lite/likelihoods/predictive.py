@@ -29,15 +29,16 @@ class Compound(AbstractPrediction):
                 f"{type(likelihood).__name__} predicts each observation on its own. "
                 "Drop full_cov, or use predict_f or sample for the latent function."
             )
-        return Compound(likelihood, latent, _each_point("predictive_moments", likelihood, latent))
+        moments = _each_point("predictive_moments", likelihood, latent)
+        return Compound(likelihood=likelihood, latent=latent, moments=moments)  # ty: ignore
 
     @property
-    def mean(self) -> Values:
+    def mean(self) -> Values:  # ty: ignore
         """The expected observation; for classes, their probabilities."""
         return self._checked(self.moments[0])
 
     @property
-    def variance(self) -> Values:
+    def variance(self) -> Values:  # ty: ignore
         return self._checked(self.moments[1])
 
     @property

@@ -66,8 +66,8 @@ class StudentT(AbstractLikelihood):
 
     def ranges(self, summary: Summary) -> dict[str, Range]:
         noise, df = summary.noise(), 4.0
-        ends = noise.low * 10, noise.high / 4, noise.lower, noise.upper
-        return {"df": Range(df, df, _FEWEST_DEGREES, 1e3), "scale": Range(*map(jnp.sqrt, ends))}
+        low, high, lower, upper = map(jnp.sqrt, (noise.low * 10, noise.high / 4, *noise[2:4]))
+        return {"df": Range(df, df, _FEWEST_DEGREES, 1e3), "scale": Range(low, high, lower, upper)}
 
     @property
     def _values(self) -> tuple[Scalar, Scalar]:
