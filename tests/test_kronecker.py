@@ -98,6 +98,7 @@ def test_traced_data_need_a_shape_and_give_nan_if_they_lack_it():
         (SMOOTH, None, lambda x, y: (x, np.r_[np.nan, y[1:]]), "holes.*Iterative"),
         (SMOOTH, None, lambda x, y: (np.r_[x[1:], x[-1:]], y), "repeat.*Iterative"),
         (SMOOTH, None, lambda x, y: (x, y, x[:, 0]), "y_std.*Iterative"),
+        (SMOOTH + gpl.White() * gpl.Linear(), None, lambda x, y: (x, y), "White.*Iterative"),
         (SMOOTH, (5, 16), lambda x, y: (x, y), r"grid of \(16, 5\)"),
         (gpl.Matern52(), None, lambda x, y: (x, y), "Matern52 joins.*Iterative"),
         (gpl.RBF().on(0) + gpl.RBF().on(1), None, lambda x, y: (x, y), "joins.*Iterative"),

@@ -99,7 +99,12 @@ def test_evidence_and_its_gradient_equal_exact(kernel, parallel):
 
 
 @pytest.mark.parametrize(
-    ("kernel", "parallel"), [(TREND, True), pytest.param(SEASONAL, False, marks=slow)]
+    ("kernel", "parallel"),
+    [
+        (TREND, False),
+        pytest.param(SEASONAL, False, marks=slow),
+        pytest.param(SIMPLE, True, marks=slow),
+    ],
 )
 def test_posterior_equals_the_dense_formulas(kernel, parallel):
     for seed in range(3):
@@ -211,6 +216,14 @@ def test_a_short_periodic_lengthscale_is_served_or_gives_nan():
 
 
 @slow
+def test_part_of_a_period_with_little_noise_equals_exact(rng):
+    x = rng.uniform(0, 2.5, 400)
+    y = np.sin(x) + 1e-4 * rng.normal(size=400)
+    models = pair(gpl.Periodic(period=2 * np.pi), noise=1e-8)
+    agree(lambda gp: gp.log_marginal_likelihood(x, y), *models, rtol=1e-7)
+
+
+@slow
 def test_a_fit_stays_within_the_series_and_says_so(rng):
     x = np.sort(rng.uniform(0, 20, 120))
     y = (x % 2 < 0.2) + 0.03 * rng.normal(size=120)
@@ -223,16 +236,18 @@ def test_a_fit_stays_within_the_series_and_says_so(rng):
 
 
 @slow
-def test_higher_and_input_derivatives_equal_exact():
-    x, y, new = messy(n=70)
+def test_second_derivatives_and_those_of_predictions_equal_exact():
+    x, y, new = messy()
 
     def summary(inference):
-        def value(p):
-            posterior = model(gpl.Matern52(p[0]), inference).condition(x, y)
-            prediction = posterior.predict_f(new + p[1])
-            return posterior.log_marginal_likelihood + (prediction.mean + prediction.variance).sum()
+        def evidence(lengthscale):
+            return model(gpl.Matern32(lengthscale), inference).log_marginal_likelihood(x, y)
 
-        return jax.jit(lambda p: jax.jvp(jax.grad(value), (p,), (p + 1,)))(np.array([1.3, 0.0]))
+        def predicted(lengthscale, new):
+            prediction = model(gpl.Matern32(lengthscale), inference).condition(x, y).predict_f(new)
+            return (prediction.mean + prediction.variance).sum()
+
+        return jax.jit(jax.hessian(evidence))(1.3), jax.jit(jax.grad(predicted, (0, 1)))(1.3, new)
 
     agree(summary, StateSpace(), gpl.Exact(), rtol=1e-7)
 

@@ -12,7 +12,7 @@ from gpjax_lite.data import Data
 from gpjax_lite.inference.base import Model, row_noise
 from gpjax_lite.inference.markov import Process
 from gpjax_lite.linalg.blocks import matmul, split_rows
-from gpjax_lite.linalg.cholesky import add_diagonal, cholesky, solve_lower
+from gpjax_lite.linalg.cholesky import add_diagonal, cholesky, log_determinant, solve_lower
 from gpjax_lite.linalg.segments import Segment, accumulate, join
 
 _NARROW = 7  # Up to this many states and features, arithmetic along time beats matrix products.
@@ -28,11 +28,15 @@ class Piece(NamedTuple):
     values: Float[Array, "b k"]
     scale: Float[Array, ""]  # the mean prior variance
 
-    def jitter(self, variance: Float[Array, " b"]) -> Float[Array, " b"]:
-        """What to add to rows without noise whose `variance` is lost in rounding."""
+    def jitter(self, variance: Float[Array, " b"], early: Any = True) -> Float[Array, " b"]:
+        """What to add to rows without noise whose `variance` is lost in rounding.
+
+        The `early` rows of a piece need more, or they drown what the rest say of its first state.
+        """
         eps = float(jnp.finfo(variance.dtype).eps)
         least = eps**0.8 * self.scale
-        lost = (variance < least) & (self.noise < eps / 100 * self.scale)
+        lost = variance < jnp.where(early, least, eps * self.scale)
+        lost &= self.noise < eps / 100 * self.scale
         return jnp.where(self.observed & lost, least, 0)
 
 
@@ -86,7 +90,7 @@ class Block(NamedTuple):
             inner[:size, size:].at[:, :size].add(transition),
             noise - inner[:size, :size],
             inner[size:, size:],
-            2 * jnp.log(jnp.diagonal(factor)).sum(),
+            log_determinant(factor),
             added.max() + jitter * piece.scale,
         )
         return Block(factor, innovations, gains, segment)
@@ -112,15 +116,15 @@ def filter_lanes(process: Process, pieces: Piece) -> Segment:
     def product(a: Array, b: Array) -> Array:
         return functools.reduce(jnp.add, (a[:, i, None] * b[None, i] for i in range(size)))
 
-    def step(state: tuple[Segment, Array], rows: tuple[Array, ...]) -> tuple[tuple, None]:
-        (segment, before), (t, observed, noise, values) = state, rows
+    def step(state: tuple[Segment, Array, Array], rows: tuple[Array, ...]) -> tuple[tuple, None]:
+        (segment, before, early), (t, observed, noise, values) = state, rows
         transition, gained = process.step(before, t)
         mean = product(transition, segment.mean)
         covariance = product(product(transition, segment.covariance), transition.swapaxes(0, 1))
         covariance, reading = covariance + gained, process.observation(t)[None]
         link = product(reading, covariance)
         variance = product(reading, link.swapaxes(0, 1))[0, 0]
-        added = pieces._replace(observed=observed, noise=noise).jitter(variance)
+        added = pieces._replace(observed=observed, noise=noise).jitter(variance, early)
         variance = jnp.where(observed, jnp.where(variance < 0, 0, variance) + noise + added, 1)
         weight = jnp.where(observed, 1 / variance, 0)[None, None]
         given = jnp.concatenate([jnp.zeros((size, lanes), dtype), process.features(t), values])
@@ -133,14 +137,13 @@ def filter_lanes(process: Process, pieces: Piece) -> Segment:
             segment.log_determinant + jnp.log(variance),
             jnp.maximum(segment.jitter, added),
         )
-        return (segment, t), None
+        return (segment, t, added > 0), None
 
     empty = Segment.prior(jnp.eye(size, width, dtype=dtype), jnp.zeros((size, size), dtype))
     empty = jax.tree.map(lambda leaf: jnp.repeat(leaf[..., None], lanes, -1), empty)
     rows = tuple(jnp.moveaxis(leaf, 0, -1) for leaf in pieces[1:5])
-    (segments, _), _ = jax.lax.scan(
-        jax.checkpoint(step, prevent_cse=False), (empty, pieces.start), rows
-    )
+    first = empty, pieces.start, jnp.ones(lanes, bool)
+    (segments, *_), _ = jax.lax.scan(jax.checkpoint(step, prevent_cse=False), first, rows)
     return jax.tree.map(lambda leaf: jnp.moveaxis(leaf, -1, 0), segments)
 
 

@@ -23,6 +23,7 @@ from gpjax_lite.inference.base import (
     residual,
     row_noise,
 )
+from gpjax_lite.inference.markov import chosen_columns
 from gpjax_lite.kernels.base import AbstractKernel, Constant, OnColumns, Product, Sum
 from gpjax_lite.kernels.nonstationary import Brownian, White
 from gpjax_lite.kernels.stationary import RBF, Periodic
@@ -94,7 +95,6 @@ class Kronecker(AbstractInference):
 
     def resolve(self, model: Model, data: Data) -> Self:
         require_gaussian(self, model)
-        jax.eval_shape(model.kernel.variances, data.x[:1])  # Checks columns and shapes.
         rows, width = data.x.shape
         _parts(model.kernel, list(range(width)))
         observed = ~np.isnan(data.y) if is_concrete(data.y) else np.ones(rows, bool)
@@ -112,13 +112,7 @@ class Kronecker(AbstractInference):
                 f"shape is {shape}, but x has shape {data.x.shape}. Pass Kronecker(shape=...), "
                 "with the number of distinct values in each column."
             )
-        if data.y_std is not None and is_concrete(data.y_std):
-            std = np.asarray(data.y_std)[observed]
-            if (std != std[:1]).any():
-                raise ValueError(
-                    f"Kronecker needs the same noise on all rows, and y_std runs from {std.min()} "
-                    f"to {std.max()}. Use {_OTHERWISE}."
-                )
+        _require_even_noise(model, data, observed)
         entries, advice = 5 * sum(n**2 for n in shape), f"Use StateSpace() or {_OTHERWISE}."
         require_memory(entries, data.y.dtype, f"Kronecker inference on a grid of {shape}", advice)
         return type(self)(self.shape, shape)
@@ -173,6 +167,19 @@ def _ticks(data: Data, rows: Array) -> list[Array]:
     return [data.x[line, axis] for axis, line in enumerate(lines)]
 
 
+def _require_even_noise(model: Model, data: Data, observed: np.ndarray) -> None:
+    need = "Kronecker needs the same noise on all rows"
+    if jnp.size(model.likelihood.variance) > 1:
+        raise ValueError(f"{need}. Share it with Gaussian(variance=0.1), or use {_OTHERWISE}.")
+    nodes = jax.tree.leaves(model.kernel, lambda node: isinstance(node, White))
+    white = model.kernel.white(data.x) if any(isinstance(n, White) for n in nodes) else None
+    for name, noise in (("y_std", data.y_std), ("the White term", white)):
+        if noise is not None and is_concrete(noise) and observed.any():
+            low, high = np.percentile(np.asarray(noise)[observed], [0, 100])
+            if high - low > 4 * np.finfo(noise.dtype).eps * high:
+                raise ValueError(f"{need}, and {name} runs from {low} to {high}. Use {_OTHERWISE}.")
+
+
 def _grid_shape(x: np.ndarray) -> tuple[int, ...]:
     ticks = [np.unique(column) for column in x.T]
     shape = tuple(map(len, ticks))
@@ -216,7 +223,7 @@ def _parts(kernel: Any, columns: list[int]) -> list[_Part]:
     if len(read := sorted(_columns_read(kernel, columns))) <= 1:
         return [_Part(kernel, columns, (read or columns)[0])]
     if isinstance(kernel, OnColumns):
-        return _parts(kernel.kernel, [columns[c] for c in kernel.columns])
+        return _parts(kernel.kernel, chosen_columns(kernel, columns))
     if isinstance(kernel, Product):
         return [part for factor in kernel.factors for part in _parts(factor, columns)]
     if isinstance(kernel, Sum) and len(terms := [k for k in kernel.terms if not _white(k)]) == 1:
@@ -239,7 +246,7 @@ def _white(kernel: AbstractKernel) -> bool:
 
 def _columns_read(kernel: AbstractKernel, columns: list[int]) -> set[int]:
     if isinstance(kernel, OnColumns):
-        return _columns_read(kernel.kernel, [columns[c] for c in kernel.columns])
+        return _columns_read(kernel.kernel, chosen_columns(kernel, columns))
     if isinstance(kernel, Sum | Product):
         parts = kernel.terms if isinstance(kernel, Sum) else kernel.factors
         return functools.reduce(operator.or_, (_columns_read(k, columns) for k in parts))

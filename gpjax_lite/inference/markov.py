@@ -36,10 +36,15 @@ class Factor(NamedTuple):
     column: int
 
 
+def chosen_columns(kernel: OnColumns, columns: list[int]) -> list[int]:
+    """Which of these columns of x the kernel passes on."""
+    return kernel.select(np.array([columns]))[0].tolist()
+
+
 def expand(kernel: AbstractKernel, columns: list[int], path: str = "kernel") -> list[list[Factor]]:
     """The kernel as a sum of products, without `White`. Refuses what has no state-space form."""
     if isinstance(kernel, OnColumns):
-        return expand(kernel.kernel, [columns[c] for c in kernel.columns], f"{path}.kernel")
+        return expand(kernel.kernel, chosen_columns(kernel, columns), f"{path}.kernel")
     if isinstance(kernel, Sum):
         parts = (expand(k, columns, f"{path}.terms[{i}]") for i, k in enumerate(kernel.terms))
         return [product for part in parts for product in part]

@@ -12,7 +12,7 @@ from gpjax_lite.inference.kalman import Block, Piece, beginning, integrate_weigh
 from gpjax_lite.inference.markov import Process
 from gpjax_lite.linalg.blocks import matmul, on_cpu
 from gpjax_lite.linalg.cholesky import solve_lower
-from gpjax_lite.linalg.segments import Segment, accumulate, damping
+from gpjax_lite.linalg.segments import Segment, absorb, accumulate, damping
 
 
 class Ends(NamedTuple):
@@ -61,9 +61,9 @@ class Smoother(NamedTuple):
             return rows, both[:, :width], both[:, width:], onward
 
         def combine(mean: Array, covariance: Array, rows: Array) -> tuple[Array, Array]:
-            covariance = jnp.linalg.solve(damping(covariance, rows[:, :size]), covariance)
             slope = matmul(rows[:, :size], mean) + rows[:, size:]
-            return mean - matmul(covariance, slope), covariance
+            covariance, fall, _ = absorb(covariance, rows[:, :size], slope)
+            return mean - fall, covariance
 
         total, before = accumulate(summarise, pieces, first, lambda _, s: s[:2], parallel=parallel)
         _, (rows, *after) = accumulate(

@@ -28,7 +28,7 @@ from gpjax_lite.inference.markov import Factor, Process, expand, time_column
 from gpjax_lite.inference.smoother import Smoother
 from gpjax_lite.kernels.base import Constant
 from gpjax_lite.kernels.stationary import Periodic
-from gpjax_lite.linalg.blocks import on_cpu, require_memory
+from gpjax_lite.linalg.blocks import map_rows, on_cpu, require_memory
 from gpjax_lite.linalg.segments import Segment
 from gpjax_lite.linalg.sorting import sort_order
 from gpjax_lite.params.module import parameters
@@ -63,7 +63,7 @@ class StateSpaceState(AbstractState):
         def half(values: Array) -> Array:
             return jnp.trace(self.method.filter(model, data, values, self.order).information) / 2
 
-        return jax.grad(half)(rhs)
+        return map_rows(lambda rows: jax.grad(half)(rows.T).T, rhs.T, size=64).T
 
     def leave_one_out(self, model: Model, data: Data) -> Normal:
         rank = jnp.argsort(self.order)
@@ -107,7 +107,6 @@ class StateSpace(AbstractInference):
 
     def resolve(self, model: Model, data: Data) -> Self:
         require_gaussian(self, model)
-        jax.eval_shape(model.kernel.variances, data.x[:1])  # Checks columns and shapes.
         products, counts = _products(model, data), {}
         time_column(products)
         for product in products:
@@ -184,8 +183,9 @@ class StateSpace(AbstractInference):
     def _harmonics(self, factor: Factor, default: int) -> int:
         """Enough for the lengthscale and its lower bound, where those can be read."""
         declared = parameters(factor.kernel)["lengthscale"]
-        known = [jax.lax.stop_gradient(v) for v in (declared.value, declared.limits[0])]
-        known = [np.min(v) for v in known[declared.spec.left_out :] if is_concrete(v)]
+        given = [declared.limits[0]] + ([] if declared.spec.left_out else [declared.value])
+        given = [v if is_concrete(v) else jax.lax.stop_gradient(v) for v in given]  # under `grad`
+        known = [np.asarray(v).min() for v in given if is_concrete(v)]
         least = min((v for v in known if v > 0), default=np.inf)
         count = int(self.harmonics or dict(self.counts).get(factor.path, default))
         while least < 0.999 * _shortest(count):

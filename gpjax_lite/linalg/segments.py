@@ -38,17 +38,27 @@ class Segment(NamedTuple):
 
 
 def damping(left: Float[Array, "d d"], right: Float[Array, "d d"]) -> Float[Array, "d d"]:
-    """`I + left @ right`. Solving with it combines a covariance and a precision, if singular."""
+    """`I + left @ right`. Solving with it combines a covariance and a precision, even singular."""
     return add_diagonal(matmul(left, right), 1)
+
+
+def absorb(
+    covariance: Float[Array, "d d"], precision: Float[Array, "d d"], slope: Float[Array, "d z"]
+) -> tuple[Float[Array, "d d"], Float[Array, "d z"], Float[Array, ""]]:
+    """A state's posterior covariance, how far its mean falls, and the growth in log|K|.
+
+    The fall has a solve of its own: a product with the posterior covariance would be unstable.
+    """
+    factor, size = damping(covariance, precision), len(covariance)
+    both = jnp.linalg.solve(factor, jnp.concatenate([covariance, matmul(covariance, slope)], 1))
+    return both[:, :size], both[:, size:], jnp.linalg.slogdet(factor)[1]
 
 
 def join(first: Segment, second: Segment) -> Segment:
     """One segment for two neighbours, with the state between them integrated out."""
-    size = len(first.mean)
-    factor = damping(first.covariance, second.information[:size, :size])
-    between = jnp.linalg.solve(factor, first.covariance)
-    information = first.pull_back(second.information)
-    correction = matmul(between, information[:size])
+    size, information = len(first.mean), first.pull_back(second.information)
+    precision = second.information[:size, :size]
+    between, correction, growth = absorb(first.covariance, precision, information[:size])
     transition = second.mean[:, :size]
     covariance = second.covariance + matmul(matmul(transition, between), transition.T)
     information = first.pull_back(information.T) - matmul(information[:size].T, correction)
@@ -56,7 +66,7 @@ def join(first: Segment, second: Segment) -> Segment:
         first.pull_back(second.mean) - matmul(transition, correction),
         (covariance + covariance.T) / 2,
         first.information + information,
-        first.log_determinant + second.log_determinant + jnp.linalg.slogdet(factor)[1],
+        first.log_determinant + second.log_determinant + growth,
         jnp.maximum(first.jitter, second.jitter),
     )
 
