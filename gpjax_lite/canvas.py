@@ -1,12 +1,11 @@
 """What the plots share: axes, labels, dates, and the inputs at which curves are drawn."""
 
-import datetime
 import math
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpjax_lite.data import Data, column_names, read_points
+from gpjax_lite.data import Data, Points, date_columns, in_order, read_points
 
 try:
     import matplotlib.dates
@@ -46,18 +45,14 @@ class Ruler(NamedTuple):
     dated: bool
 
     @staticmethod
-    def of(column: int, like: Any, given: Any = None) -> "Ruler":
+    def of(column: int, like: Data | Points, given: Any = None) -> "Ruler":
         """Named as in `like`, and dated if that or the `given` inputs were."""
         name = like.columns[column] if like.columns else getattr(given, "name", None)
         if name is None:
             name = "x" if like.x.shape[1] == 1 else f"x[{column}]"
-        dated = column in getattr(like, "dates", ())
+        dated = isinstance(like, Data) and column in like.dates
         if given is not None:
-            names = column_names(given)
-            values = np.asarray(given[name if name in names else names[column]] if names else given)
-            first = values[0, column] if values.ndim == 2 else values.flat[0]
-            dated |= isinstance(first, datetime.date | np.datetime64)
-            dated |= hasattr(first, "to_timestamp")
+            dated |= column in date_columns(in_order(given, like.columns, "x"))
         return Ruler(column, str(name), dated)
 
     def __call__(self, x: Any) -> np.ndarray:

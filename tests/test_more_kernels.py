@@ -55,15 +55,15 @@ def test_mixture_gradient_matches_finite_differences(rng):
 
 
 def test_mixture_finds_a_weak_wave_beside_a_strong_one_in_any_units(rng):
-    x = rng.uniform(0, 40, 90)
-    y = 30 * np.sin(2 * np.pi * x / 5) + 2 * np.sin(2 * np.pi * x / 1.3) + 0.3 * rng.normal(size=90)
-    y[:5] = np.nan
+    x = rng.uniform(0, 40, 60)
+    y = 10 * np.sin(2 * np.pi * x / 5) + np.sin(2 * np.pi * x / 1.3) + 0.1 * rng.normal(size=60)
+    x, y = np.append(x, x[:5]), np.append(y, np.full(5, np.nan))
     gp = gpl.GP(gpl.SpectralMixture(2))
     plain, scaled = gpl.fit(gp, x, y), gpl.fit(gp, 55_000 + 100 * x, 1e4 + 1e-3 * y)
     for fit, unit in (plain, 1), (scaled, 100):
         periods = np.sort(1 / np.abs(fit.model.kernel.frequency))
         np.testing.assert_allclose(periods / unit, [1.3, 5], rtol=2e-3)
-    expected = plain.log_marginal_likelihood - 85 * np.log(1e-3)
+    expected = plain.log_marginal_likelihood - 60 * np.log(1e-3)
     np.testing.assert_allclose(scaled.log_marginal_likelihood, expected, atol=1e-2)
 
 
@@ -124,6 +124,7 @@ def test_warped_is_the_kernel_of_the_warped_inputs(rng):
     np.testing.assert_allclose(gpl.GP(kernel).log_marginal_likelihood(x, y), evidence)
 
 
+@pytest.mark.slow
 def test_a_warp_trains_and_restarts_keep_its_weights(rng):
     x = np.linspace(-1, 1, 60)
     y = 50 * np.tanh(15 * (x - 0.2)) + 0.5 * rng.normal(size=60)

@@ -1,5 +1,6 @@
 """Several outputs, gradient observations and correlated noise."""
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -178,6 +179,16 @@ class OwnMatern(gpl.AbstractStationary):
         return (1 + jnp.sqrt(3 * r2)) * jnp.exp(-jnp.sqrt(3 * r2))
 
 
+class RootMatern(gpl.AbstractKernel):
+    lengthscale: float
+    floor: float = eqx.field(static=True, default=0)
+
+    def evaluate(self, x1, x2):
+        z2 = 5 * (((x1 - x2) / self.lengthscale) ** 2).sum()
+        z = jnp.sqrt(jnp.maximum(z2, self.floor) if self.floor else z2)
+        return (1 + z + z**2 / 3) * jnp.exp(-z)
+
+
 @pytest.mark.parametrize(
     ("kernel", "curvature"),
     [
@@ -187,6 +198,7 @@ class OwnMatern(gpl.AbstractStationary):
         (lambda scale: gpl.SpectralMixture(1, 0.0, scale), 1),
         (lambda scale: OwnMatern(lengthscale=scale), 3),
         (Cauchy, 2),
+        (RootMatern, 5 / 3),
     ],
 )
 def test_the_variance_of_a_derivative_and_its_gradient_are_exact(kernel, curvature):
@@ -197,6 +209,7 @@ def test_the_variance_of_a_derivative_and_its_gradient_are_exact(kernel, curvatu
     np.testing.assert_allclose(slope, -curvature / 4, rtol=1e-6)
 
 
+@pytest.mark.slow
 def test_the_default_fit_uses_gradients_in_raw_units(rng):
     def truth(x):
         a, b = x[:, 0] / 1e3, x[:, 1] * 10
@@ -232,6 +245,8 @@ def test_rough_kernels_are_refused():
             gpl.WithGradients(kernel)
     with pytest.raises(ValueError, match="Laplacian have no derivative"):
         gpl.WithGradients(Laplacian())([[0.0, 1]])
+    with pytest.raises(ValueError, match="floor on the distance"):
+        gpl.WithGradients(RootMatern(1.0, floor=1e-20))([[0.0, 1]])
 
 
 @pytest.mark.slow

@@ -47,6 +47,8 @@ class WithGradients(AbstractTiled):
         def columns(points: Inputs) -> Matrix:
             return observe(lambda others: self.kernel.tile(points, others), x2, axis=1)
 
+        if not all(isinstance(part, AbstractTiled) for part in parts_of(self.kernel)):
+            x1 = _beside(x1, x2)
         return observe(columns, x1, axis=0)
 
     def white(self, x: Inputs) -> Diagonal:
@@ -118,6 +120,18 @@ def _places(x: Any) -> Any:
     return x[:, :-1]
 
 
+def _beside(x: Inputs, others: Inputs) -> Inputs:
+    """Move each derivative's place by a little more than rounding, along its own column.
+
+    A square root of a distance has no second derivative at 0, but along that line it is straight.
+    """
+    eps, both = float(jnp.finfo(x.dtype).eps), jnp.concatenate([x, others])
+    spread = jnp.abs(both - both[:1]).max(0, keepdims=True, initial=0)
+    step = eps * jnp.abs(x) + eps**0.75 * jnp.where(spread > 0, spread, 1)
+    along = jax.nn.one_hot(as_indices(x[:, -1]) - 1, x.shape[1], dtype=x.dtype)
+    return x + jax.lax.stop_gradient(along * step)
+
+
 def _is_built_in(kernel: AbstractKernel) -> bool:
     return type(kernel).__module__.startswith("gpjax_lite.")
 
@@ -134,8 +148,8 @@ def _require_derivative(kernel: AbstractKernel, x: Inputs, name: str) -> None:
         )
     if not (np.abs(ratio - 1) < 0.1).all():
         raise ValueError(
-            f"Autodiff of {name} is wrong where two points coincide, as happens with the square "
-            "root of a distance. Subclass AbstractStationary, which takes care of it."
+            f"Autodiff of {name} disagrees with its differences where two points coincide. Drop "
+            "any floor on the distance, or subclass AbstractStationary, which needs none."
         )
 
 

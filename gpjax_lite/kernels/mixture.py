@@ -135,7 +135,7 @@ def _strongest_waves(
 ) -> tuple[Float[Array, "count d"], Float[Array, " count"]]:
     """The frequencies of the strongest sinusoids, and each one's share of the variance.
 
-    Each is subtracted before the next is sought, so that its side lobes hide no weaker peak.
+    Each is sought in what a trend and the earlier ones leave, so that no side lobe hides it.
     """
     data, span = summary.data, summary.span
     weight = data.observed.astype(span.dtype)[:, None]
@@ -143,24 +143,29 @@ def _strongest_waves(
     lower, upper = (jnp.asarray(limit, span.dtype) for limit in limits)
     periods = 1 / jnp.maximum(-lower, upper).max(), 1 / jnp.maximum(lower, 0).min()
     oblique = _oblique_cycles(t, data.count)
+    y = data.residual(summary.y_centre) / jnp.sqrt(summary.y_variance)
+    trend = jnp.concatenate([weight, t, t**2], axis=1)
 
-    def wave(cycles: Array, y: Array, rows: slice = slice(None)) -> Array:
+    def wave(cycles: Array, rows: slice = slice(None)) -> Float[Array, "n 2"]:
         phase = 2 * jnp.pi * (t[rows] @ cycles)
-        return _project(weight[rows] * jnp.stack([jnp.cos(phase), jnp.sin(phase)], 1), y[rows])
+        return weight[rows] * jnp.stack([jnp.cos(phase), jnp.sin(phase)], axis=1)
 
-    def extract(y: Array, _: None) -> tuple[Array, tuple[Array, Array]]:
-        along = span[None] / period_range(summary.with_targets(y), periods, True).choices
+    def extract(state: tuple[Array, Array], i: Array) -> tuple[Any, tuple[Array, Array]]:
+        waves, left = state
+        along = span[None] / period_range(summary.with_targets(left), periods, True).choices
         on_axes = along[:, None] * jnp.eye(len(span), dtype=span.dtype)[None]
         cycles = jnp.concatenate([on_axes.reshape(-1, len(span)), oblique])
         rows = slice(None, None, math.ceil(len(y) * len(cycles) / 2**22))
-        power = jax.lax.map(lambda c: (wave(c, y, rows) ** 2).sum(), cycles)
+        power = jax.lax.map(lambda c: (_project(wave(c, rows), left[rows]) ** 2).sum(), cycles)
         best = cycles[jnp.argmax(power)]
-        found = wave(best, y)
-        return y - found, (best / span, data.average(found**2))
+        # A drifting amplitude and phase make up for the frequency lying between grid points.
+        drift = (t @ best / jnp.linalg.norm(best))[:, None]
+        waves = waves.at[:, i].set(jnp.concatenate([wave(best), drift * wave(best)], axis=1))
+        rest = y - _project(jnp.concatenate([trend, waves.reshape(len(y), -1)], axis=1), y)
+        return (waves, rest), (best / span, data.average(left**2 - rest**2))
 
-    y = data.residual(summary.y_centre) / jnp.sqrt(summary.y_variance)
-    trend = _project(jnp.concatenate([weight, t, t**2], axis=1), y)
-    return jax.lax.scan(extract, y - trend, length=count)[1]
+    start = jnp.zeros((len(y), count, 4), y.dtype), y - _project(trend, y)
+    return jax.lax.scan(extract, start, jnp.arange(count))[1]
 
 
 def _oblique_cycles(t: Inputs, rows: Array) -> Float[Array, "_ d"]:
