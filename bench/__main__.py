@@ -17,7 +17,7 @@ def run(case, library, options):
     ours = library.split()[0] in (OURS, "jax")
     python = sys.executable if ours else options.peers
     command = [python, "-m", "bench.harness", case.name, library, str(options.seconds)]
-    environment = os.environ | {"JAX_ENABLE_X64": "1"}
+    environment = os.environ | {"JAX_ENABLE_X64": "1", "JAX_TRACEBACK_FILTERING": "off"}
     try:
         done = subprocess.run(
             command, capture_output=True, text=True, env=environment, timeout=options.timeout
@@ -66,18 +66,23 @@ def report(case, options):
         print(f"  => {ratio:.2f}× {fastest}" + (f", {verdict} {case.required}×" if verdict else ""))
 
 
-def main():
+def parse(arguments=None):
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("patterns", nargs="*", default=["*"], help="starts of case names")
     parser.add_argument("--peers", default=sys.executable, help="the Python that has the peers")
     parser.add_argument("--library", default="*", help="time only the libraries that match")
     parser.add_argument("--seconds", type=float, default=2, help="how long to repeat warm calls")
     parser.add_argument("--timeout", type=float, default=900, help="for each library")
-    options = parser.parse_args()
+    return parser.parse_args(arguments)
+
+
+def main():
+    options = parse()
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
     print(f"{jax.devices()[0].device_kind}, {os.cpu_count()} cores, JAX {jax.__version__}")
     for name, case in cases().items():
-        if any(fnmatch.fnmatch(name, f"{pattern}*") for pattern in options.patterns):
+        possible = jax.default_backend() != "cpu" or not name.startswith("gpu")
+        if possible and any(fnmatch.fnmatch(name, f"{pattern}*") for pattern in options.patterns):
             report(case, options)
 
 

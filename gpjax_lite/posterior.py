@@ -11,7 +11,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from gpjax_lite.compilation import cast, compiled, is_concrete, select
 from gpjax_lite.conditioned import reading
 from gpjax_lite.conditioned.functions import Functions, draw_functions
-from gpjax_lite.conditioned.leave_one_out import leave_one_out
+from gpjax_lite.conditioned.leave_one_out import degrees_of_freedom, leave_one_out
 from gpjax_lite.conditioned.update import read_rows, updated
 from gpjax_lite.data import Data, read_count, read_points, read_std
 from gpjax_lite.display import Tabular, describe
@@ -97,7 +97,7 @@ class Posterior(Tabular):
     @property
     def degrees_of_freedom(self) -> Float[Array, ""]:
         """The effective number of parameters: the trace of the smoother at the training inputs."""
-        return reading.degrees_of_freedom(*self._parts)
+        return degrees_of_freedom(*self._parts)
 
     def terms(self, x: Any, full_cov: bool = False) -> tuple[Normal, ...]:
         """Each term of a sum kernel at `x`. With the prior mean, they add up to the function."""

@@ -157,11 +157,13 @@ def test_estimates_over_keys_are_unbiased_and_scatter_as_stated(exact):
 def test_noise_free_data_are_interpolated(posterior):
     smooth = 1e3 + np.sin(X[:, 1]) + np.cos(X[:, 0]) + 0 * Y
     gp = model(posterior.model.inference, gpl.Matern52([3.0, 3.0], 1.3) + gpl.White(0.0), 0.0)
+    if isinstance(gp.inference, KISS):  # Without noise, its rank has to cover the nodes in use.
+        smooth[8:] = np.nan
     found = gp.condition(X, smooth, 0 * STD)
     assert 0 < found.jitter < 1e-12
     at_data = found.predict_f(NEW)
-    assert_allclose(at_data.mean[1:10], smooth[1:10], rtol=0, atol=1e-5)
-    assert (at_data.variance >= 0).all() and at_data.variance[1:10].max() < 1e-8
+    assert_allclose(at_data.mean[1:8], smooth[1:8], rtol=0, atol=1e-5)
+    assert (at_data.variance >= 0).all() and at_data.variance[1:8].max() < 1e-8
 
 
 @slow

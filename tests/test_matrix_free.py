@@ -8,10 +8,9 @@ import pytest
 import scipy.linalg
 
 import gpjax_lite as gpl
-from gpjax_lite.inference.matrix_free import remaining
-from gpjax_lite.linalg.conjugate import AbstractSystem, conjugate_gradients
+from gpjax_lite.linalg.conjugate import AbstractSystem, conjugate_gradients, remaining
 from gpjax_lite.linalg.lattice import Lattice
-from gpjax_lite.linalg.operators import Dense, tiled_product
+from gpjax_lite.linalg.operators import Dense, Diagonal, tiled_product
 from gpjax_lite.linalg.probes import shuffled, signs
 from gpjax_lite.linalg.whitening import Deflation
 
@@ -23,7 +22,11 @@ class Matrix(AbstractSystem):
     tolerance: float = 1e-10
     max_iterations: np.ndarray = eqx.field(converter=np.asarray, default=500)
 
-    def times(self, v):
+    @property
+    def whitener(self):
+        return Diagonal(jnp.ones(len(self.matrix)))
+
+    def covariance_times(self, v):
         return self.matrix @ v
 
 

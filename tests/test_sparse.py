@@ -259,7 +259,7 @@ import jax, numpy as np, gpjax_lite as gpl
 from gpjax_lite.inference.sparse import SGPR
 from gpjax_lite.inference.svgp import SVGP
 
-x = np.random.default_rng(0).uniform(0, 30, 9000)
+x = np.random.default_rng(0).uniform(0, 30, 17_000)
 for likelihood, method in ((gpl.Gaussian(), SGPR), (gpl.Poisson(), SVGP)):
     gp = gpl.GP(gpl.Matern32(), likelihood=likelihood, inference=method(x[:64]))
     function = jax.value_and_grad(lambda gp: gp.log_marginal_likelihood(x, np.floor(x % 3)))

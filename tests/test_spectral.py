@@ -52,6 +52,12 @@ def test_features_reproduce_the_kernel(kernel):
     assert error(kernel, X, 2**16) < 0.02
 
 
+@pytest.mark.parametrize(("d", "most"), [(1, 1e-4), (2, 0.01), slow(3, 0.02), slow(7, 0.06)])
+def test_a_thousand_features_beat_plain_sampling(rng, d, most):
+    """Independent frequencies would err by about 0.08 somewhere in this matrix."""
+    assert error(gpl.RBF(d**0.5), rng.uniform(0, 3, (10, d)), 1024) < most
+
+
 @pytest.mark.slow
 def test_few_features_are_right_on_average():
     kernel = gpl.RBF(0.8) * gpl.Linear() + gpl.Matern32()

@@ -5,11 +5,13 @@ import functools
 import json
 import os
 import pickle
+import re
 import subprocess
 import sys
 import uuid
 import zipfile
 import zoneinfo
+from pathlib import Path
 
 import equinox as eqx
 import jax
@@ -21,6 +23,8 @@ import gpjax_lite as gpl
 from gpjax_lite.inference.base import AbstractState
 from gpjax_lite.params.module import Parametrised
 from gpjax_lite.storage import archive, load, names, save
+from gpjax_lite.storage.reader import Mismatch, Reader
+from gpjax_lite.storage.writer import Writer
 
 
 class Cauchy(gpl.AbstractStationary):
@@ -364,3 +368,54 @@ print(json.dumps([band.mean.tolist(), band.std.tolist()]))
     band = posterior.predict_y(X)
     found = json.loads(run(code, JAX_ENABLE_X64="0"))
     np.testing.assert_allclose(found, [band.mean, band.std], atol=1e-4)
+
+
+def test_a_batch_is_checked_for_rounding_one_dataset_at_a_time():
+    x, ids = np.linspace(0, 1, 8), [7] * 4 + [9] * 4
+
+    def narrowed(y):
+        writer = Writer()
+        node = writer.node(gpl.Datasets.from_groups(np.array(ids) + 1e-9, x, y), "obj")
+        with jax.enable_x64(False):
+            return Reader(writer.arrays.__getitem__, {}, narrow=True).value(node, "obj")
+
+    assert narrowed(x).x.dtype == np.float32
+    assert narrowed(x).ids.tolist() == [7 + 1e-9, 9 + 1e-9]
+    with pytest.raises(Mismatch, match=r"obj\.y"):
+        narrowed(x + 1e7 * (x > 0.5))
+
+
+@pytest.fixture(scope="module")
+def version_1():
+    return load(Path(__file__).with_name("fixtures") / "version_1.gpl")
+
+
+def assert_answers(entry):
+    obj = entry["object"]
+    band = getattr(obj, "posterior", obj).predict_y(entry["x"], **entry["options"])
+    np.testing.assert_allclose((band.mean, band.variance), entry["answer"], rtol=1e-6)
+
+
+def test_version_1_opens_whole(version_1, path):
+    fit, fits = (version_1[name]["object"] for name in ("Fit", "Fits"))
+    assert fit.converged and len(fit.history) == fit.steps + 1
+    assert fits.ids.tolist() == ["north", datetime.date(2020, 2, 29)]
+    assert fits.to_columns()["converged"].all()
+    assert_answers(version_1["Fit"])
+    for name, entry in version_1.items():
+        assert repr(again(path, entry["object"])) == repr(entry["object"]), name
+
+
+@pytest.mark.slow
+def test_version_1_gives_its_predictions(version_1):
+    for entry in version_1.values():
+        assert_answers(entry)
+
+
+@pytest.mark.slow
+def test_version_1_does_not_depend_on_its_states(path):
+    path.write_bytes((Path(__file__).with_name("fixtures") / "version_1.gpl").read_bytes())
+    edit(path, lambda text: re.sub(r'("state":{"type":"object","class":"[^"]*)', r"\1Former", text))
+    assert "Former" in zipfile.ZipFile(path).read("manifest.json").decode()
+    for entry in load(path).values():
+        assert_answers(entry)

@@ -43,8 +43,8 @@ def summarise(mean, variance):
     return {"mean size": np.abs(mean).mean(), "log variance": np.log(variance).mean()}
 
 
-def with_gpytorch(task, n, d, grid=None, cholesky=False):
-    """Its default tolerances are too loose to agree with the exact answer, so they are tightened."""
+def with_gpytorch(task, n, d, grid=None, cholesky=False, cached=False):
+    """With tolerances tightened until it can agree with the exact answer."""
     import gpytorch
     import torch
     from gpytorch import kernels, settings
@@ -90,7 +90,7 @@ def with_gpytorch(task, n, d, grid=None, cholesky=False):
                 settings.min_preconditioning_size(0),
                 settings.max_lanczos_quadrature_iterations(50),
                 settings.num_trace_samples(16),
-                settings.fast_pred_var(bool(grid)),
+                settings.fast_pred_var(cached),
                 settings.max_root_decomposition_size(400),
             ):
                 stack.enter_context(setting)
@@ -125,6 +125,8 @@ def case(task, n, d, grid=None):
     libraries = {OURS: ours, "gpytorch": with_gpytorch}
     if not grid:
         libraries["gpytorch cholesky"] = functools.partial(with_gpytorch, cholesky=True)
+    elif task == "prediction":
+        libraries["gpytorch LOVE"] = functools.partial(with_gpytorch, cached=True)
     agree = ("per row", "noise slope") if task == "gradient" else ("mean size", "log variance")
     arguments = {"task": task, "n": n, "d": d, "grid": grid}
     return Case(f"{method}, n = {n:,} rows", libraries, arguments, agree, tolerance=5e-3)

@@ -40,10 +40,22 @@ def best_evidence(x, y):
     return max(values[top], -minimize_scalar(lambda t: -best(t), bounds=bounds).fun)
 
 
-def m3(every, judged):
+def waves(count, n):
+    """Noisy sines of random frequency, phase and noise."""
+    rng = np.random.default_rng(0)
+    x, (frequency, phase, noise) = rng.uniform(0, 6, (count, n)), rng.random((3, count, 1))
+    return x, np.sin((0.5 + 2 * frequency) * x + 6 * phase) + rng.normal(
+        0, 0.05 + noise / 2, x.shape
+    )
+
+
+def m3(judged, every=None, generated=None):
     """The series, and a function from their evidences to the share near the best optimum."""
-    series = collection("many_m3", every)[1]
-    xs, ys = [s[:, 0] for s in series], [s[:, 1] for s in series]
+    if generated:
+        xs, ys = waves(*generated)
+    else:
+        series = collection("many_m3", every)[1]
+        xs, ys = [s[:, 0] for s in series], [s[:, 1] for s in series]
     best = np.array(list(map(best_evidence, xs[::judged], ys[::judged])))
     return xs, ys, lambda found: {"near best": np.mean(np.asarray(found)[::judged] > best - 0.1)}
 

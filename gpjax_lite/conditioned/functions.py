@@ -17,6 +17,7 @@ from gpjax_lite.conditioned.routes import is_exact, require_single_function
 from gpjax_lite.data import Data, Points, read_points
 from gpjax_lite.inference.base import Model, residual, row_noise
 from gpjax_lite.inference.inducing import AbstractInducing
+from gpjax_lite.inference.kiss import KISS
 from gpjax_lite.inference.random_features import FeatureState
 from gpjax_lite.kernels.base import AbstractKernel, bind
 from gpjax_lite.kernels.spectral import FeatureMap, root
@@ -127,10 +128,11 @@ def _through_values(
     model: Any, data: Data, state: Any, prior: _Sums, key: PRNGKeyArray
 ) -> tuple[Array, Array]:
     """Draw the values on which an approximation rests, and move the prior draws onto them."""
+    support = jnp.where(data.observed[:, None], data.x, prior.features.origin[:1])
     if isinstance(model.inference, AbstractInducing):
         support = model.inference.points
-    else:
-        support = jnp.where(data.observed[:, None], data.x, prior.features.origin[:1])
+    elif isinstance(model.inference, KISS):
+        support = min(support, state.covariance.lattice.nodes, key=len)
     task = f"sample_functions with {type(model.inference).__name__} on {len(support):,} points"
     require_memory(4 * len(support) ** 2, support.dtype, task, "Use inference=SVGP(inducing).")
     change, covariance = state.predict(model, data, support, True)

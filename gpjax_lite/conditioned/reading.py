@@ -15,6 +15,7 @@ from gpjax_lite.data import Data
 from gpjax_lite.inference.base import Evidence, Scalar, residual, row_noise
 from gpjax_lite.inference.exact import ExactState
 from gpjax_lite.inference.latents import AbstractLatentState
+from gpjax_lite.inference.matrix_free import MatrixFreeState
 from gpjax_lite.inference.random_features import FeatureState
 from gpjax_lite.kernels.base import AbstractKernel, AbstractTiled, Inputs, Matrix
 from gpjax_lite.kernels.gradients import WithGradients, observe, parts_of
@@ -68,20 +69,6 @@ def _given(model: Any, data: Data, y: Array) -> Any:
 
 
 @compiled
-def degrees_of_freedom(gp: Any, data: Data, state: Any) -> Scalar:
-    """The trace of the smoother at the training inputs."""
-    model = cast(gp, data.y.dtype)
-    if isinstance(getattr(state, "weights", None), Weights):  # the prior variance that is gone
-        return len(state.weights.mean) - (invert_lower(state.weights.factor) ** 2).sum()
-    require(hasattr(state, "precisions"), model, "degrees of freedom")
-    if model.likelihood.kernel is None:
-        leverage = 1 - (row_noise(model, data) + state.jitter) * state.precisions(model, data)
-    else:
-        leverage = jnp.diagonal(smoother_weights(model, data, state, data.x))
-    return jnp.where(data.observed, leverage, 0).sum()
-
-
-@compiled
 def terms(gp: Any, data: Data, state: Any, x: Inputs, full_cov: bool) -> tuple[Normal, ...]:
     model = cast(gp, data.y.dtype)
     require_single_function(model, "terms")
@@ -121,14 +108,30 @@ def gradient(gp: Any, data: Data, state: Any, x: Inputs) -> Normal:
         if isinstance(state, FeatureState):
             features = observe(lambda x: state.features(model.kernel, x), rows, axis=0)
             change, covariance = state.weights.predict(features, True)
-        else:
+        elif is_exact(model, state) or is_projection(model, state):
             slopes = jax.tree.map(
                 lambda node: _Slopes(node, d) if is_kernel(node) else node, model, is_leaf=is_kernel
             )
             change, covariance = _related(model, slopes, data, state, "gradients")(rows, True)
+        else:
+            change, covariance = _differentiated(model, data, state, point)
         return Normal.of(observe(lambda x: mean_at(model.mean, x), rows, 0) + change, covariance)
 
     return map_rows(jax.vmap(at_point), x, size=max(_chunk(data) // d, 1))
+
+
+def _differentiated(model: Any, data: Data, state: Any, point: Float[Array, " d"]) -> Moments:
+    """The gradient from `predict` alone, which costs d times more than through the kernel."""
+
+    def between(a: Array, b: Array) -> tuple[Array, Array]:
+        change, covariance = state.predict(model, data, jnp.stack([a, b]), True)
+        return covariance[0, 1], change[0]
+
+    def slopes(b: Array) -> tuple[Array, Array]:
+        return jax.jacfwd(between)(point, b)
+
+    covariance, change = jax.jacfwd(slopes, has_aux=True)(point)
+    return change, covariance
 
 
 class _Slopes(AbstractTiled):
@@ -149,7 +152,7 @@ def _related(
     model: Any, other: Any, data: Data, state: Any, task: str
 ) -> Callable[[Inputs, bool], Moments]:
     """Predict a process whose covariance, with itself and with the model's, is `other.kernel`."""
-    if isinstance(state, ExactState) or is_projection(model, state):
+    if isinstance(state, ExactState | MatrixFreeState) or is_projection(model, state):
         return lambda x, full_cov: state.predict(other, data, x, full_cov)
     require(is_exact(model, state), model, task)
     kernel, alpha = other.kernel, weights(model, data, state)

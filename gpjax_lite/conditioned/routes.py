@@ -34,5 +34,5 @@ def require_single_function(model: Any, task: str) -> None:
     if model.likelihood.scores:
         raise ValueError(
             f"{task} needs one latent function, and {type(model.likelihood).__name__} has one "
-            "for each class. Use predict_f or sample, or Bernoulli() for one class against the rest."
+            "for each class. Use predict_f or sample, or Bernoulli() for one class at a time."
         )

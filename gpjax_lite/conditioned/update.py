@@ -1,5 +1,6 @@
 """Add observations to a posterior."""
 
+import dataclasses
 from typing import Any
 
 import jax
@@ -8,7 +9,7 @@ import numpy as np
 from jaxtyping import Array
 
 from gpjax_lite.compilation import cast, compiled, is_concrete
-from gpjax_lite.data import Data, column_names, read_data, read_points, read_vector
+from gpjax_lite.data import Data, in_order, read_data, read_points, read_vector
 from gpjax_lite.inference.base import AbstractState
 from gpjax_lite.inference.exact import ExactState
 from gpjax_lite.kernels.base import bind
@@ -20,9 +21,9 @@ def read_rows(data: Data, x: Any, y: Any, y_std: Any) -> Data | None:
     if len(points) == 0:
         read_vector(y, "y", 0)
         return None
-    new = read_data(x[list(data.columns)] if data.columns and column_names(x) else x, y, y_std)
+    new = read_data(in_order(x, data.columns, "x"), y, y_std)
     std = None if new.y_std is None else new.y_std.astype(points.dtype)
-    return Data(points, new.y.astype(points.dtype), std, data.columns)
+    return dataclasses.replace(data, x=points, y=new.y.astype(points.dtype), y_std=std)
 
 
 def updated(
@@ -67,7 +68,7 @@ def _padded(data: Data, rows: int, with_std: bool) -> Data:
     std = jnp.zeros_like(data.y) if data.y_std is None else data.y_std
     x = jnp.pad(data.x, ((0, rows), (0, 0)), mode="edge")
     y = jnp.pad(data.y, (0, rows), constant_values=np.nan)
-    return Data(x, y, jnp.pad(std, (0, rows)) if with_std else None, data.columns)
+    return dataclasses.replace(data, x=x, y=y, y_std=jnp.pad(std, (0, rows)) if with_std else None)
 
 
 @compiled

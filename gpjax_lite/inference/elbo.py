@@ -89,6 +89,8 @@ class Bound(NamedTuple):
             return _block(*shared, Data(data.x, jnp.where(observed, data.y, jnp.nan), data.y_std))
 
         shared, size = (self.model, self.bases, q, with_target), block_rows(q.inverse.shape[1])
+        if len(self.data.y) <= 4 * size:  # As one block, a minibatch needs no recomputing.
+            size *= 4
         expected, sites = sum_rows(block, shared, self.data, self.data.observed, size)
         return self.weight * expected - q.divergence, self.prior + self.weight * sites
 

@@ -5,6 +5,7 @@ import numbers
 from typing import Any, NamedTuple, Self
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
@@ -43,12 +44,11 @@ class Basis(NamedTuple):
         # Rounded down, the matrix would let φ explain more than the prior variance, and a fit
         # would chase that error. So its diagonal is rounded up.
         margin = 4 * math.sqrt(len(points)) * float(jnp.finfo(points.dtype).eps)
-        factor, jitter = cholesky(add_diagonal(covariance, margin * scale), scale)
-        inverse = solve_lower(factor, jnp.eye(len(points), dtype=points.dtype))
+        factor, inverse, jitter = _factorise(add_diagonal(covariance, margin * scale), scale)
         return Basis(points, factor, inverse, jitter * scale.max())
 
     def features(self, kernel: AbstractKernel, x: Inputs) -> Features:
-        return matmul(self.inverse, kernel.gram(self.points, x)).T
+        return matmul(self.inverse, kernel.tile(self.points, x)).T
 
     def predict(
         self, kernel: AbstractKernel, weights: Weights, x: Inputs, full_cov: bool
@@ -62,6 +62,23 @@ class Basis(NamedTuple):
             return mean, prior - squares(features.T, full_cov) + spread
 
         return at(x) if full_cov else map_rows(at, x, size=block_rows(len(self.points)))
+
+
+@jax.custom_jvp
+def _factorise(matrix: Float[Array, "m m"], scale: Array) -> tuple[Array, Array, Scalar]:
+    """The Cholesky factor, its inverse and the jitter."""
+    factor, jitter = cholesky(matrix, scale)
+    return factor, solve_lower(factor, jnp.eye(len(factor), dtype=factor.dtype)), jitter
+
+
+@_factorise.defjvp
+def _factorise_jvp(primals: Any, tangents: Any) -> Any:
+    """With the inverse at hand, products take the place of solves."""
+    factor, inverse, jitter = results = _factorise(*primals)
+    change = add_diagonal(tangents[0], jitter * tangents[1])
+    ones = jnp.ones_like(factor)
+    turn = matmul(inverse, matmul(change, inverse.T)) * add_diagonal(jnp.tril(ones), -0.5)
+    return results, (matmul(factor, turn), -matmul(turn, inverse), jnp.zeros_like(jitter))
 
 
 def usable_scale(variances: Float[Array, " n"], counted: Any = True) -> Float[Array, " n"]:

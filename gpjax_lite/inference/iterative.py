@@ -15,11 +15,10 @@ from gpjax_lite.inference.matrix_free import (
     Spread,
     best_shift,
     in_batches,
-    remaining,
 )
 from gpjax_lite.kernels.base import AbstractKernel, Inputs
 from gpjax_lite.linalg.blocks import matmul, require_memory
-from gpjax_lite.linalg.conjugate import conjugate_gradients, constant, differentiable
+from gpjax_lite.linalg.conjugate import constant, remaining, solve
 from gpjax_lite.linalg.operators import Chain, Columns, Dense, Sparse, tiled_product
 from gpjax_lite.linalg.whitening import Deflation, earlier_neighbours, local_regression, low_rank
 
@@ -40,9 +39,8 @@ class TiledCovariance(AbstractCovariance):
     def whitener(self) -> Chain:
         return Chain(self.deflation, self.local)
 
-    def times(self, v: Columns) -> Columns:
-        v = self.whitener.transposed(v)
-        return self.whitener.times(tiled_product(self.kernel, self.x, v) + self.noise[:, None] * v)
+    def covariance_times(self, v: Columns) -> Columns:
+        return tiled_product(self.kernel, self.x, v) + self.noise[:, None] * v
 
     def predict(
         self, kernel: AbstractKernel, weights: Float[Array, " n"], x: Inputs, full_cov: bool
@@ -50,7 +48,7 @@ class TiledCovariance(AbstractCovariance):
         def predict(x: Inputs) -> tuple[Array, Array]:
             cross = kernel.gram(self.x, x)
             prior = kernel.gram(x, x) if full_cov else kernel.variances(x)
-            return matmul(weights, cross), remaining(self, self.whitener.times(cross), prior)
+            return matmul(weights, cross), remaining(self, cross, prior)
 
         return in_batches(predict, x, len(self.x), full_cov)
 
@@ -60,10 +58,7 @@ class IterativeState(MatrixFreeState):
 
     def solve(self, model: Model, data: Data, rhs: Columns) -> Columns:
         """`K⁻¹ rhs`, and zero in rows that were not observed."""
-        system = self.covariance
-        white = system.whitener.times(rhs[self.order])
-        solution = conjugate_gradients(system, white, system.tolerance).solution
-        solution = system.whitener.transposed(differentiable(system, white, solution))
+        solution = solve(self.covariance, rhs[self.order], self.covariance.tolerance)
         return solution[jnp.argsort(self.order)]
 
     def precisions(self, model: Model, data: Data) -> Float[Array, " n"]:
@@ -71,8 +66,8 @@ class IterativeState(MatrixFreeState):
         system, dtype = self.covariance, data.y.dtype
 
         def some(rows: Array) -> Array:
-            white = system.whitener.times((self.order[:, None] == rows[None]).astype(dtype))
-            return -remaining(system, white, jnp.zeros(len(rows), dtype))
+            units = (self.order[:, None] == rows[None]).astype(dtype)
+            return -remaining(system, units, jnp.zeros(len(rows), dtype))
 
         return in_batches(some, jnp.arange(len(data.y)), len(data.y), full_cov=False)
 

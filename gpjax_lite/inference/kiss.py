@@ -19,7 +19,6 @@ from gpjax_lite.inference.matrix_free import (
     MatrixFreeState,
     Spread,
     in_batches,
-    remaining,
 )
 from gpjax_lite.kernels.base import AbstractKernel, Inputs
 from gpjax_lite.kernels.coregion import Coregion
@@ -27,7 +26,7 @@ from gpjax_lite.kernels.features import BasisFunctions
 from gpjax_lite.kernels.gradients import WithGradients, parts_of
 from gpjax_lite.kernels.nonstationary import Brownian, Linear, Polynomial
 from gpjax_lite.linalg.blocks import matmul, require_memory
-from gpjax_lite.linalg.conjugate import AbstractSystem, constant
+from gpjax_lite.linalg.conjugate import AbstractSystem, constant, remaining
 from gpjax_lite.linalg.lattice import STENCIL, Circulant, Lattice
 from gpjax_lite.linalg.operators import (
     AbstractOperator,
@@ -62,17 +61,20 @@ class _Adjoined(AbstractOperator):
 
 
 class _OnGrid(AbstractSystem):
-    """The whitened system for vectors `V c`, in terms of c. Its cost does not depend on n."""
+    """The system for vectors `W c`, in terms of c. Its cost does not depend on n."""
 
     prior: Circulant
-    information: AbstractOperator  # H = Vᵀ V
+    information: AbstractOperator  # H = Wᵀ D⁻¹ W
     deflation: Deflation
     tolerance: float = eqx.field(static=True)
     max_iterations: int = eqx.field(static=True)
 
-    def times(self, v: Columns) -> Columns:
-        v = self.deflation.transposed(v)
-        return self.deflation.times(v + self.prior.times(self.metric(v)))
+    @property
+    def whitener(self) -> Deflation:
+        return self.deflation
+
+    def covariance_times(self, v: Columns) -> Columns:
+        return v + self.prior.times(self.metric(v))
 
     def metric(self, v: Columns) -> Columns:
         return self.information.times(v)
@@ -83,7 +85,8 @@ class InterpolatedCovariance(AbstractCovariance):
 
     lattice: Lattice
     rows: Sparse  # V
-    scale: Float[Array, " n"]  # 1 / √D, and zero in unobserved rows
+    deviation: Float[Array, " n"]  # √D
+    scale: Float[Array, " n"]  # its inverse, and zero in unobserved rows
     grid: _OnGrid
     lost: Scalar  # the share of the prior variance that interpolation loses, beyond the noise
     log_determinant: Scalar
@@ -92,24 +95,22 @@ class InterpolatedCovariance(AbstractCovariance):
 
     @property
     def whitener(self) -> AbstractOperator:
-        return Chain(self._deflation, Diagonal(self.scale))
-
-    @property
-    def _deflation(self) -> Deflation:
         on_grid: Any = self.grid.deflation
         basis = Chain(self.rows, Dense(on_grid.basis.matrix))
-        return Deflation(basis, on_grid.core, on_grid.log_determinant)
+        return Chain(Deflation(basis, on_grid.core, on_grid.log_determinant), Diagonal(self.scale))
 
-    def times(self, v: Columns) -> Columns:
-        v = self._deflation.transposed(v)
-        smooth = self.rows.times(self.grid.prior.times(self.rows.transposed(v)))
-        return self._deflation.times(v + smooth)
+    @property
+    def interpolation(self) -> AbstractOperator:
+        return Chain(Diagonal(self.deviation), self.rows)
+
+    def covariance_times(self, v: Columns) -> Columns:
+        smooth = Chain(self.interpolation, self.grid.prior).times(self.interpolation.transposed(v))
+        return smooth + self.deviation[:, None] ** 2 * v
 
     def predict(
         self, kernel: AbstractKernel, weights: Float[Array, " n"], x: Inputs, full_cov: bool
     ) -> tuple[Float[Array, " m"], Spread]:
-        lattice, scale = self.lattice, jnp.where(self.scale > 0, self.scale, 1)
-        on_grid = self.rows.transposed((weights / scale)[:, None])[:, 0]
+        lattice, on_grid = self.lattice, self.interpolation.transposed(weights[:, None])[:, 0]
 
         def predict(x: Inputs) -> tuple[Array, Array]:
             cross = lattice.cross(kernel, x)
@@ -121,15 +122,15 @@ class InterpolatedCovariance(AbstractCovariance):
 
 @eqx.filter_custom_jvp
 def _remaining(system: InterpolatedCovariance, cross: Columns, prior: Spread) -> Spread:
-    return remaining(system.grid, system.grid.deflation.times(cross), prior)
+    return remaining(system.grid, cross, prior)
 
 
 @_remaining.def_jvp
 def _remaining_jvp(primals: Any, tangents: Any) -> Any:
-    """Derivatives solve for vectors of other forms than `V c`, so they work on the rows."""
+    """Derivatives solve for vectors of other forms than `W c`, so they work on the rows."""
 
     def on_rows(system: InterpolatedCovariance, cross: Columns, prior: Spread) -> Spread:
-        return remaining(system, system.rows.times(system.grid.deflation.times(cross)), prior)
+        return remaining(system, system.interpolation.times(cross), prior)
 
     value, change = eqx.filter_jvp(on_rows, primals, tangents)
     return value, jnp.zeros_like(value) if change is None else change
@@ -213,6 +214,7 @@ class KISS(AbstractMatrixFree):
         return InterpolatedCovariance(
             lattice=lattice,
             rows=rows,
+            deviation=noise**0.5,
             # A traced kernel cannot be refused in advance.
             scale=jnp.where(_is_stationary(*constant((kernel, x))), scale, jnp.nan),
             grid=_OnGrid(prior=prior, information=information, deflation=deflation, **limits),

@@ -24,7 +24,7 @@ from gpjax_lite.inference.base import (
     row_noise,
 )
 from gpjax_lite.kernels.base import AbstractKernel, Inputs
-from gpjax_lite.linalg.blocks import map_rows, matmul, on_cpu
+from gpjax_lite.linalg.blocks import map_rows, on_cpu
 from gpjax_lite.linalg.conjugate import (
     AbstractSystem,
     Solved,
@@ -33,48 +33,25 @@ from gpjax_lite.linalg.conjugate import (
     estimated_terms,
     inverse_form,
 )
-from gpjax_lite.linalg.operators import AbstractOperator, Columns
+from gpjax_lite.linalg.operators import Columns
 from gpjax_lite.linalg.probes import shuffled, signs
 from gpjax_lite.params.module import fixed
 
 Spread = Float[Array, "m *m"]
 
-# Log determinants and variances err by the square of the residual, so their solves stop at these
-# powers of `tolerance`.
-_PROBES, _VARIANCES = 1 / 2, 1 / 4
+_PROBES = 1 / 2  # This power of `tolerance` serves them: quadrature errs by the residual's square.
 
 
 class AbstractCovariance(AbstractSystem):
-    """A training covariance K, which as a system is the whitened `G K Gᵀ`."""
+    """A training covariance. Its whitener G is zero in unobserved rows."""
 
     log_determinant: eqx.AbstractVar[Scalar]  # of (Gᵀ G)⁻¹
-
-    @property
-    @abc.abstractmethod
-    def whitener(self) -> AbstractOperator:
-        """G, which is zero in unobserved rows."""
 
     @abc.abstractmethod
     def predict(
         self, kernel: AbstractKernel, weights: Float[Array, " n"], x: Inputs, full_cov: bool
     ) -> tuple[Float[Array, " m"], Spread]:
         """The change in the mean given `K⁻¹ r`, and the variances or the covariance."""
-
-
-def remaining(system: AbstractSystem, white: Columns, prior: Spread) -> Spread:
-    """What the data leave of `prior`, given the whitened covariance of the two.
-
-    It is the error of the linear predictor that the solve reached, which is never less than that
-    of the best. However early the solve stops, it is a covariance and is not overconfident.
-    """
-    total = prior if prior.ndim == 1 else jnp.diagonal(prior)
-    solved = conjugate_gradients(system, white, system.tolerance**_VARIANCES, total)
-    solution = differentiable(system, white, solved.solution)
-    measured = system.metric(white + solved.residual)
-    if prior.ndim == 1:
-        return prior - (solution * measured).sum(0)
-    explained = matmul(solution.T, measured)
-    return prior - (explained + explained.T) / 2
 
 
 def in_batches(predict: Any, x: Inputs, height: int, full_cov: bool) -> Any:

@@ -12,7 +12,7 @@ from gpjax_lite.inference.base import Scalar
 from gpjax_lite.inference.elbo import Bound, Factored, Natural
 from gpjax_lite.linalg.blocks import matmul
 
-MAX_PASSES = 300
+_MAX_PASSES = 300
 _MEMORY = 5
 _PATIENCE = 6  # passes that change the bound by no more than rounding does
 
@@ -31,7 +31,7 @@ class _Ascent(NamedTuple):
     passes: Int[Array, ""]
 
 
-def ascend(bound: Bound, start: Natural, limit: Any = MAX_PASSES) -> tuple[Natural, Scalar]:
+def ascend(bound: Bound, start: Natural, limit: Any = _MAX_PASSES) -> tuple[Natural, Scalar]:
     """The best q within `limit` passes over the rows, and what a further step would gain.
 
     Plain steps crawl where latent functions are coupled, so Anderson mixing extrapolates from the

@@ -107,7 +107,7 @@ def _inflated_block(shared: Shared, rows: Rows, observed: Bool[Array, " b"]) -> 
 def _covariances(shared: Shared, rows: Rows, observed: Bool[Array, " b"]) -> Any:
     """`standardise`, with k(Z, x) in place of the features."""
     kernel, basis = shared
-    return standardise(kernel.gram(basis.points, rows.x).T, rows.residual, rows.noise, observed)
+    return standardise(kernel.tile(basis.points, rows.x).T, rows.residual, rows.noise, observed)
 
 
 @eqx.filter_custom_jvp

@@ -14,13 +14,14 @@ from gpjax_lite.inference.base import AbstractState, Evidence, Model, Scalar, re
 from gpjax_lite.inference.elbo import Bound, Factored, Natural, standard_normal
 from gpjax_lite.inference.inducing import AbstractInducing, Basis
 from gpjax_lite.inference.latents import AbstractLatentState, Columns, latents_of
-from gpjax_lite.inference.natural import MAX_PASSES, ascend, best_q, best_value, blend
+from gpjax_lite.inference.natural import ascend, best_q, best_value, blend
 from gpjax_lite.inference.placement import observed_first, stratified
 from gpjax_lite.inference.sparse import collapse
 from gpjax_lite.kernels.base import Inputs
 from gpjax_lite.likelihoods.gaussian import Gaussian
 from gpjax_lite.linalg.lowrank import Weights
 
+_STEP_PASSES = 50  # over the rows in a step of a fit: only a hopeless trial needs more
 _FIRST_PASSES = 20  # over the first minibatch
 
 
@@ -125,7 +126,7 @@ class SVGP(AbstractInducing):
         if isinstance(state, _Minibatches):
             return self._minibatch_step(model, data, state)
         bound = Bound.of(model, data, self.points)
-        q, _ = ascend(bound, state, MAX_PASSES)
+        q, _ = ascend(bound, state, _STEP_PASSES)
         return _as_evidence(bound.value(Factored.of(q))), q
 
     def _minibatch_step(
@@ -137,7 +138,8 @@ class SVGP(AbstractInducing):
         """
         rows, first = state.rows[stratified(state.shares, data.count)], state.step == 0
         bound = Bound.of(model, jax.tree.map(lambda array: array[rows], data), self.points)
-        q, _ = ascend(bound, state.q, jnp.where(first, _FIRST_PASSES, 0))
+        passes = jnp.where(first, _FIRST_PASSES, 0)  # Under vmap, both branches run.
+        q = jax.lax.cond(first, lambda: ascend(bound, state.q, passes)[0], lambda: state.q)
         weight = data.count / len(rows)
         value, target = bound._replace(weight=jnp.where(first, 1, weight)).evaluate(Factored.of(q))
         rate = jnp.maximum(0.3 / (1 + state.step / 30), 0.02).astype(q.dtype)

@@ -28,6 +28,8 @@ from gpjax_lite.params.module import one_value, per_column
 Sample = tuple[Float[Array, "count *d"], Float[Array, " count"]]  # values, and their weights
 
 _SMOOTHNESS = {Matern12: 0.5, Matern32: 1.5, Matern52: 2.5}
+# Steps round a circle and a torus that repeat as late as can be: the golden and plastic ratios.
+_STEPS = {2: [0.6180339887498949], 3: [0.7548776662466927, 0.5698402909980532]}
 _TAIL_SHARE = 0.25
 _RAREST = 1e-14  # the probability beyond the last sample
 _FASTEST = 1e5  # in radians per lengthscale
@@ -63,9 +65,13 @@ def brownian_spectrum(key: PRNGKeyArray, count: int, dtype: Any) -> Sample:
 
 
 def _strata(key: PRNGKeyArray, count: int, dtype: Any) -> Float[Array, " count"]:
-    """One number from each of `count` equal parts of (0, 1), the same in every dtype."""
-    offsets = jax.random.uniform(key, (count,), jnp.float32, 1e-3, 1 - 1e-3).astype(dtype)
-    return (jnp.arange(count, dtype=dtype) + offsets) / count
+    """One number from each of `count` equal parts of (0, 1), the same in every dtype.
+
+    One offset, mirrored from each part to the next, makes them a trapezoid rule.
+    """
+    offset = jax.random.uniform(key, (), jnp.float32, -0.499, 0.499).astype(dtype)
+    index = jnp.arange(count, dtype=dtype)
+    return (index + 0.5 + offset * (1 - 2 * (index % 2))) / count
 
 
 def _tail_first(key: PRNGKeyArray, count: int, dtype: Any, rarest: float, quantile: Any) -> Sample:
@@ -85,7 +91,7 @@ def _tail_first(key: PRNGKeyArray, count: int, dtype: Any, rarest: float, quanti
 
 
 def _isotropic(key: PRNGKeyArray, count: int, x: Inputs, smoothness: float | None) -> Sample:
-    """The spectrum of a unit Matérn kernel, or of an RBF. Neighbours have orthogonal directions."""
+    """The spectrum of a unit Matérn kernel, or of an RBF."""
     d, (key, direction_key) = x.shape[1], jax.random.split(key)
 
     def radius(above: np.ndarray) -> np.ndarray:
@@ -95,12 +101,23 @@ def _isotropic(key: PRNGKeyArray, count: int, x: Inputs, smoothness: float | Non
 
     rarest = max(_RAREST, _FASTEST ** (-2 * (smoothness or math.inf)))
     radii, weights = _tail_first(key, count, x.dtype, rarest, radius)
-    if d == 1:  # A wave and its mirror image give the same kernel.
-        return radii[:, None], weights
-    normals = jax.random.normal(direction_key, (math.ceil(count / d), d, d), jnp.float32)
-    rotations, triangles = jnp.linalg.qr(normals.astype(x.dtype))
-    directions = rotations.mT * jnp.sign(jnp.diagonal(triangles, 0, 1, 2))[..., None]
-    return radii[:, None] * directions.reshape(-1, d)[:count], weights
+    return radii[:, None] * _directions(direction_key, count, d, x.dtype), weights
+
+
+def _directions(key: PRNGKeyArray, count: int, d: int, dtype: Any) -> Float[Array, "count d"]:
+    """Unit vectors, each far from the last few. A vector and its opposite give the same waves."""
+    if d == 1:
+        return jnp.ones((count, 1), dtype)
+    if d > 3:
+        normals = jax.random.normal(key, (math.ceil(count / d), d, d), jnp.float32)
+        return jnp.linalg.qr(normals.astype(dtype)).Q.mT.reshape(-1, d)[:count]
+    lattice = np.outer(_STEPS[d], np.arange(count)) % 1
+    shares = (lattice.astype(dtype) + jax.random.uniform(key, (d - 1, 1), jnp.float32)) % 1
+    angle = (d - 1) * math.pi * shares[0]
+    plane = jnp.stack([jnp.cos(angle), jnp.sin(angle)], axis=1)
+    if d == 2:
+        return plane
+    return jnp.column_stack([jnp.sqrt(1 - shares[1, :, None] ** 2) * plane, shares[1]])
 
 
 def _gamma_scales(kernel: RationalQuadratic, key: PRNGKeyArray, count: int, dtype: Any) -> Sample:

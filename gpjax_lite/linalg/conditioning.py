@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from gpjax_lite.linalg.blocks import matmul, on_cpu
-from gpjax_lite.linalg.cholesky import solve_lower
+from gpjax_lite.linalg.cholesky import log_determinant, solve_lower
 
 Square = Float[Array, "n n"]
 
@@ -23,8 +23,8 @@ class Solved(NamedTuple):
 def solve_observed(factor: Square, residual: Float[Array, " n"]) -> Solved:
     """From the lower Cholesky factor of K."""
     white = solve_lower(factor, residual)
-    log_determinant = 2 * jnp.log(jnp.diagonal(factor)).sum()
-    return Solved(solve_lower(factor, white, transpose=True), (white**2).sum(), log_determinant)
+    weights = solve_lower(factor, white, transpose=True)
+    return Solved(weights, (white**2).sum(), log_determinant(factor))
 
 
 def solve_both(factor: Square, rhs: Float[Array, "n *k"]) -> Float[Array, "n *k"]:

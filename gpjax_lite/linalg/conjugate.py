@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from gpjax_lite.linalg.blocks import matmul
-from gpjax_lite.linalg.operators import Columns
+from gpjax_lite.linalg.operators import AbstractOperator, Columns
 
 PerColumn = Float[Array, " k"]
 
@@ -19,14 +19,23 @@ _SHIFTS = np.exp(np.arange(-26.0, 38.0))[:, None]
 
 
 class AbstractSystem(eqx.Module):
-    """A positive definite matrix A that is near the identity, and how hard to try to solve it."""
+    """A covariance K, and a whitener G that brings `A = G K Gᵀ` near the identity."""
 
     tolerance: eqx.AbstractVar[float]
     max_iterations: eqx.AbstractVar[int]
 
+    @property
     @abc.abstractmethod
+    def whitener(self) -> AbstractOperator:
+        """G."""
+
+    @abc.abstractmethod
+    def covariance_times(self, v: Columns) -> Columns:
+        """`K v`."""
+
     def times(self, v: Columns) -> Columns:
         """`A v`."""
+        return self.whitener.times(self.covariance_times(self.whitener.transposed(v)))
 
     def metric(self, v: Columns) -> Columns:
         """`M v`, where `uᵀ M v` is the inner product in which A is symmetric."""
@@ -138,6 +147,31 @@ def _differentiable_jvp(primals: Any, tangents: Any) -> Any:
         return conjugate_gradients(system, rhs, system.tolerance).solution
 
     return solution, jax.lax.custom_linear_solve(system.times, change, solve, symmetric=True)
+
+
+def solve(system: AbstractSystem, rhs: Columns, tolerance: float, total: Any = 0.0) -> Columns:
+    """`K⁻¹ rhs`, with derivatives."""
+    white = system.whitener.times(rhs)
+    solution = conjugate_gradients(system, white, tolerance, total).solution
+    return system.whitener.transposed(differentiable(system, white, solution))
+
+
+def remaining(
+    system: AbstractSystem, cross: Columns, prior: Float[Array, "m *m"]
+) -> Float[Array, "m *m"]:
+    """`prior - crossᵀ K⁻¹ cross`, for variances or a covariance.
+
+    It is found as the error of the linear predictor that the solve reached, which is never less
+    than that of the best. However early the solve stops, it is not overconfident. The excess is
+    of second order in the residual, and about `√tolerance` of the result.
+    """
+    total = prior if prior.ndim == 1 else jnp.diagonal(prior)
+    weights = solve(system, cross, system.tolerance ** (1 / 4), total)
+    measured, image = system.metric(weights), 2 * cross - system.covariance_times(weights)
+    if prior.ndim == 1:
+        return prior - (measured * image).sum(0)
+    explained = matmul(measured.T, image)
+    return prior - (explained + explained.T) / 2
 
 
 def inverse_form(rhs: Columns, solution: Columns, residual: Columns) -> Float[Array, "k k"]:

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
 from gpjax_lite.linalg.blocks import matmul
-from gpjax_lite.linalg.cholesky import add_diagonal, cholesky, solve_lower
+from gpjax_lite.linalg.cholesky import add_diagonal, cholesky, log_determinant, solve_lower
 
 Scalar = Float[Array, ""]
 Features = Float[Array, "n m"]
@@ -106,8 +106,7 @@ def regress(moments: Moments, shift: bool = False) -> Regression:
     mix = jnp.stack([jnp.ones_like(level), -level])
     quadratic = jnp.maximum(matmul(mix, matmul(products, mix)), 0)
     weights = Weights(solve_lower(factor, matmul(white, mix), transpose=True), factor)
-    log_determinant = moments.log_determinant + 2 * jnp.log(jnp.diagonal(factor)).sum()
-    return Regression(weights, quadratic, log_determinant, level)
+    return Regression(weights, quadratic, moments.log_determinant + log_determinant(factor), level)
 
 
 def squares(columns: Float[Array, "m n"], full: bool) -> Float[Array, "n *n"]:

@@ -16,7 +16,7 @@ T = TypeVar("T")
 
 def block_rows(width: int) -> int:
     """How many rows of this many features to handle at once."""
-    return max((2**18 if on_cpu() else 2**24) // max(width, 1), width)
+    return max((2**18 if on_cpu() else 2**24) // max(width, 1), 512)
 
 
 def sum_rows(

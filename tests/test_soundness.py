@@ -1,0 +1,52 @@
+import gc
+from concurrent.futures import ThreadPoolExecutor
+
+import jax
+import numpy as np
+import psutil
+import pytest
+import threadpoolctl
+from oracles import wave
+
+import gpjax_lite as gpl
+from bench import coverage, soundness
+
+slow = pytest.mark.slow
+
+
+@pytest.mark.parametrize("kinds", [soundness.KINDS[:2], pytest.param(soundness.KINDS, marks=slow)])
+def test_hard_problems_end_in_finite_results(kinds):
+    outcomes = {seed: soundness.outcome(seed, kinds) for seed in range(50 * len(kinds))}
+    assert not {seed: found for seed, found in outcomes.items() if found in ("UNSOUND", "refused")}
+
+
+@slow
+@pytest.mark.parametrize("name", coverage.EXACT)
+def test_intervals_cover_at_their_rate(name):
+    assert coverage.known(name) == pytest.approx(0.95, abs=0.007)  # Three standard errors.
+
+
+def evidence(seed):
+    x, y = wave(np.random.default_rng(seed), soundness.ROWS, 2)
+    return float(gpl.fit(gpl.GP(gpl.Matern52()), x, y).log_marginal_likelihood)
+
+
+def test_fits_from_several_threads_equal_those_from_one():
+    with threadpoolctl.threadpool_limits(2, "blas"):
+        before = threadpoolctl.threadpool_info()
+        with ThreadPoolExecutor(6) as pool:
+            together = list(pool.map(evidence, range(30), timeout=300))
+        assert threadpoolctl.threadpool_info() == before
+    assert together == list(map(evidence, range(30)))
+
+
+@slow
+def test_a_thousand_fits_leave_nothing_behind():
+    def usage_after(seeds):
+        assert np.isfinite(list(map(evidence, seeds))).all()
+        gc.collect()
+        process = psutil.Process()
+        return np.array([len(jax.live_arrays()), process.num_threads(), process.memory_info().rss])
+
+    before = usage_after(range(50))
+    assert (usage_after(range(1000)) - before <= [0, 0, 20 * 2**20]).all()
