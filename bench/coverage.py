@@ -1,4 +1,4 @@
-"""How often 95% intervals hold new observations, on data from the prior: `python -m bench.coverage`."""
+"""The coverage of 95% intervals, on data from the prior: `python -m bench.coverage`."""
 
 import jax
 import numpy as np

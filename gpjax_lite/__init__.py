@@ -16,14 +16,14 @@ from gpjax_lite.fitting.status import Status
 from gpjax_lite.gp import GP
 from gpjax_lite.inference.base import AbstractInference, AbstractState, ConvergenceWarning, Evidence
 from gpjax_lite.inference.exact import Exact
-from gpjax_lite.inference.iterative import Iterative
-from gpjax_lite.inference.kiss import KISS
 from gpjax_lite.inference.kronecker import Kronecker
-from gpjax_lite.inference.laplace import Laplace
+from gpjax_lite.inference.laplace.method import Laplace
+from gpjax_lite.inference.matrix_free.iterative import Iterative
+from gpjax_lite.inference.matrix_free.kiss import KISS
 from gpjax_lite.inference.random_features import RandomFeatures
-from gpjax_lite.inference.sparse import FITC, SGPR
-from gpjax_lite.inference.state_space import StateSpace
-from gpjax_lite.inference.svgp import SVGP
+from gpjax_lite.inference.sparse.collapsed import FITC, SGPR
+from gpjax_lite.inference.sparse.svgp import SVGP
+from gpjax_lite.inference.state_space.method import StateSpace
 from gpjax_lite.kernels.base import AbstractKernel, Constant
 from gpjax_lite.kernels.coregion import Coregion, output_rows
 from gpjax_lite.kernels.diagnostics import Diagnosis, diagnose

@@ -46,6 +46,11 @@ def cast(tree: Any, dtype: DTypeLike) -> Any:
     return jax.tree.map(convert, tree)
 
 
+def frozen(tree: Any) -> Any:
+    """`stop_gradient` for a pytree that may have leaves other than arrays."""
+    return jax.tree.map(lambda v: jax.lax.stop_gradient(v) if eqx.is_array(v) else v, tree)
+
+
 def select(condition: Any, on_true: Any, on_false: Any) -> Any:
     """`jnp.where` over two pytrees of the same structure."""
     return jax.tree.map(lambda a, b: jnp.where(condition, a, b), on_true, on_false)

@@ -13,7 +13,7 @@ from gpjax_lite.data import column_names, read_count, read_std
 from gpjax_lite.fitting.single import Fit, fit
 from gpjax_lite.gp import GP
 from gpjax_lite.inference.exact import Exact
-from gpjax_lite.inference.laplace import Laplace
+from gpjax_lite.inference.laplace.method import Laplace
 from gpjax_lite.kernels.base import AbstractKernel, by_position
 from gpjax_lite.kernels.stationary import Matern52
 from gpjax_lite.likelihoods.classes import Bernoulli, Categorical

@@ -14,8 +14,8 @@ from jax.flatten_util import ravel_pytree
 from numpy.testing import assert_allclose
 
 import gpjax_lite as gpl
-from gpjax_lite.inference.iterative import Iterative
-from gpjax_lite.inference.kiss import KISS
+from gpjax_lite.inference.matrix_free.iterative import Iterative
+from gpjax_lite.inference.matrix_free.kiss import KISS
 
 slow = pytest.mark.slow
 

@@ -15,6 +15,7 @@ LAYERS = [
     "compilation",
     "linalg",
     "data",
+    "padding",
     "params",
     "display",
     "predictions",

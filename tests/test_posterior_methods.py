@@ -8,14 +8,14 @@ import pytest
 from numpy.testing import assert_allclose
 
 import gpjax_lite as gpl
-from gpjax_lite.inference.iterative import Iterative
-from gpjax_lite.inference.kiss import KISS
-from gpjax_lite.inference.kronecker import Kronecker
-from gpjax_lite.inference.random_features import RandomFeatures
-from gpjax_lite.inference.sparse import FITC, SGPR
-from gpjax_lite.inference.state_space import StateSpace
-from gpjax_lite.inference.svgp import SVGP
 from gpjax_lite import metrics
+from gpjax_lite.inference.kronecker import Kronecker
+from gpjax_lite.inference.matrix_free.iterative import Iterative
+from gpjax_lite.inference.matrix_free.kiss import KISS
+from gpjax_lite.inference.random_features import RandomFeatures
+from gpjax_lite.inference.sparse.collapsed import FITC, SGPR
+from gpjax_lite.inference.sparse.svgp import SVGP
+from gpjax_lite.inference.state_space.method import StateSpace
 
 RNG, KEY = np.random.default_rng(0), jax.random.key(0)
 X, NEW = RNG.uniform(0, 4, 12), np.linspace(0.3, 3.7, 5)
@@ -63,7 +63,9 @@ def test_readings_agree_with_exact(name):
             with pytest.raises(ValueError, match=r"KISS cannot give .* Use inference=Exact\(\)"):
                 read(posterior)
             continue
-        for found, expected in zip(*map(jax.tree.leaves, map(read, (posterior, exact))), strict=True):
+        for found, expected in zip(
+            *map(jax.tree.leaves, map(read, (posterior, exact))), strict=True
+        ):
             assert_allclose(found, expected, atol=METHODS[name][1], err_msg=reading)
 
 

@@ -14,7 +14,9 @@ RNG = np.random.default_rng(0)
 X, NEW = RNG.normal(size=(30, 2)), RNG.normal(size=(5, 2))
 Y = np.where(np.arange(30) == 0, np.nan, 10 + np.sin(X.sum(1)) + 0.2 * RNG.normal(size=30))
 STD = RNG.uniform(0, 0.3, 30)
-EXACT = gpl.GP(gpl.RBF([1.0, 2.0], 1.5) + gpl.White(0.01), gpl.ConstantMean(9.0), gpl.Gaussian(0.05))
+EXACT = gpl.GP(
+    gpl.RBF([1.0, 2.0], 1.5) + gpl.White(0.01), gpl.ConstantMean(9.0), gpl.Gaussian(0.05)
+)
 
 
 def model(count, **options):
@@ -27,7 +29,9 @@ def posterior():
 
 
 def test_it_is_the_gp_of_its_features(posterior):
-    phi = np.asarray(jax.jit(lambda p: p.state.features(EXACT.kernel, np.r_[X[1:], NEW]))(posterior))
+    phi = np.asarray(
+        jax.jit(lambda p: p.state.features(EXACT.kernel, np.r_[X[1:], NEW]))(posterior)
+    )
     k, cross = phi[:29] @ phi[:29].T + np.diag(0.06 + STD[1:] ** 2), phi[29:] @ phi[:29].T
     assert phi.shape == (34, 16)
     evidence = stats.multivariate_normal.logpdf(Y[1:] - 9, cov=k)
@@ -50,12 +54,17 @@ def test_an_unobserved_row_has_no_effect(posterior):
 
 @pytest.mark.parametrize(
     ("kernel", "tolerance"),
-    [(gpl.RBF([1.0, 2.0]), 1e-3), pytest.param(gpl.Matern52(0.7).on(0), 0.01, marks=pytest.mark.slow)],
+    [
+        (gpl.RBF([1.0, 2.0]), 1e-3),
+        pytest.param(gpl.Matern52(0.7).on(0), 0.01, marks=pytest.mark.slow),
+    ],
 )
 def test_many_features_give_the_exact_evidence_and_gradient(kernel, tolerance):
     y = 10 + np.sin(X[:, 0]) + STD
     evaluate = jax.jit(jax.value_and_grad(lambda gp: gp.log_marginal_likelihood(X, y)))
-    found, expected = (evaluate(dataclasses.replace(gp, kernel=kernel)) for gp in (model(1024), EXACT))
+    found, expected = (
+        evaluate(dataclasses.replace(gp, kernel=kernel)) for gp in (model(1024), EXACT)
+    )
     for a, b in zip(jax.tree.leaves(found), jax.tree.leaves(expected), strict=True):
         assert_allclose(a, b, rtol=tolerance)
 

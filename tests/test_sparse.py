@@ -10,9 +10,9 @@ from scipy.stats import multivariate_normal
 
 import gpjax_lite as gpl
 from gpjax_lite.data import read_data
-from gpjax_lite.inference.placement import choose_points
-from gpjax_lite.inference.sparse import FITC, SGPR
-from gpjax_lite.inference.svgp import SVGP
+from gpjax_lite.inference.sparse.collapsed import FITC, SGPR
+from gpjax_lite.inference.sparse.placement import choose_points
+from gpjax_lite.inference.sparse.svgp import SVGP
 from gpjax_lite.linalg.lowrank import Moments, regress
 from gpjax_lite.linalg.stream import sum_rows
 
@@ -256,8 +256,8 @@ def test_a_batch_equals_single_fits():
 
 ON_DEVICES = """
 import jax, numpy as np, gpjax_lite as gpl
-from gpjax_lite.inference.sparse import SGPR
-from gpjax_lite.inference.svgp import SVGP
+from gpjax_lite.inference.sparse.collapsed import SGPR
+from gpjax_lite.inference.sparse.svgp import SVGP
 
 x = np.random.default_rng(0).uniform(0, 30, 17_000)
 for likelihood, method in ((gpl.Gaussian(), SGPR), (gpl.Poisson(), SVGP)):

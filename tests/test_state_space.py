@@ -9,8 +9,8 @@ import scipy.linalg
 import scipy.special
 
 import gpjax_lite as gpl
-from gpjax_lite.inference.markov import Process, expand
-from gpjax_lite.inference.state_space import StateSpace
+from gpjax_lite.inference.state_space.markov import Process, expand
+from gpjax_lite.inference.state_space.method import StateSpace
 
 slow = pytest.mark.slow
 close = functools.partial(np.testing.assert_allclose, rtol=1e-8, atol=1e-9)

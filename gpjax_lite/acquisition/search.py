@@ -11,7 +11,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from gpjax_lite.acquisition import scores
 from gpjax_lite.acquisition.scores import AbstractAcquisition, Inputs, Scores
-from gpjax_lite.compilation import compiled, is_concrete, select
+from gpjax_lite.compilation import compiled, frozen, is_concrete, select
 from gpjax_lite.data import Data, as_numbers, read_count, read_data, working_dtype
 from gpjax_lite.fitting.host import one_blas_thread
 from gpjax_lite.fitting.options import read_model
@@ -170,11 +170,7 @@ def _scatter(key: PRNGKeyArray, box: Inputs, spread: Inputs) -> Inputs:
 
 @compiled
 def _maximize(acquisition: Any, box: Inputs, spread: Inputs, key: Any, starts: int) -> Maximum:
-    frozen = jax.tree.map(
-        lambda leaf: jax.lax.stop_gradient(leaf) if isinstance(leaf, jax.Array) else leaf,
-        (acquisition, box),
-    )
-    (acquisition, box), key = frozen, jax.random.key(0) if key is None else key
+    (acquisition, box), key = frozen((acquisition, box)), jax.random.key(0) if key is None else key
 
     def score(shares: Inputs) -> Scores:
         values = jnp.asarray(acquisition(_place(box, shares)), box.dtype)

@@ -16,12 +16,12 @@ from gpjax_lite.compilation import cast, compiled
 from gpjax_lite.conditioned.routes import is_exact, require_single_function
 from gpjax_lite.data import Data, Points, read_points
 from gpjax_lite.inference.base import Model, residual, row_noise
-from gpjax_lite.inference.inducing import AbstractInducing
-from gpjax_lite.inference.kiss import KISS
+from gpjax_lite.inference.matrix_free.kiss import KISS
 from gpjax_lite.inference.random_features import FeatureState
+from gpjax_lite.inference.sparse.inducing import AbstractInducing
 from gpjax_lite.kernels.base import AbstractKernel, bind
 from gpjax_lite.kernels.spectral import FeatureMap, root
-from gpjax_lite.linalg.blocks import map_rows, matmul, on_cpu, require_memory
+from gpjax_lite.linalg.blocks import map_rows, matmul, require_memory, rows_at_once
 from gpjax_lite.linalg.cholesky import add_diagonal
 from gpjax_lite.linalg.conditioning import solve_both
 from gpjax_lite.means import Mean, mean_at
@@ -46,7 +46,7 @@ class _Sums(eqx.Module):
             values = jax.lax.map(group, (self.features, self.weights))
             return jnp.concatenate(values, axis=1)[:, : self.count]
 
-        return map_rows(rows, x, size=_chunk(self.weights.shape[1]))
+        return map_rows(rows, x, size=rows_at_once(self.weights.shape[1], 2**20, 8))
 
 
 class Functions(eqx.Module):
@@ -72,13 +72,9 @@ def _evaluate(functions: Functions, x: Array) -> Array:
     kernel, support, weights = functions.kernel, functions.support, functions.weights
     values = functions.sums(kernel, x)
     if weights is not None:
-        size = _chunk(len(support))
+        size = rows_at_once(len(support), 2**20, 8)
         values += map_rows(lambda x: matmul(kernel.gram(x, support), weights), x, size=size)
     return mean_at(functions.mean, x)[None] + values.T
-
-
-def _chunk(width: int) -> int:
-    return max((2**20 if on_cpu() else 2**26) // width, 8)
 
 
 @compiled

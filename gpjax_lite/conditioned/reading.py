@@ -12,17 +12,15 @@ from jaxtyping import Array, Float
 from gpjax_lite.compilation import cast, compiled
 from gpjax_lite.conditioned.routes import is_exact, is_projection, require, require_single_function
 from gpjax_lite.data import Data
-from gpjax_lite.inference.base import Evidence, Scalar, residual, row_noise
+from gpjax_lite.inference.base import Evidence, Scalar, residual
 from gpjax_lite.inference.exact import ExactState
 from gpjax_lite.inference.latents import AbstractLatentState
-from gpjax_lite.inference.matrix_free import MatrixFreeState
+from gpjax_lite.inference.matrix_free.base import MatrixFreeState
 from gpjax_lite.inference.random_features import FeatureState
 from gpjax_lite.kernels.base import AbstractKernel, AbstractTiled, Inputs, Matrix
 from gpjax_lite.kernels.gradients import WithGradients, observe, parts_of
 from gpjax_lite.kernels.spectral import terms_of
-from gpjax_lite.linalg.blocks import map_rows, matmul, on_cpu
-from gpjax_lite.linalg.conditioning import invert_lower
-from gpjax_lite.linalg.lowrank import Weights
+from gpjax_lite.linalg.blocks import map_rows, matmul, rows_at_once
 from gpjax_lite.means import mean_at
 from gpjax_lite.predictions import Normal
 
@@ -172,4 +170,4 @@ def _related(
 
 
 def _chunk(data: Data) -> int:
-    return min(max((2**22 if on_cpu() else 2**26) // len(data.y), 8), 4096)
+    return min(rows_at_once(len(data.y), 2**22, 8), 4096)

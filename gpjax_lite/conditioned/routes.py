@@ -6,9 +6,9 @@ diagonal of that inverse; and `leave_one_out`, if that is not what those two giv
 
 from typing import Any
 
-from gpjax_lite.inference.inducing import AbstractInducing
 from gpjax_lite.inference.latents import AbstractLatentState
 from gpjax_lite.inference.random_features import FeatureState
+from gpjax_lite.inference.sparse.inducing import AbstractInducing
 
 
 def is_projection(model: Any, state: Any) -> bool:

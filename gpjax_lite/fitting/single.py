@@ -4,14 +4,13 @@ import time
 import warnings
 from typing import Any
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
-from gpjax_lite.compilation import compiled, is_concrete
+from gpjax_lite.compilation import compiled, frozen, is_concrete
 from gpjax_lite.data import Data, read_data
 from gpjax_lite.display import Table, Tabular, describe
 from gpjax_lite.fitting import search as loop
@@ -177,10 +176,7 @@ def _drive(
 
 @compiled
 def _begin(gp: GP, data: Data, key: Any, settings: loop.Settings) -> tuple[Problem, loop.Search]:
-    gp, data = jax.tree.map(
-        lambda v: jax.lax.stop_gradient(v) if eqx.is_array(v) else v, (gp, data)
-    )
-    return loop.begin(gp, data, key, settings)
+    return loop.begin(frozen(gp), frozen(data), key, settings)
 
 
 _advance = compiled(loop.advance)

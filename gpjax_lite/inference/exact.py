@@ -20,7 +20,7 @@ from gpjax_lite.inference.base import (
     row_noise,
 )
 from gpjax_lite.kernels.features import unwarped
-from gpjax_lite.linalg.blocks import map_rows, matmul, on_cpu, require_memory
+from gpjax_lite.linalg.blocks import map_rows, matmul, require_memory, rows_at_once
 from gpjax_lite.linalg.cholesky import add_diagonal, cholesky, plain_cholesky, solve_lower, solver
 from gpjax_lite.linalg.conditioning import conditional, precision, solve_both, solve_observed
 from gpjax_lite.linalg.sweep import gaussian_terms
@@ -47,8 +47,7 @@ class ExactState(AbstractState):
 
         if full_cov:
             return given_data(x)
-        entries = 2**20 if on_cpu() else 2**26
-        return map_rows(given_data, x, size=max(entries // len(data.y), 512))
+        return map_rows(given_data, x, size=rows_at_once(len(data.y), 2**20))
 
     def solve(self, model: Model, data: Data, rhs: Float[Array, "n k"]) -> Float[Array, "n k"]:
         """`K⁻¹ rhs`. Derivatives go through K, which is cheaper than through its factor."""
@@ -106,8 +105,7 @@ class Exact(AbstractInference):
     def resolve(self, model: Model, data: Data) -> Self:
         require_gaussian(self, model, correlated=True)
         n = len(data.y)
-        advice = "Use inference=SGPR(inducing) or Iterative(), which need no n × n matrix."
-        require_memory(3 * n**2, data.y.dtype, f"Exact inference on {n:,} rows", advice)
+        require_memory(3 * n**2, data.y.dtype, f"Exact inference on {n:,} rows", "")
         return self
 
     def evidence(self, model: Model, data: Data, shift: bool = False) -> Evidence:

@@ -23,7 +23,7 @@ from gpjax_lite.inference.base import (
     residual,
     row_noise,
 )
-from gpjax_lite.inference.markov import chosen_columns
+from gpjax_lite.inference.state_space.markov import chosen_columns
 from gpjax_lite.kernels.base import AbstractKernel, Constant, OnColumns, Product, Sum
 from gpjax_lite.kernels.nonstationary import Brownian, White
 from gpjax_lite.kernels.stationary import RBF, Periodic
@@ -32,10 +32,10 @@ from gpjax_lite.linalg.kronecker import (
     Grid,
     KroneckerMatrix,
     contract,
+    contracted_rows,
     explained,
     inverse_diagonal,
     quadratic,
-    rows_at_once,
 )
 from gpjax_lite.linalg.sorting import sort_order
 
@@ -62,7 +62,7 @@ class KroneckerState(AbstractState):
             spread = prior - explained(self.matrix, cross, full=full_cov)
             return contract(cross, self.weights), spread
 
-        return at(x) if full_cov else map_rows(at, x, size=rows_at_once(self.rows.shape))
+        return at(x) if full_cov else map_rows(at, x, size=contracted_rows(self.rows.shape))
 
     def solve(self, model: Model, data: Data, rhs: Float[Array, "n k"]) -> Float[Array, "n k"]:
         """`K⁻¹ rhs`."""

@@ -4,15 +4,11 @@ from collections.abc import Callable
 from typing import Any, ClassVar, Self
 
 import equinox as eqx
-import jax
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array, Float
 
-from gpjax_lite.compilation import is_concrete
 from gpjax_lite.data import Data, read_count
 from gpjax_lite.inference.base import (
-    AbstractInference,
     AbstractState,
     Evidence,
     Model,
@@ -20,12 +16,13 @@ from gpjax_lite.inference.base import (
     require_gaussian,
     row_noise,
 )
-from gpjax_lite.inference.sparse import Rows
+from gpjax_lite.inference.seeded import AbstractSeeded
+from gpjax_lite.inference.sparse.collapsed import Rows
 from gpjax_lite.kernels.spectral import FeatureMap
-from gpjax_lite.linalg.blocks import map_rows, matmul, require_memory
+from gpjax_lite.linalg.blocks import map_rows, matmul, require_memory, rows_at_once
 from gpjax_lite.linalg.conditioning import solve_both
 from gpjax_lite.linalg.lowrank import Moments, Weights, regress
-from gpjax_lite.linalg.stream import block_rows, sum_rows
+from gpjax_lite.linalg.stream import sum_rows
 
 
 class FeatureState(AbstractState):
@@ -71,22 +68,10 @@ class FeatureState(AbstractState):
 
     @property
     def _rows(self) -> int:
-        return block_rows(len(self.weights.mean))
+        return rows_at_once(len(self.weights.mean))
 
 
-def _seed(key: Any) -> tuple[int, ...]:
-    """A key as plain integers, so that a model's leaves are all floating."""
-    if isinstance(key, tuple):
-        return key
-    is_key = eqx.is_array(key) and (
-        key.dtype == np.uint32 or not jnp.issubdtype(key.dtype, np.number)
-    )
-    if not (is_key and is_concrete(key) and jax.random.key_data(key).shape == (2,)):
-        raise TypeError(f"RandomFeatures.key is {key!r}. Pass a concrete jax.random.key(seed).")
-    return tuple(np.asarray(jax.random.key_data(key)).tolist())
-
-
-class RandomFeatures(AbstractInference):
+class RandomFeatures(AbstractSeeded):
     """The kernel replaced by about `count` random features: O(n count²) time, O(count²) memory.
 
     The features depend on `key` alone, so every result is deterministic.
@@ -96,7 +81,6 @@ class RandomFeatures(AbstractInference):
     solves_level: ClassVar[bool] = True
 
     count: int = eqx.field(static=True, default=512)
-    key: Any = eqx.field(static=True, default=(0, 0), converter=_seed, kw_only=True)
 
     def __check_init__(self) -> None:
         read_count(self.count, "RandomFeatures.count", least=1)
@@ -113,14 +97,16 @@ class RandomFeatures(AbstractInference):
         return self.condition(model, data, shift).evidence
 
     def condition(self, model: Model, data: Data, shift: bool = False) -> FeatureState:
-        features = FeatureMap.of(jnp.array(self.key, jnp.uint32), self.count, data)
+        features = FeatureMap.of(jnp.tile(self.seed, 2), self.count, data)
 
         def moments(shared: Any, rows: Rows, observed: Array) -> Moments:
             features, kernel = shared
             return Moments.of(features(kernel, rows.x), rows.residual, rows.noise, observed)
 
         shared, rows = (features, model.kernel), Rows.of(model, data)
-        fit = regress(sum_rows(moments, shared, rows, data.observed, block_rows(self.count)), shift)
+        fit = regress(
+            sum_rows(moments, shared, rows, data.observed, rows_at_once(self.count)), shift
+        )
         evidence = Evidence(fit.quadratic, fit.log_determinant, data.count, shift=fit.shift)
         jitter = jnp.where(data.observed, rows.noise - row_noise(model, data), 0).max()
         return FeatureState(

@@ -16,7 +16,7 @@ from jaxtyping import Array, Float
 from gpjax_lite.compilation import cast, compiled, is_concrete
 from gpjax_lite.data import Columns, Data, Points, read_points, working_dtype
 from gpjax_lite.kernels.pairs import evaluate_pairs
-from gpjax_lite.linalg.blocks import map_rows, on_cpu, require_memory
+from gpjax_lite.linalg.blocks import map_rows, require_memory, rows_at_once
 from gpjax_lite.linalg.cholesky import add_diagonal
 from gpjax_lite.params.declare import Parameter, nonnegative
 from gpjax_lite.params.module import (
@@ -98,9 +98,7 @@ class AbstractKernel(Parametrised):
 
     def gram(self, x1: Inputs, x2: Inputs) -> Matrix:
         """`tile` for inputs of any size."""
-        entries = 2**17 if on_cpu() else 2**24
-        rows = max(entries // max(len(x2), 1), 8)
-        return map_rows(lambda x: self.tile(x, x2), x1, size=rows)
+        return map_rows(lambda x: self.tile(x, x2), x1, size=rows_at_once(len(x2), 2**17, 8))
 
     def variances(self, x: Inputs) -> Diagonal:
         """The diagonal of `gram(x, x)`."""

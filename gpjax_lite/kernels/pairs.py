@@ -7,6 +7,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from gpjax_lite.compilation import frozen
+
 
 def _vectorised(kernel: Any, x1: Array, x2: Array) -> Array:
     def evaluate(a: Array, b: Array) -> Array:
@@ -39,8 +41,7 @@ def _evaluate_pairs_jvp(primals: Any, tangents: Any) -> Any:
     kernel, x1, x2 = primals
     with jax.default_matmul_precision("highest"):
         probe = jax.lax.stop_gradient(x1.reshape(-1, x1.shape[-1])[:1])
-        frozen = jax.tree.map(lambda v: jax.lax.stop_gradient(v) if eqx.is_array(v) else v, kernel)
-        slope = jax.grad(lambda x: _vectorised(frozen, x, probe).sum())(probe)
+        slope = jax.grad(lambda x: _vectorised(frozen(kernel), x, probe).sum())(probe)
         info = jnp.finfo(x2.dtype)
         nudge = jax.lax.stop_gradient(info.eps * jnp.abs(x2) + info.tiny**0.25)
         nudge = jnp.where((x1 == x2) & ~jnp.isfinite(slope).all(), nudge, 0)

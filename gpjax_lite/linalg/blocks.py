@@ -19,6 +19,11 @@ def on_cpu() -> bool:
     return jax.default_backend() == "cpu"
 
 
+def rows_at_once(width: int, entries: int = 2**18, least: int = 512) -> int:
+    """How many rows of this width make about `entries` numbers on a CPU, or 64 times as many."""
+    return max(entries * (1 if on_cpu() else 64) // max(width, 1), least)
+
+
 def split_rows(array: Array, count: int, size: int, **padding: Any) -> Array:
     """Shape `(count, size, ...)`, padded at the end as `jnp.pad` would."""
     widths = [(0, count * size - len(array))] + [(0, 0)] * (array.ndim - 1)

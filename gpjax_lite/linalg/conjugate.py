@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
+from gpjax_lite.compilation import frozen
 from gpjax_lite.linalg.blocks import matmul
 from gpjax_lite.linalg.operators import AbstractOperator, Columns
 
@@ -79,7 +80,7 @@ def conjugate_gradients(
     The coefficients are those of Lanczos's tridiagonal matrix. Solving with shifts of it on the
     way gives the Gauss quadrature of `bᵀ log(A) b` without keeping or decomposing it.
     """
-    system, rhs, total, guess = constant((system, rhs, total, guess))
+    system, rhs, total, guess = frozen((system, rhs, total, guess))
     shifts, info = _SHIFTS.astype(rhs.dtype), jnp.finfo(rhs.dtype)
     guess = jnp.zeros_like(rhs) if guess is None else guess
     guessed, measured = (guess != 0).any(0), system.metric(rhs)
@@ -207,7 +208,3 @@ def _estimated_terms_jvp(primals: Any, tangents: Any) -> Any:
 
 def _by_column(condition: Array, on_true: Array, on_false: Array) -> Array:
     return jnp.where(jnp.broadcast_to(condition, on_true.shape), on_true, on_false)
-
-
-def constant(tree: Any) -> Any:
-    return jax.tree.map(lambda v: jax.lax.stop_gradient(v) if eqx.is_array(v) else v, tree)

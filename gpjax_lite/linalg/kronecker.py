@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from gpjax_lite.linalg.blocks import map_rows, matmul, on_cpu
+from gpjax_lite.linalg.blocks import map_rows, matmul, rows_at_once
 
 Grid = Float[Array, "*grid"]
 Rows = Sequence[Float[Array, "m _"]]  # m vectors on the grid, each an outer product
@@ -130,10 +130,10 @@ def _explained(matrix: KroneckerMatrix, rows: Rows, full: bool) -> Array:
     return jax.lax.scan(jax.checkpoint(add, prevent_cse=False), zero, lines)[0]
 
 
-def rows_at_once(shape: Sequence[int]) -> int:
+def contracted_rows(shape: Sequence[int]) -> int:
     """How many rows `contract` can take with flat memory."""
     width = max(math.prod(shape) // max(shape), *shape)
-    return max((2**19 if on_cpu() else 2**25) // width, 32)
+    return rows_at_once(width, 2**19, 32)
 
 
 def _outer(vectors: Sequence[Array]) -> Grid:

@@ -8,15 +8,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool
 
-from gpjax_lite.linalg.blocks import on_cpu, split_rows
+from gpjax_lite.linalg.blocks import split_rows
 from gpjax_lite.linalg.devices import over_devices
 
 T = TypeVar("T")
-
-
-def block_rows(width: int) -> int:
-    """How many rows of this many features to handle at once."""
-    return max((2**18 if on_cpu() else 2**24) // max(width, 1), 512)
 
 
 def sum_rows(

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from gpjax_lite.linalg.blocks import map_rows, matmul, on_cpu, split_rows
+from gpjax_lite.linalg.blocks import map_rows, matmul, on_cpu, rows_at_once, split_rows
 from gpjax_lite.linalg.cholesky import add_diagonal, cholesky, log_determinant, solve_lower
 from gpjax_lite.linalg.devices import over_devices
 from gpjax_lite.linalg.operators import AbstractOperator, Columns, Sparse
@@ -85,7 +85,7 @@ def earlier_neighbours(
             earlier = jnp.arange(n)[None] < rows[:, None]
             return jax.lax.top_k(jnp.where(earlier, score, -3), count)[1]
 
-        return map_rows(best, rows, size=max((2**18 if on_cpu() else 2**25) // n, 16))
+        return map_rows(best, rows, size=rows_at_once(n, least=16))
 
     rows = split_rows(jnp.arange(n), devices, math.ceil(n / devices)).ravel()
     return over_devices(search, (kernel, x, variance, noise), rows)[:n]

@@ -6,9 +6,10 @@ import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from gpjax_lite.compilation import frozen
 from gpjax_lite.data import Data, read_count
 from gpjax_lite.inference.base import Evidence, Model, Scalar, require_gaussian
-from gpjax_lite.inference.matrix_free import (
+from gpjax_lite.inference.matrix_free.base import (
     AbstractCovariance,
     AbstractMatrixFree,
     MatrixFreeState,
@@ -18,7 +19,7 @@ from gpjax_lite.inference.matrix_free import (
 )
 from gpjax_lite.kernels.base import AbstractKernel, Inputs
 from gpjax_lite.linalg.blocks import matmul, require_memory
-from gpjax_lite.linalg.conjugate import constant, remaining, solve
+from gpjax_lite.linalg.conjugate import remaining, solve
 from gpjax_lite.linalg.operators import Chain, Columns, Dense, Sparse, tiled_product
 from gpjax_lite.linalg.whitening import Deflation, earlier_neighbours, local_regression, low_rank
 
@@ -104,7 +105,7 @@ class Iterative(AbstractMatrixFree):
         self, kernel: AbstractKernel, x: Inputs, noise: Float[Array, " n"], observed: Array
     ) -> TiledCovariance:
         factor = low_rank(kernel, x, x[: self.rank], observed[: self.rank])
-        neighbours = earlier_neighbours(*constant((kernel, x, noise)), min(self.neighbours, len(x)))
+        neighbours = earlier_neighbours(*frozen((kernel, x, noise)), min(self.neighbours, len(x)))
         local = local_regression(kernel, x, noise, factor, neighbours)
         diagonal = jnp.where(observed, local.entries[0], 1)
         local = Sparse(local.indices, jnp.where(observed[None], local.entries, 0), local.width)

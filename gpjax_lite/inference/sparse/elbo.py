@@ -8,16 +8,16 @@ from jaxtyping import Array, Bool, Float
 
 from gpjax_lite.data import Data
 from gpjax_lite.inference.base import Model, Scalar
-from gpjax_lite.inference.inducing import Basis, unexplained
 from gpjax_lite.inference.latents import Columns, latents_of, prior_means, row_variances
-from gpjax_lite.inference.sparse import Rows
+from gpjax_lite.inference.sparse.collapsed import Rows
+from gpjax_lite.inference.sparse.inducing import Basis, unexplained
 from gpjax_lite.kernels.base import AbstractKernel, Inputs
 from gpjax_lite.likelihoods.base import filled_targets
 from gpjax_lite.likelihoods.gaussian import Gaussian
-from gpjax_lite.linalg.blocks import matmul
+from gpjax_lite.linalg.blocks import matmul, rows_at_once
 from gpjax_lite.linalg.cholesky import solve_lower
 from gpjax_lite.linalg.lowrank import Weights
-from gpjax_lite.linalg.stream import block_rows, sum_rows
+from gpjax_lite.linalg.stream import sum_rows
 
 # For each latent function: q's precision P, and P times its mean as one more column.
 Natural = Float[Array, "latents m m+1"]
@@ -88,7 +88,7 @@ class Bound(NamedTuple):
         def block(shared: Any, data: Data, observed: Bool[Array, " b"]) -> tuple[Scalar, Array]:
             return _block(*shared, Data(data.x, jnp.where(observed, data.y, jnp.nan), data.y_std))
 
-        shared, size = (self.model, self.bases, q, with_target), block_rows(q.inverse.shape[1])
+        shared, size = (self.model, self.bases, q, with_target), rows_at_once(q.inverse.shape[1])
         if len(self.data.y) <= 4 * size:  # As one block, a minibatch needs no recomputing.
             size *= 4
         expected, sites = sum_rows(block, shared, self.data, self.data.observed, size)

@@ -16,7 +16,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from gpjax_lite.compilation import select
 from gpjax_lite.inference.base import Scalar
-from gpjax_lite.inference.sites import Matrices, Rows, Sites, times
+from gpjax_lite.inference.laplace.sites import Matrices, Rows, Sites, times
 
 MAX_STEPS = 200
 _LENGTHS = np.array([0, 2, 1.4, 1, 0.7, 0.5, *0.25 ** np.arange(1, 22)])

@@ -11,12 +11,12 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray, UInt32
 
 from gpjax_lite.data import Data
 from gpjax_lite.inference.base import AbstractState, Evidence, Model, Scalar, require_gaussian
-from gpjax_lite.inference.elbo import Bound, Factored, Natural, standard_normal
-from gpjax_lite.inference.inducing import AbstractInducing, Basis
 from gpjax_lite.inference.latents import AbstractLatentState, Columns, latents_of
-from gpjax_lite.inference.natural import ascend, best_q, best_value, blend
-from gpjax_lite.inference.placement import observed_first, stratified
-from gpjax_lite.inference.sparse import collapse
+from gpjax_lite.inference.sparse.collapsed import collapse
+from gpjax_lite.inference.sparse.elbo import Bound, Factored, Natural, standard_normal
+from gpjax_lite.inference.sparse.inducing import AbstractInducing, Basis
+from gpjax_lite.inference.sparse.natural import ascend, best_q, best_value, blend
+from gpjax_lite.inference.sparse.placement import observed_first, stratified
 from gpjax_lite.kernels.base import Inputs
 from gpjax_lite.likelihoods.gaussian import Gaussian
 from gpjax_lite.linalg.lowrank import Weights
@@ -102,7 +102,10 @@ class SVGP(AbstractInducing):
         bound = Bound.of(model, data, self.points)
         natural, gap = best_q(bound)
         q, jitter = Factored.of(natural), jnp.stack([basis.jitter for basis in bound.bases]).max()
-        return VariationalState(bound.bases, q.weights, _as_evidence(bound.value(q)), jitter, gap)
+        evidence = _as_evidence(bound.value(q))
+        return VariationalState(
+            bases=bound.bases, weights=q.weights, evidence=evidence, jitter=jitter, gap=gap
+        )
 
     def default_optimizer(
         self, data: Data, batch_size: int | None, max_steps: int

@@ -1,5 +1,7 @@
 """Choose inducing points by k-means, in a way that no unit, tie or unobserved row can change."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,8 +9,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from gpjax_lite.compilation import compiled
 from gpjax_lite.data import Data
-from gpjax_lite.linalg.blocks import map_rows, matmul
-from gpjax_lite.linalg.stream import block_rows
+from gpjax_lite.linalg.blocks import map_rows, matmul, rows_at_once
 from gpjax_lite.params.ranges import Summary
 
 _ROUNDS = 10
@@ -56,7 +57,7 @@ def choose_points(data: Data, count: int) -> Float[Array, "count d"]:
             own = (z**2).sum(1)[:, None] + (centres**2).sum(1)[None]
             return jnp.argmin((own - 2 * matmul(z, centres.T)) * reach[None], axis=1)
 
-        cluster = jnp.where(used, map_rows(nearest, z, size=block_rows(count)), count)
+        cluster = jnp.where(used, map_rows(nearest, z, size=rows_at_once(count)), count)
         mass = jax.ops.segment_sum(weight, cluster, count)[:, None]
         total = jax.ops.segment_sum(weight[:, None] * z, cluster, count)
         return jnp.where(mass > 0, total / jnp.maximum(mass, 1), centres), cluster
@@ -71,7 +72,7 @@ def choose_points(data: Data, count: int) -> Float[Array, "count d"]:
 def _seeds(z: Float[Array, "n d"], used: Bool[Array, " n"], count: int) -> Int[Array, " count"]:
     """k-means++: take each row with a chance that is its squared distance from those before."""
 
-    def take(gaps: Array, share: Array) -> tuple[Array, Array]:
+    def take(gaps: Array, share: Any) -> tuple[Array, Array]:
         total = jnp.cumsum(gaps)
         row = jnp.argmax((total >= share * total[-1]) & (gaps > 0))
         return jnp.minimum(gaps, ((z - z[row][None]) ** 2).sum(1)), row

@@ -14,7 +14,6 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from gpjax_lite.compilation import is_concrete
 from gpjax_lite.data import Data, read_count
-from gpjax_lite.inference import kalman
 from gpjax_lite.inference.base import (
     AbstractInference,
     AbstractState,
@@ -24,8 +23,9 @@ from gpjax_lite.inference.base import (
     require_gaussian,
     residual,
 )
-from gpjax_lite.inference.markov import Factor, Process, expand, time_column
-from gpjax_lite.inference.smoother import Smoother
+from gpjax_lite.inference.state_space import kalman
+from gpjax_lite.inference.state_space.markov import Factor, Process, expand, time_column
+from gpjax_lite.inference.state_space.smoother import Smoother
 from gpjax_lite.kernels.base import Constant
 from gpjax_lite.kernels.stationary import Periodic
 from gpjax_lite.linalg.blocks import map_rows, on_cpu, require_memory

@@ -13,12 +13,11 @@ from jaxtyping import Array, Float
 from gpjax_lite.compilation import is_concrete
 from gpjax_lite.data import Columns, Data, column_names, read_count, read_points
 from gpjax_lite.inference.base import AbstractInference, Model, Scalar
-from gpjax_lite.inference.placement import choose_points, golden
+from gpjax_lite.inference.sparse.placement import choose_points, golden
 from gpjax_lite.kernels.base import AbstractKernel, Inputs
-from gpjax_lite.linalg.blocks import map_rows, matmul, require_memory
+from gpjax_lite.linalg.blocks import map_rows, matmul, require_memory, rows_at_once
 from gpjax_lite.linalg.cholesky import add_diagonal, cholesky, solve_lower
 from gpjax_lite.linalg.lowrank import Features, Weights, squares
-from gpjax_lite.linalg.stream import block_rows
 from gpjax_lite.params.declare import REAL, Parameter, Spec, declared
 from gpjax_lite.params.module import map_parameters
 from gpjax_lite.params.ranges import Range, Summary
@@ -61,7 +60,7 @@ class Basis(NamedTuple):
             prior = kernel.gram(x, x) if full_cov else kernel.variances(x)
             return mean, prior - squares(features.T, full_cov) + spread
 
-        return at(x) if full_cov else map_rows(at, x, size=block_rows(len(self.points)))
+        return at(x) if full_cov else map_rows(at, x, size=rows_at_once(len(self.points)))
 
 
 @jax.custom_jvp
@@ -95,7 +94,7 @@ def unexplained(kernel: AbstractKernel, x: Inputs, features: Features) -> Float[
 class AbstractInducing(AbstractInference):
     """A method that sees the function through its values at some points."""
 
-    inducing: Float[Array, "m *d"] | None  # None until a count has met the data
+    inducing: Any  # shape (m,) or (m, d), or None until a count has met the data
     count: int | None = eqx.field(static=True, repr=False)
     held: bool = eqx.field(static=True, repr=False)  # whether the count was `fixed`
     columns: Columns = eqx.field(static=True, repr=False)
@@ -133,7 +132,6 @@ class AbstractInducing(AbstractInference):
     @property
     def points(self) -> Inputs:
         """The inducing points, one to a row."""
-        assert self.inducing is not None
         return self.inducing.reshape(len(self.inducing), -1)
 
     def ranges(self, summary: Summary) -> dict[str, Range]:

@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from gpjax_lite.inference.kalman import Block, Piece, beginning, integrate_weights
-from gpjax_lite.inference.markov import Process
+from gpjax_lite.inference.state_space.kalman import Block, Piece, beginning, integrate_weights
+from gpjax_lite.inference.state_space.markov import Process
 from gpjax_lite.linalg.blocks import matmul, on_cpu
 from gpjax_lite.linalg.cholesky import solve_lower
 from gpjax_lite.linalg.segments import Segment, absorb, accumulate, damping

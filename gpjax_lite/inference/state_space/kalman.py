@@ -10,7 +10,7 @@ from jaxtyping import Array, Bool, Float
 
 from gpjax_lite.data import Data
 from gpjax_lite.inference.base import Model, row_noise
-from gpjax_lite.inference.markov import Process
+from gpjax_lite.inference.state_space.markov import Process
 from gpjax_lite.linalg.blocks import matmul, split_rows
 from gpjax_lite.linalg.cholesky import add_diagonal, cholesky, log_determinant, solve_lower
 from gpjax_lite.linalg.segments import Segment, accumulate, join

@@ -16,11 +16,11 @@ from gpjax_lite.inference.base import (
     residual,
     row_noise,
 )
-from gpjax_lite.inference.inducing import AbstractInducing, Basis, unexplained, usable_scale
+from gpjax_lite.inference.sparse.inducing import AbstractInducing, Basis, unexplained, usable_scale
 from gpjax_lite.kernels.base import AbstractKernel, Inputs
-from gpjax_lite.linalg.blocks import map_rows, matmul
+from gpjax_lite.linalg.blocks import map_rows, matmul, rows_at_once
 from gpjax_lite.linalg.lowrank import Moments, Weights, regress, standardise
-from gpjax_lite.linalg.stream import block_rows, sum_rows
+from gpjax_lite.linalg.stream import sum_rows
 from gpjax_lite.means import mean_at
 from gpjax_lite.predictions import Normal
 
@@ -67,7 +67,7 @@ class SparseState(AbstractState):
             kept = jnp.maximum(1 - leverage, jnp.finfo(x.dtype).eps)
             return residual - (residual - mean) / kept, variance / kept + rest + noise
 
-        size = block_rows(len(self.basis.points))
+        size = rows_at_once(len(self.basis.points))
         change, variance = map_rows(held_out, *Rows.of(model, data), data.observed, size=size)
         return Normal(mean_at(model.mean, data.x) + change, variance)
 
@@ -77,7 +77,7 @@ def collapse(
 ) -> SparseState:
     """Regress on the points' features. What they cannot explain is a penalty, or more noise."""
     basis, rows = Basis.of(model.kernel, points), Rows.of(model, data)
-    shared, size, penalty = (model.kernel, basis), block_rows(len(points)), 0.0
+    shared, size, penalty = (model.kernel, basis), rows_at_once(len(points)), 0.0
     if inflated:
         moments = sum_rows(_inflated_block, shared, rows, data.observed, size)
     else:
@@ -116,7 +116,7 @@ def _moments(shared: Shared, rows: Rows, observed: Bool[Array, " n"]) -> Moments
         covariances, *rest = _covariances(shared, rows, observed)
         return Moments.of_standardised(matmul(shared[1].inverse, covariances), *rest)
 
-    return sum_rows(block, shared, rows, observed, block_rows(len(shared[1].points)))
+    return sum_rows(block, shared, rows, observed, rows_at_once(len(shared[1].points)))
 
 
 @_moments.def_jvp
@@ -137,7 +137,7 @@ def _moments_jvp(primals: Any, tangents: Any) -> Any:
         direct = Moments(jnp.zeros_like(d_log), matmul(features, dt.T), square + square.T, d_log)
         return matmul(du, features.T), matmul(du, t.T), direct
 
-    total, size = _moments(*primals), block_rows(len(basis.points))
+    total, size = _moments(*primals), rows_at_once(len(basis.points))
     *raw, direct = sum_rows(block, (shared, tangents[0]), (rows, tangents[1]), observed, size)
 
     def whitened(change: Array, value: Array) -> Array:

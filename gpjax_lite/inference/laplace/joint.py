@@ -3,16 +3,16 @@
 import math
 from typing import Any, NamedTuple
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
+from gpjax_lite.compilation import frozen
 from gpjax_lite.data import Data
 from gpjax_lite.inference.base import Evidence, Model, Scalar
+from gpjax_lite.inference.laplace.mode import Landscape, Mode, differentiable, find_mode
+from gpjax_lite.inference.laplace.sites import Matrices, Rows, each, site_noise, unexplained
 from gpjax_lite.inference.latents import latents_of, prior_means, prior_variances, row_variances
-from gpjax_lite.inference.mode import Landscape, Mode, differentiable, find_mode
-from gpjax_lite.inference.sites import Matrices, Rows, each, site_noise, unexplained
 from gpjax_lite.kernels.base import AbstractKernel
 from gpjax_lite.likelihoods.base import filled_targets
 from gpjax_lite.linalg.cholesky import add_diagonal
@@ -152,10 +152,7 @@ def locate(rows: Observations, prior: Covariance, start: Rows | None) -> tuple[O
 
 
 def _mode(rows: Observations, prior: Covariance, start: Rows) -> Mode:
-    still_rows, still_prior, start = jax.tree.map(
-        lambda leaf: jax.lax.stop_gradient(leaf) if eqx.is_array(leaf) else leaf,
-        (rows, prior, start),
-    )
-    frozen = still_rows.landscape(still_prior.dense())
-    gradient = rows.landscape(frozen.covariances).gradient
-    return differentiable(*find_mode(frozen, start), frozen, gradient, prior.times)
+    still_rows, still_prior, start = frozen((rows, prior, start))
+    still = still_rows.landscape(still_prior.dense())
+    gradient = rows.landscape(still.covariances).gradient
+    return differentiable(*find_mode(still, start), still, gradient, prior.times)

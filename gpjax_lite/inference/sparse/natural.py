@@ -7,9 +7,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from gpjax_lite.compilation import select
+from gpjax_lite.compilation import frozen, select
 from gpjax_lite.inference.base import Scalar
-from gpjax_lite.inference.elbo import Bound, Factored, Natural
+from gpjax_lite.inference.sparse.elbo import Bound, Factored, Natural
 from gpjax_lite.linalg.blocks import matmul
 
 _MAX_PASSES = 300
@@ -37,9 +37,7 @@ def ascend(bound: Bound, start: Natural, limit: Any = _MAX_PASSES) -> tuple[Natu
     Plain steps crawl where latent functions are coupled, so Anderson mixing extrapolates from the
     last few. A step that lowers the bound is taken again, plain and then shorter.
     """
-    bound, start = jax.tree.map(
-        lambda v: jax.lax.stop_gradient(v) if eqx.is_array(v) else v, (bound, start)
-    )
+    bound, start = frozen((bound, start))
     eps, rows = float(jnp.finfo(start.dtype).eps), bound.data.count
 
     def advance(now: _Ascent) -> _Ascent:

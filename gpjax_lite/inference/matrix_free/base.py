@@ -13,7 +13,6 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from gpjax_lite.data import Data, read_count
 from gpjax_lite.inference.base import (
-    AbstractInference,
     AbstractState,
     ConvergenceWarning,
     Evidence,
@@ -23,8 +22,9 @@ from gpjax_lite.inference.base import (
     residual,
     row_noise,
 )
+from gpjax_lite.inference.seeded import AbstractSeeded
 from gpjax_lite.kernels.base import AbstractKernel, Inputs
-from gpjax_lite.linalg.blocks import map_rows, on_cpu
+from gpjax_lite.linalg.blocks import map_rows, rows_at_once
 from gpjax_lite.linalg.conjugate import (
     AbstractSystem,
     Solved,
@@ -35,7 +35,6 @@ from gpjax_lite.linalg.conjugate import (
 )
 from gpjax_lite.linalg.operators import Columns
 from gpjax_lite.linalg.probes import shuffled, signs
-from gpjax_lite.params.module import fixed
 
 Spread = Float[Array, "m *m"]
 
@@ -56,10 +55,8 @@ class AbstractCovariance(AbstractSystem):
 
 def in_batches(predict: Any, x: Inputs, height: int, full_cov: bool) -> Any:
     """Solve for as many points at once as keep arrays of this height small."""
-    entries = 2**22 if on_cpu() else 2**27
-    return (
-        predict(x) if full_cov else map_rows(predict, x, size=min(max(entries // height, 8), 512))
-    )
+    size = min(rows_at_once(height, 2**22, 8), 512)
+    return predict(x) if full_cov else map_rows(predict, x, size=size)
 
 
 class MatrixFreeState(AbstractState):
@@ -101,17 +98,7 @@ class Whitened(NamedTuple):
     jitter: Scalar
 
 
-def _as_floats(key: Any) -> Any:
-    """A seed in two halves that any dtype holds, since `jax.grad` takes only floating leaves."""
-    if key is None:
-        return None
-    try:
-        return fixed(jax.random.bits(key, (2,), jnp.uint16).astype(float) + 1)
-    except (TypeError, ValueError) as error:
-        raise TypeError(f"key is {key!r}. Pass one such as jax.random.key(0).") from error
-
-
-class AbstractMatrixFree(AbstractInference):
+class AbstractMatrixFree(AbstractSeeded):
     """Preconditioned conjugate gradients, with a stochastic Lanczos log determinant."""
 
     solves_scale: ClassVar[bool] = True
@@ -123,7 +110,6 @@ class AbstractMatrixFree(AbstractInference):
     probes: int = eqx.field(static=True, default=16, kw_only=True)
     tolerance: float = eqx.field(static=True, default=1e-6, kw_only=True)
     max_iterations: int = eqx.field(static=True, default=1000, kw_only=True)
-    key: Any = eqx.field(converter=_as_floats, default=None, kw_only=True)
 
     def __check_init__(self) -> None:
         for name, least in (("rank", 1), ("probes", 2), ("max_iterations", 1)):
@@ -172,7 +158,7 @@ class AbstractMatrixFree(AbstractInference):
 
     def whitened(self, model: Model, data: Data) -> Whitened:
         """Shuffle the rows, and build their covariance with its preconditioner."""
-        order, kernel = shuffled(data.observed, self._seed()), observed_kernel(model)
+        order, kernel = shuffled(data.observed, self.seed), observed_kernel(model)
         noise, prior = row_noise(model, data), kernel.variances(data.x)
         prior = jnp.where(prior > 0, prior, data.average(prior))
         # Below this, rounding in the products would make the matrix indefinite.
@@ -190,7 +176,7 @@ class AbstractMatrixFree(AbstractInference):
     ) -> tuple[Evidence, Solved]:
         """Solve for the targets and the probes together. Only a step of a fit has a `guess`."""
         system, order, targets, _ = problem
-        probes = signs(data.observed[order], self.probes, self._seed()).astype(targets.dtype)
+        probes = signs(data.observed[order], self.probes, self.seed).astype(targets.dtype)
         rhs = jnp.hstack([targets * np.array([[1, shift]], targets.dtype), probes])
         powers = np.repeat([1, _PROBES], [2, self.probes])
         if guess is not None:
@@ -218,11 +204,6 @@ class AbstractMatrixFree(AbstractInference):
             shortfall=solved.shortfall.max(),
         )
         return evidence, solved
-
-    def _seed(self) -> Array:
-        halves = jnp.zeros(2) if self.key is None else jax.lax.stop_gradient(self.key)
-        high, low = halves.astype(jnp.uint32)
-        return (high << 16) + low
 
 
 def best_shift(form: Float[Array, "2 2"]) -> Scalar:

@@ -10,10 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
-from gpjax_lite.compilation import cast, compiled, is_concrete
+from gpjax_lite.compilation import cast, compiled, frozen, is_concrete
 from gpjax_lite.data import Data, read_count
 from gpjax_lite.inference.base import Model, Scalar, observed_kernel, require_gaussian
-from gpjax_lite.inference.matrix_free import (
+from gpjax_lite.inference.matrix_free.base import (
     AbstractCovariance,
     AbstractMatrixFree,
     MatrixFreeState,
@@ -26,7 +26,7 @@ from gpjax_lite.kernels.features import BasisFunctions
 from gpjax_lite.kernels.gradients import WithGradients, parts_of
 from gpjax_lite.kernels.nonstationary import Brownian, Linear, Polynomial
 from gpjax_lite.linalg.blocks import matmul, require_memory
-from gpjax_lite.linalg.conjugate import AbstractSystem, constant, remaining
+from gpjax_lite.linalg.conjugate import AbstractSystem, remaining
 from gpjax_lite.linalg.lattice import STENCIL, Circulant, Lattice
 from gpjax_lite.linalg.operators import (
     AbstractOperator,
@@ -216,9 +216,9 @@ class KISS(AbstractMatrixFree):
             rows=rows,
             deviation=noise**0.5,
             # A traced kernel cannot be refused in advance.
-            scale=jnp.where(_is_stationary(*constant((kernel, x))), scale, jnp.nan),
+            scale=jnp.where(_is_stationary(*frozen((kernel, x))), scale, jnp.nan),
             grid=_OnGrid(prior=prior, information=information, deflation=deflation, **limits),
-            lost=constant(jnp.mean(lost, where=observed[:_CHECKED])),
+            lost=frozen(jnp.mean(lost, where=observed[:_CHECKED])),
             log_determinant=deflation.log_determinant + jnp.log(noise).sum(),
             **limits,
         )
@@ -228,9 +228,9 @@ class KISS(AbstractMatrixFree):
         squares = Sparse(rows.indices, rows.entries**2, rows.width)
         weight = squares.transposed(jnp.ones_like(rows.entries[:1].T))[:, 0]
         rank, nodes = self._rank(lattice.size), lattice.nodes
-        chosen = shuffled(weight > 0, self._seed())[: max(_CANDIDATES, 2 * rank)]
+        chosen = shuffled(weight > 0, self.seed)[: max(_CANDIDATES, 2 * rank)]
         if rank < len(chosen):
-            chosen = chosen[greedy_pivots(*constant((kernel, nodes[chosen], weight[chosen])), rank)]
+            chosen = chosen[greedy_pivots(*frozen((kernel, nodes[chosen], weight[chosen])), rank)]
         return low_rank(kernel, nodes, nodes[chosen], jnp.ones(rank, bool))
 
     def _rank(self, size: int) -> int:

@@ -10,7 +10,9 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from gpjax_lite.data import Data
 from gpjax_lite.inference.base import AbstractInference, Evidence, Model, Scalar
 from gpjax_lite.inference.exact import Exact
-from gpjax_lite.inference.joint import Covariance, Observations, distinct_kernels, locate
+from gpjax_lite.inference.laplace.joint import Covariance, Observations, distinct_kernels, locate
+from gpjax_lite.inference.laplace.mode import Mode
+from gpjax_lite.inference.laplace.sites import Rows, Sites, each
 from gpjax_lite.inference.latents import (
     AbstractLatentState,
     Columns,
@@ -19,10 +21,8 @@ from gpjax_lite.inference.latents import (
     prior_variances,
     row_variances,
 )
-from gpjax_lite.inference.mode import Mode
-from gpjax_lite.inference.sites import Rows, Sites, each
 from gpjax_lite.likelihoods.gaussian import Gaussian
-from gpjax_lite.linalg.blocks import map_rows, matmul, on_cpu, require_memory
+from gpjax_lite.linalg.blocks import map_rows, matmul, require_memory, rows_at_once
 from gpjax_lite.linalg.cholesky import add_diagonal
 from gpjax_lite.predictions import AbstractPrediction, Normal
 
@@ -44,8 +44,7 @@ class LaplaceState(AbstractLatentState):
 
         if full_cov:
             return given_data(x)
-        entries = 2**20 if on_cpu() else 2**26
-        return map_rows(given_data, x, size=max(entries // self.mode.f.size, 512))
+        return map_rows(given_data, x, size=rows_at_once(self.mode.f.size, 2**20))
 
     def leave_one_out(self, model: Model, data: Data) -> AbstractPrediction:
         """Each row's target, from its latent values with its own site divided out."""

@@ -1,0 +1,1 @@
+"""`Laplace`: a Gaussian at the mode of the latent values."""

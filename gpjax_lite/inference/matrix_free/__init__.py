@@ -1,0 +1,1 @@
+"""`Iterative` and `KISS`: the methods that only multiply by the covariance."""

@@ -1,0 +1,33 @@
+"""The `key` of a method that draws random numbers."""
+
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, UInt32
+
+from gpjax_lite.inference.base import AbstractInference
+from gpjax_lite.params.module import fixed
+
+
+def _as_floats(key: Any) -> Any:
+    """A seed in two halves that any dtype holds, since `jax.grad` takes only floating leaves."""
+    if key is None:
+        return None
+    try:
+        return fixed(jax.random.bits(key, (2,), jnp.uint16).astype(float) + 1)
+    except (TypeError, ValueError) as error:
+        raise TypeError(f"key is {key!r}. Pass one such as jax.random.key(0).") from error
+
+
+class AbstractSeeded(AbstractInference):
+    """A method whose random numbers depend on `key` alone, and are fixed without one."""
+
+    key: Any = eqx.field(converter=_as_floats, default=None, kw_only=True)
+
+    @property
+    def seed(self) -> UInt32[Array, ""]:
+        halves = jnp.zeros(2) if self.key is None else jax.lax.stop_gradient(self.key)
+        high, low = halves.astype(jnp.uint32)
+        return (high << 16) + low

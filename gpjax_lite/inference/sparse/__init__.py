@@ -1,0 +1,1 @@
+"""`SGPR`, `FITC` and `SVGP`: the methods with inducing points."""

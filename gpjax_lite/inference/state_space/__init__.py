@@ -1,0 +1,1 @@
+"""`StateSpace`: Kalman filtering and smoothing along one column."""
