@@ -56,6 +56,15 @@ def regression(n, d, seed=0):
     return x, np.sin(x @ np.linspace(1, 0.2, d)) + 0.3 * rng.normal(size=n)
 
 
+def finder(names):
+    """Given a module's names, `libraries(job, *peers)` finds `job_ours` and each `job_peer`."""
+
+    def libraries(job, *peers):
+        return {OURS: names[f"{job}_ours"]} | {peer: names[f"{job}_{peer}"] for peer in peers}
+
+    return libraries
+
+
 def cases():
     """Every case by name, from the `CASES` of each module in cases/."""
     paths = sorted(Path(__file__).with_name("cases").glob("[!_]*.py"))

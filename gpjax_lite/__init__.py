@@ -31,6 +31,7 @@ from gpjax_lite.kernels.features import BasisFunctions, Warped
 from gpjax_lite.kernels.gradients import WithGradients
 from gpjax_lite.kernels.mixture import SpectralMixture
 from gpjax_lite.kernels.nonstationary import Brownian, Linear, Polynomial, White
+from gpjax_lite.kernels.spectrum import sample_spectrum
 from gpjax_lite.kernels.stationary import (
     RBF,
     AbstractStationary,

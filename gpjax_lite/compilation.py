@@ -51,6 +51,12 @@ def frozen(tree: Any) -> Any:
     return jax.tree.map(lambda v: jax.lax.stop_gradient(v) if eqx.is_array(v) else v, tree)
 
 
+def dense_jvp(function: Callable[..., Any], primals: Any, tangents: Any) -> tuple[Any, Any]:
+    """`eqx.filter_jvp`, with zeros in place of None for the results that do not change."""
+    values, changes = eqx.filter_jvp(function, primals, tangents)
+    return values, jax.tree.map(lambda v, c: jnp.zeros_like(v) if c is None else c, values, changes)
+
+
 def select(condition: Any, on_true: Any, on_false: Any) -> Any:
     """`jnp.where` over two pytrees of the same structure."""
     return jax.tree.map(lambda a, b: jnp.where(condition, a, b), on_true, on_false)

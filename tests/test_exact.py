@@ -195,6 +195,7 @@ def test_models_of_one_shape_compile_once(rng):
     assert len(traces) == first
 
 
+@pytest.mark.slow
 def test_published_mauna_loa_evidence(public_data):
     x, y = public_data("co2_rw_1958_2003")
     kernel = (

@@ -226,7 +226,7 @@ def test_basis_functions_refuse_a_bad_prior():
     ],
 )
 def test_features_reproduce_the_gram_matrix(kernel, tolerance):
-    feature_map = FeatureMap(jax.random.key(0), jnp.ones(1), 50_000)
+    feature_map = FeatureMap(jnp.zeros(2, "u4"), jnp.ones(1), 50_000)
     features = eqx.filter_jit(feature_map)(kernel, GRID[:, None])
     np.testing.assert_allclose(features @ features.T, kernel(GRID), atol=tolerance)
 

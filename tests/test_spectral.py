@@ -101,6 +101,22 @@ def test_a_kernel_may_bring_its_own_spectrum():
     assert error(Cosine(), X, 4) < 1e-12
 
 
+@pytest.mark.parametrize(
+    "kernel",
+    [
+        gpl.Matern32(0.7).on(1) * gpl.Periodic(0.9, 2.0, [1.3, 0.8]) + gpl.Constant(0.5),
+        slow(3 * gpl.RBF([0.5, 2.0]) * gpl.SpectralMixture(1, [[0.3, 0.2]], [[2.0, 1.0]], [1.0])),
+        slow(gpl.SpectralMixture(3, [0.1, 0.5, 1], [1, 2, 3], [1, 2, 3]).on(0) + gpl.Matern12()),
+    ],
+    ids=lambda kernel: kernel.formula(),
+)
+def test_a_sample_of_the_spectrum_averages_to_the_kernel(kernel):
+    frequencies, variances = gpl.sample_spectrum(kernel, jax.random.key(0), 100_000, 2)
+    assert frequencies.shape == (100_000, 2)
+    found, expected = np.cos((X - X[0]) @ frequencies.T) @ variances, kernel(X)[0]
+    assert_allclose(found, expected, atol=0.02 * expected[0])
+
+
 def test_a_kernel_without_a_spectrum_is_refused():
     class Cauchy(gpl.AbstractStationary):
         def profile(self, r2):

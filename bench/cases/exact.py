@@ -4,7 +4,7 @@ import warnings
 
 import numpy as np
 
-from bench.harness import Case, load_table, regression
+from bench.harness import Case, finder, load_table, regression
 
 LENGTHSCALE, VARIANCE, NOISE = 2.0, 1.3, 0.1
 
@@ -105,15 +105,16 @@ def gradient_tinygp(n, d):
 def gradient_gpjax(n, d):
     import equinox as eqx
     import gpjax as gpx
+    import jax
     import paramax
 
     model, data = gpjax_model(*regression(n, d))
-    arrays, rest = eqx.partition(model, eqx.is_array)
+    arrays, rest = eqx.partition(model, eqx.is_inexact_array)
 
     def objective(arrays, data):
         return gpx.objectives.conjugate_mll(paramax.unwrap(eqx.combine(arrays, rest)), data)
 
-    return jitted(eqx.filter_value_and_grad(objective), arrays, data, report=evidence)
+    return jitted(jax.value_and_grad(objective), arrays, data, report=evidence)
 
 
 def gradient_gpytorch(n, d, dtype="float64"):
@@ -194,6 +195,21 @@ def predict_tinygp(n, d, m):
     return jitted(predict, gp, y, regression(m, d, seed=1)[0], report=moments)
 
 
+def gpjax_posterior(n, d):
+    import paramax
+
+    model, data = gpjax_model(*regression(n, d))
+    return paramax.unwrap(model).condition(data)
+
+
+def predict_gpjax(n, d, m):
+    def predict(posterior, new):
+        prediction = posterior(new, covariance="diagonal")
+        return prediction.mean, prediction.variance
+
+    return jitted(predict, gpjax_posterior(n, d), regression(m, d, seed=1)[0], report=moments)
+
+
 def predict_gpytorch(n, d, m):
     import torch
 
@@ -242,6 +258,15 @@ def sample_tinygp(n, d, m, draws):
     return jitted(sample, tiny(tiny_parameters(d), x), y, regression(m, d, 1)[0], report=spread)
 
 
+def sample_gpjax(n, d, m, draws):
+    import jax
+
+    def sample(posterior, new):
+        return posterior(new).sample(jax.random.key(0), (draws,))
+
+    return jitted(sample, gpjax_posterior(n, d), regression(m, d, seed=1)[0], report=spread)
+
+
 def sample_gpytorch(n, d, m, draws):
     import torch
 
@@ -256,13 +281,10 @@ def sample_sklearn(n, d, m, draws):
     return lambda: spread(model.sample_y(regression(m, d, seed=1)[0], draws).T)
 
 
-def libraries(job, *peers):
-    return {"gpjax_lite": globals()[f"{job}_ours"]} | {p: globals()[f"{job}_{p}"] for p in peers}
-
-
+libraries = finder(globals())
 GRADIENT = libraries("gradient", "tinygp", "gpjax", "gpytorch", "sklearn")
-PREDICT = libraries("predict", "tinygp", "gpytorch", "sklearn")
-SAMPLE = libraries("sample", "tinygp", "gpytorch", "sklearn")
+PREDICT = libraries("predict", "tinygp", "gpjax", "gpytorch", "sklearn")
+SAMPLE = libraries("sample", "tinygp", "gpjax", "gpytorch", "sklearn")
 FIT = libraries("fit", "sklearn", "gpjax")
 
 CASES = [
@@ -298,9 +320,10 @@ CASES = [
         PREDICT,
         {"n": 2048, "d": 8, "m": 10_000},
         ("mean", "variance"),
-        required=1.2,
+        1e-4,
+        1.2,
     ),
-    Case("predict n=200 m=500", PREDICT, {"n": 200, "d": 2, "m": 500}, ("mean", "variance")),
+    Case("predict n=200 m=500", PREDICT, {"n": 200, "d": 2, "m": 500}, ("mean", "variance"), 1e-4),
     Case(
         "sample n=2048 m=2000",
         SAMPLE,

@@ -5,7 +5,7 @@ import itertools
 import numpy as np
 
 from bench.cases.exact import evidence
-from bench.harness import Case, regression
+from bench.harness import Case, finder, regression
 
 NOISE = 0.1
 FREQUENCY, LENGTHSCALE = np.array([0.1, 0.4, 0.9, 1.5]), np.array([3.0, 2.0, 1.0, 0.5])
@@ -150,7 +150,7 @@ def derivatives_gpytorch(n, d):
 
 
 def case(name, job, **arguments):
-    libraries = {"gpjax_lite": globals()[f"{job}_ours"], "gpytorch": globals()[f"{job}_gpytorch"]}
+    libraries = finder(globals())(job, "gpytorch")
     return Case(f"kernel {name}", libraries, arguments, ("evidence",))
 
 

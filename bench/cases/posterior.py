@@ -7,13 +7,14 @@ from bench.cases.exact import (
     NOISE,
     VARIANCE,
     gpjax_model,
+    gpjax_posterior,
     jitted,
     moments,
     ours,
     spread,
     torch_model,
 )
-from bench.harness import Case, regression
+from bench.harness import Case, finder, regression
 
 
 def functions_ours(n, d, m, draws):
@@ -25,10 +26,8 @@ def functions_ours(n, d, m, draws):
 
 def functions_gpjax(n, d, m, draws):
     import jax
-    import paramax
 
-    model, data = gpjax_model(*regression(n, d))
-    posterior = paramax.unwrap(model).condition(data)
+    posterior = gpjax_posterior(n, d)
 
     def sample(posterior, key, new):  # 1,024 frequencies are our 2,048 features.
         return posterior.sample_approx(draws, key, 1024)(new).T
@@ -162,10 +161,7 @@ def features_gpytorch(n, d, count):
     return work
 
 
-def libraries(job, *peers):
-    return {"gpjax_lite": globals()[f"{job}_ours"]} | {p: globals()[f"{job}_{p}"] for p in peers}
-
-
+libraries = finder(globals())
 MOMENTS = ("mean", "variance")
 
 CASES = [

@@ -31,6 +31,7 @@ _SMOOTHNESS = {Matern12: 0.5, Matern32: 1.5, Matern52: 2.5}
 # Steps round a circle and a torus that repeat as late as can be: the golden and plastic ratios.
 _STEPS = {2: [0.6180339887498949], 3: [0.7548776662466927, 0.5698402909980532]}
 _TAIL_SHARE = 0.25
+_SPARSE = 0.2  # the share of the samples that stand for a thousandth of the variance
 _RAREST = 1e-14  # the probability beyond the last sample
 _FASTEST = 1e5  # in radians per lengthscale
 
@@ -67,11 +68,13 @@ def brownian_spectrum(key: PRNGKeyArray, count: int, dtype: Any) -> Sample:
 def _strata(key: PRNGKeyArray, count: int, dtype: Any) -> Float[Array, " count"]:
     """One number from each of `count` equal parts of (0, 1), the same in every dtype.
 
-    One offset, mirrored from each part to the next, makes them a trapezoid rule.
+    One offset, mirrored from each part to the next, makes them a trapezoid rule. In the sparse
+    tail, such evenly spaced waves would come back into phase, so each has an offset of its own.
     """
-    offset = jax.random.uniform(key, (), jnp.float32, -0.499, 0.499).astype(dtype)
+    offsets = jax.random.uniform(key, (count,), jnp.float32, -0.499, 0.499).astype(dtype)
     index = jnp.arange(count, dtype=dtype)
-    return (index + 0.5 + offset * (1 - 2 * (index % 2))) / count
+    offsets = jnp.where(index < _SPARSE * count, offsets, offsets[-1] * (1 - 2 * (index % 2)))
+    return (index + 0.5 + offsets) / count
 
 
 def _tail_first(key: PRNGKeyArray, count: int, dtype: Any, rarest: float, quantile: Any) -> Sample:

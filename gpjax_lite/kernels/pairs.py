@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from gpjax_lite.compilation import frozen
+from gpjax_lite.compilation import dense_jvp, frozen
 
 
 def _vectorised(kernel: Any, x1: Array, x2: Array) -> Array:
@@ -45,5 +45,5 @@ def _evaluate_pairs_jvp(primals: Any, tangents: Any) -> Any:
         info = jnp.finfo(x2.dtype)
         nudge = jax.lax.stop_gradient(info.eps * jnp.abs(x2) + info.tiny**0.25)
         nudge = jnp.where((x1 == x2) & ~jnp.isfinite(slope).all(), nudge, 0)
-        _, change = eqx.filter_jvp(lambda k, a, b: _vectorised(k, a, b + nudge), primals, tangents)
+        _, change = dense_jvp(lambda k, a, b: _vectorised(k, a, b + nudge), primals, tangents)
     return evaluate_pairs(*primals), change

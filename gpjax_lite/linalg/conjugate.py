@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from gpjax_lite.compilation import frozen
+from gpjax_lite.compilation import dense_jvp, frozen
 from gpjax_lite.linalg.blocks import matmul
 from gpjax_lite.linalg.operators import AbstractOperator, Columns
 
@@ -201,9 +201,7 @@ def _estimated_terms_jvp(primals: Any, tangents: Any) -> Any:
         each = (solution * system.times(jnp.hstack([solution[:, :1], probes]))).sum(0)
         return 2 * (solution[:, 0] * rhs[:, 0]).sum() - each[0], each[1:].mean()
 
-    values, changes = estimated_terms(*primals), eqx.filter_jvp(forms, primals[:2], tangents[:2])[1]
-    pairs = zip(values, changes, strict=True)
-    return values, tuple(jnp.zeros_like(v) if change is None else change for v, change in pairs)
+    return estimated_terms(*primals), dense_jvp(forms, primals[:2], tangents[:2])[1]
 
 
 def _by_column(condition: Array, on_true: Array, on_false: Array) -> Array:

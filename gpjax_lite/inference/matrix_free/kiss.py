@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
-from gpjax_lite.compilation import cast, compiled, frozen, is_concrete
+from gpjax_lite.compilation import cast, compiled, dense_jvp, frozen, is_concrete
 from gpjax_lite.data import Data, read_count
 from gpjax_lite.inference.base import Model, Scalar, observed_kernel, require_gaussian
 from gpjax_lite.inference.matrix_free.base import (
@@ -132,8 +132,7 @@ def _remaining_jvp(primals: Any, tangents: Any) -> Any:
     def on_rows(system: InterpolatedCovariance, cross: Columns, prior: Spread) -> Spread:
         return remaining(system, system.interpolation.times(cross), prior)
 
-    value, change = eqx.filter_jvp(on_rows, primals, tangents)
-    return value, jnp.zeros_like(value) if change is None else change
+    return dense_jvp(on_rows, primals, tangents)
 
 
 class KISSState(MatrixFreeState):

@@ -6,6 +6,7 @@ import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
+from gpjax_lite.compilation import dense_jvp
 from gpjax_lite.data import Data
 from gpjax_lite.inference.base import (
     AbstractState,
@@ -129,7 +130,7 @@ def _moments_jvp(primals: Any, tangents: Any) -> Any:
     basis, d_factor = shared[1], tangents[0][1].factor
 
     def block(shared: Any, rows: Any, observed: Array) -> tuple[Array, Array, Moments]:
-        (u, t, _), (du, dt, d_log) = eqx.filter_jvp(
+        (u, t, _), (du, dt, d_log) = dense_jvp(
             lambda shared, rows: _covariances(shared, rows, observed),
             *zip(shared, rows, strict=True),
         )

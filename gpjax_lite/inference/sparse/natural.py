@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from gpjax_lite.compilation import frozen, select
+from gpjax_lite.compilation import dense_jvp, frozen, select
 from gpjax_lite.inference.base import Scalar
 from gpjax_lite.inference.sparse.elbo import Bound, Factored, Natural
 from gpjax_lite.linalg.blocks import matmul
@@ -119,7 +119,7 @@ def _best_q_jvp(primals: Any, tangents: Any) -> Any:
             operator, rhs, tol=tolerance, restart=30, maxiter=10, solve_method="incremental"
         )[0]
 
-    _, push = eqx.filter_jvp(lambda bound: target(bound, q), primals, tangents)
+    _, push = dense_jvp(lambda bound: target(bound, q), primals, tangents)
     return (q, gap), (jax.lax.custom_linear_solve(net, push, solve, solve), jnp.zeros_like(gap))
 
 
@@ -132,4 +132,4 @@ def best_value(bound: Bound) -> Scalar:
 @best_value.def_jvp
 def _best_value_jvp(primals: Any, tangents: Any) -> Any:
     q = Factored.of(best_q(*primals)[0])
-    return eqx.filter_jvp(lambda bound: bound.value(q), primals, tangents)
+    return dense_jvp(lambda bound: bound.value(q), primals, tangents)

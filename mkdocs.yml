@@ -1,0 +1,46 @@
+site_name: gpjax-lite
+theme: readthedocs
+markdown_extensions:
+  - toc: { permalink: true }
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          options:
+            filters: ["!^_"]
+            members_order: source
+            show_bases: false
+            show_root_heading: true
+            show_source: false
+validation:
+  anchors: warn
+  omitted_files: warn
+nav:
+  - index.md
+  - Modelling:
+      - models.md
+      - more-kernels.md
+      - likelihoods.md
+      - fitting.md
+      - posterior.md
+      - many.md
+  - Large data:
+      - methods.md
+      - structured.md
+      - sparse.md
+      - iterative.md
+      - devices.md
+  - Tools:
+      - selection.md
+      - optimisation.md
+      - plots.md
+      - saving.md
+      - sklearn.md
+  - Background:
+      - precision.md
+      - extending.md
+      - migrating.md
+      - benchmarks.md
+      - architecture.md
+      - reference.md
