@@ -1,7 +1,10 @@
 """How the library's entry points cross from Python into compiled code."""
 
+import dataclasses
 import functools
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import Executor, ThreadPoolExecutor
 from typing import Any
 
 import equinox as eqx
@@ -12,21 +15,71 @@ import numpy as np
 from jax.typing import DTypeLike
 
 
-def compiled(function: Callable[..., Any]) -> Callable[..., Any]:
-    """Jit `function` over its arrays and floats, with full-precision matrix products."""
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class _Rest:
+    """What is left of a pytree without its arrays."""
 
-    @eqx.filter_jit
-    @functools.wraps(function)
-    def traced(*args: Any, **kwargs: Any) -> Any:
-        with jax.default_matmul_precision("highest"):
-            return function(*args, **kwargs)
+    structure: Any
+    leaves: tuple[Any, ...]
 
-    @functools.wraps(function)
-    def call(*args: Any, **kwargs: Any) -> Any:
-        args = jax.tree.map(lambda v: np.asarray(v) if type(v) is float else v, args)
-        return traced(*args, **kwargs)
+    def filled(self, arrays: Sequence[Any]) -> Any:
+        pairs = zip(arrays, self.leaves, strict=True)
+        return self.structure.unflatten(leaf if array is None else array for array, leaf in pairs)
 
-    return call
+
+def _split(tree: Any, floats: bool) -> tuple[list[Any], _Rest]:
+    leaves, structure = jax.tree.flatten(tree)
+    leaves = [np.asarray(v) if floats and type(v) is float else v for v in leaves]
+    arrays = [v if eqx.is_array(v) or type(v) is jax.ShapeDtypeStruct else None for v in leaves]
+    rest = tuple(
+        leaf if array is None else None for array, leaf in zip(arrays, leaves, strict=True)
+    )
+    return arrays, _Rest(structure, rest)
+
+
+class compiled:
+    """A function jitted over its arrays and floats, with full-precision matrix products.
+
+    Unlike `eqx.filter_jit`, it can be compiled from shapes alone, and it dispatches faster.
+    """
+
+    def __init__(self, function: Callable[..., Any]):
+        def flat(arrays: list[Any], rest: _Rest) -> tuple[list[Any], _Rest]:
+            with jax.default_matmul_precision("highest"):
+                return _split(function(*rest.filled(arrays)), floats=False)
+
+        flat.__name__ = getattr(function, "__name__", "compiled")
+        self._jitted = jax.jit(flat)
+
+    def __call__(self, *args: Any) -> Any:
+        arrays, rest = self._jitted(*_split(args, floats=True))
+        return rest.filled(arrays)
+
+    def prepare(self, pool: Executor, *args: Any) -> Any:
+        """Start compiling for these arguments or their shapes, and return the result's shapes."""
+        flat = _split(args, floats=True)
+        pool.submit(self._jitted.lower(*flat).compile)
+        shapes, rest = self._jitted.eval_shape(*flat)
+        return rest.filled(shapes)
+
+
+def compile_together(rehearse: Callable[..., Any], *args: Any) -> None:
+    """On first seeing these shapes, compile side by side all that `rehearse(pool, *args)` prepares.
+
+    XLA compiles one program mostly on one core, and Python can trace the next meanwhile.
+    """
+    arrays, rest = _split(args, floats=True)
+    if (done := _rehearsed(rehearse, tuple(jax.tree.map(jax.typeof, arrays)), rest)).is_set():
+        return
+    with ThreadPoolExecutor() as pool:
+        rehearse(pool, *args)
+    done.set()
+
+
+@functools.lru_cache(maxsize=1024)
+def _rehearsed(*signature: Any) -> threading.Event:
+    return threading.Event()
 
 
 def is_concrete(*trees: Any) -> bool:

@@ -94,7 +94,7 @@ def with_part(gp: GP, name: str, part: Any) -> GP:
 
 def condition(gp: GP, data: Data) -> Posterior:
     """The posterior of a prepared model."""
-    return Posterior(gp, data, _state(gp, data))
+    return Posterior(gp, data, conditioned_state(gp, data))
 
 
 def require_single(gp: GP) -> None:
@@ -125,7 +125,7 @@ def _evidence(gp: GP, data: Data) -> tuple[Array, Evidence]:
 
 
 @compiled
-def _state(gp: GP, data: Data) -> AbstractState:
+def conditioned_state(gp: GP, data: Data) -> AbstractState:
     require_single(gp)
     gp = cast(gp, data.y.dtype)
     return cast(gp.inference.condition(gp, data), data.y.dtype)

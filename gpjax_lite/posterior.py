@@ -15,7 +15,7 @@ from gpjax_lite.conditioned.leave_one_out import degrees_of_freedom, leave_one_o
 from gpjax_lite.conditioned.update import read_rows, updated
 from gpjax_lite.data import Data, read_count, read_points, read_std
 from gpjax_lite.display import Tabular, describe
-from gpjax_lite.inference.base import observed_kernel
+from gpjax_lite.inference.base import Evidence, observed_kernel
 from gpjax_lite.kernels.base import bind
 from gpjax_lite.linalg.blocks import require_memory
 from gpjax_lite.means import mean_at
@@ -32,7 +32,7 @@ class Posterior(Tabular):
     @property
     def log_marginal_likelihood(self) -> Float[Array, ""]:
         """The total over the training data, in their units."""
-        return self.state.evidence.total()
+        return _total(self.state.evidence)
 
     @property
     def jitter(self) -> Float[Array, ""]:
@@ -135,6 +135,9 @@ def require_std(data: Data, y_std: Any) -> None:
 def require_joint(x: Float[Array, "m d"]) -> None:
     task = f"A joint distribution over {len(x):,} points"
     require_memory(3 * len(x) ** 2, x.dtype, task, "Use fewer points, or sample_functions.")
+
+
+_total = compiled(Evidence.total)
 
 
 @compiled

@@ -18,6 +18,13 @@ from gpjax_lite.linalg.conditioning import conditional, solve_observed
 Values = Float[Array, "*batch n"]
 
 
+@jax.jit
+def root(variance: Array) -> Array:
+    """A square root whose derivative at 0 is 0."""
+    zero = variance <= 0
+    return jnp.where(zero, 0, jnp.sqrt(jnp.where(zero, 1, variance)))
+
+
 class AbstractPrediction(eqx.Module):
     """A distribution at each of some points."""
 
@@ -27,8 +34,7 @@ class AbstractPrediction(eqx.Module):
     @property
     def std(self) -> Values:
         """The standard deviation. Where it is 0, so is its derivative."""
-        zero = self.variance == 0
-        return jnp.where(zero, 0, jnp.sqrt(jnp.where(zero, 1, self.variance)))
+        return root(self.variance)
 
     def interval(self, level: float = 0.95) -> tuple[Values, Values]:
         """The central `(lower, upper)` that holds this share of the probability."""
@@ -88,14 +94,10 @@ class Normal(AbstractPrediction):
         return Normal(self.mean, self.variance + variance, covariance)
 
     def quantile(self, probability: Any) -> Values:
-        deviations = jax.scipy.special.ndtri(jnp.asarray(probability, float))
-        return self.mean + self.std * deviations.astype(self.mean.dtype)
+        return _quantile(self, as_numbers(probability, "probability"))
 
     def log_prob(self, y: Any) -> Values:
-        y = jnp.broadcast_to(read_values(y, self.mean.shape), self.mean.shape)
-        variance = jnp.maximum(self.variance, jnp.finfo(self.variance.dtype).tiny)
-        error = y.astype(self.mean.dtype) - self.mean
-        return -(error**2 / variance + jnp.log(2 * jnp.pi * variance)) / 2
+        return _log_prob(self, read_values(y, self.mean.shape))
 
     def marginal(self, indices: Any) -> "Normal":
         """The components at `indices`: positions, a slice or a mask."""
@@ -170,6 +172,19 @@ def _is_covariance(matrix: np.ndarray) -> bool:
     correlation = matrix / std[:, None] / std
     symmetric = np.allclose(correlation, correlation.T, rtol=0, atol=tolerance)
     return symmetric and np.linalg.eigvalsh(correlation).min(initial=0) > -tolerance * len(matrix)
+
+
+@compiled
+def _quantile(normal: Normal, probability: Array) -> Values:
+    deviations = jax.scipy.special.ndtri(probability.astype(float))
+    return normal.mean + normal.std * deviations.astype(normal.mean.dtype)
+
+
+@compiled
+def _log_prob(normal: Normal, y: Array) -> Values:
+    variance = jnp.maximum(normal.variance, jnp.finfo(normal.variance.dtype).tiny)
+    error = jnp.broadcast_to(y, normal.mean.shape).astype(normal.mean.dtype) - normal.mean
+    return -(error**2 / variance + jnp.log(2 * jnp.pi * variance)) / 2
 
 
 @compiled

@@ -20,12 +20,12 @@ from gpjax_lite.inference.matrix_free.kiss import KISS
 from gpjax_lite.inference.random_features import FeatureState
 from gpjax_lite.inference.sparse.inducing import AbstractInducing
 from gpjax_lite.kernels.base import AbstractKernel, bind
-from gpjax_lite.kernels.spectral import FeatureMap, root
+from gpjax_lite.kernels.spectral import FeatureMap
 from gpjax_lite.linalg.blocks import map_rows, matmul, require_memory, rows_at_once
 from gpjax_lite.linalg.cholesky import add_diagonal
 from gpjax_lite.linalg.conditioning import solve_both
 from gpjax_lite.means import Mean, mean_at
-from gpjax_lite.predictions import draw, square_root
+from gpjax_lite.predictions import draw, root, square_root
 
 # Draws that share features share their error. Groups keep it below the error of sampling.
 _GROUP = 512

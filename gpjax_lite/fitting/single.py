@@ -2,6 +2,7 @@
 
 import time
 import warnings
+from concurrent.futures import Executor
 from typing import Any
 
 import jax
@@ -10,7 +11,7 @@ import numpy as np
 import optax
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
-from gpjax_lite.compilation import compiled, frozen, is_concrete
+from gpjax_lite.compilation import compile_together, compiled, frozen, is_concrete
 from gpjax_lite.data import Data, read_data
 from gpjax_lite.display import Table, Tabular, describe
 from gpjax_lite.fitting import search as loop
@@ -19,8 +20,8 @@ from gpjax_lite.fitting.options import read_model, read_settings
 from gpjax_lite.fitting.problem import Problem
 from gpjax_lite.fitting.starts import choose_starts
 from gpjax_lite.fitting.status import Status
-from gpjax_lite.gp import GP, condition, prepare, with_part
-from gpjax_lite.inference.base import ConvergenceWarning
+from gpjax_lite.gp import GP, condition, conditioned_state, prepare, with_part
+from gpjax_lite.inference.base import ConvergenceWarning, Evidence
 from gpjax_lite.params.module import map_parameters, parameters, with_values
 from gpjax_lite.posterior import Posterior
 
@@ -50,9 +51,7 @@ class Fit(Tabular):
     @property
     def log_marginal_likelihood(self) -> Float[Array, ""]:
         """At the fitted values, without priors; NaN if the fit failed."""
-        return jnp.where(
-            self.code < Status.BAD_DATA, self.posterior.log_marginal_likelihood, np.nan
-        )
+        return _reported(self.code, self.posterior.state.evidence)
 
     @property
     def status(self) -> Any:
@@ -113,6 +112,8 @@ def fit(
     gp, data = read_model(gp), read_data(x, y, y_std)
     prepared = prepare(gp, data)
     settings = read_settings(prepared, data, optimizer, max_steps, restarts, objective, batch_size)
+    if is_concrete(prepared, data, key):
+        compile_together(_rehearse, prepared, data, key, settings)
     with one_blas_thread():
         problem, search = _begin(prepared, data, key, settings)
         if is_concrete(search):
@@ -160,8 +161,8 @@ def _drive(
     with progress_bar(progress, unit=" evaluations") as bar:
         try:
             while np.asarray(search.run.start) < np.asarray(search.wanted):
-                advanced = _advance(problem, search, np.int32(evaluations), settings)
                 began = time.perf_counter()
+                advanced = _advance(problem, search, np.int32(evaluations), settings)
                 search = jax.block_until_ready(advanced)
                 seconds = time.perf_counter() - began
                 best = min(float(search.best.loss), float(search.run.loss))
@@ -174,6 +175,12 @@ def _drive(
     return search
 
 
+def _rehearse(pool: Executor, gp: GP, data: Data, key: Any, settings: loop.Settings) -> None:
+    problem, search = _begin.prepare(pool, gp, data, key, settings)
+    _advance.prepare(pool, problem, search, np.int32(1), settings)
+    conditioned_state.prepare(pool, _finish.prepare(pool, problem, search).model, data)
+
+
 @compiled
 def _begin(gp: GP, data: Data, key: Any, settings: loop.Settings) -> tuple[Problem, loop.Search]:
     return loop.begin(frozen(gp), frozen(data), key, settings)
@@ -181,6 +188,11 @@ def _begin(gp: GP, data: Data, key: Any, settings: loop.Settings) -> tuple[Probl
 
 _advance = compiled(loop.advance)
 _finish = compiled(loop.finish)
+
+
+@compiled
+def _reported(code: Array, evidence: Evidence) -> Array:
+    return jnp.where(code < Status.BAD_DATA, evidence.total(), np.nan)
 
 
 @compiled

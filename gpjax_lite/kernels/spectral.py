@@ -27,6 +27,7 @@ from gpjax_lite.kernels.stationary import RBF, Periodic
 from gpjax_lite.linalg.blocks import matmul
 from gpjax_lite.linalg.waves import sine
 from gpjax_lite.params.module import one_value, per_column
+from gpjax_lite.predictions import root
 
 Block = Float[Array, "n _"]
 
@@ -101,12 +102,6 @@ def feature_blocks(kernel: Any, key: PRNGKeyArray, count: int, x: Inputs) -> lis
             return [root(one_value(kernel, "variance")) * _product(key, count, columns)[0]]
     frequencies, variances = spectrum(kernel, key, math.ceil(count / 2), x)
     return [_waves(matmul(x - x[:1], frequencies.T / (2 * math.pi)), variances)]
-
-
-def root(variance: Array) -> Array:
-    """A square root whose derivative at 0 is 0."""
-    zero = variance <= 0
-    return jnp.where(zero, 0, jnp.sqrt(jnp.where(zero, 1, variance)))
 
 
 def _without(kind: Any, kernels: tuple[AbstractKernel, ...]) -> list[AbstractKernel]:
