@@ -160,10 +160,11 @@ def test_noise_free_data_are_interpolated(posterior):
     if isinstance(gp.inference, KISS):  # Without noise, its rank has to cover the nodes in use.
         smooth[8:] = np.nan
     found = gp.condition(X, smooth, 0 * STD)
-    assert 0 < found.jitter < 1e-12
+    floor = 2e-8 if isinstance(gp.inference, KISS) else 1e-12
+    assert 0 < found.jitter < floor
     at_data = found.predict_f(NEW)
     assert_allclose(at_data.mean[1:8], smooth[1:8], rtol=0, atol=1e-5)
-    assert (at_data.variance >= 0).all() and at_data.variance[1:8].max() < 1e-8
+    assert (at_data.variance >= 0).all() and at_data.variance[1:8].max() < 1e-8 + floor
 
 
 @slow

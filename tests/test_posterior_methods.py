@@ -100,7 +100,7 @@ def test_a_classifier(method):
     assert_allclose(posterior.predict_gradient(NEW).mean[:, 0], slope, atol=1e-5)
     with pytest.raises(ValueError, match="cannot give degrees of freedom"):
         _ = posterior.degrees_of_freedom
-    with pytest.raises(ValueError, match="y has 3"):
+    with pytest.raises(ValueError, match="y holds 3"):
         posterior.update(1.0, 3)
 
 

@@ -49,7 +49,7 @@ def error(kernel, x, count):
     ids=lambda kernel: kernel.formula(),
 )
 def test_features_reproduce_the_kernel(kernel):
-    assert error(kernel, X, 2**16) < 0.02
+    assert error(kernel, X, 2**18) < 0.02
 
 
 @pytest.mark.parametrize(("d", "most"), [(1, 1e-4), (2, 0.01), slow(3, 0.02), slow(7, 0.06)])

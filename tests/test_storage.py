@@ -1,30 +1,23 @@
+"""What a file can hold."""
+
 import dataclasses
 import datetime
 import decimal
 import functools
 import json
-import os
-import pickle
-import re
-import subprocess
 import sys
 import uuid
-import zipfile
 import zoneinfo
-from pathlib import Path
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from saving import MODEL, X, Y, again, assert_identical, edit
 
 import gpjax_lite as gpl
-from gpjax_lite.inference.base import AbstractState
-from gpjax_lite.params.module import Parametrised
-from gpjax_lite.storage import archive, load, names, save
-from gpjax_lite.storage.reader import Mismatch, Reader
-from gpjax_lite.storage.writer import Writer
+from gpjax_lite.storage import load, save
 
 
 class Cauchy(gpl.AbstractStationary):
@@ -57,52 +50,14 @@ def trend(x, slope=2.0):
     return slope * x[0]
 
 
-X = np.random.default_rng(0).uniform(0, 5, (12, 2))
-Y = np.where(np.arange(12) == 3, np.nan, np.sin(X).sum(1))
-
-
 @pytest.fixture(scope="module")
 def posterior():
-    return gpl.GP(gpl.Matern52([1.1, 2.3]), likelihood=gpl.Gaussian(0.01)).condition(X, Y)
+    return MODEL.condition(X, Y)
 
 
 @pytest.fixture
 def path(tmp_path):
     return tmp_path / "model.gpl"
-
-
-def again(path, obj, **options):
-    save(path, obj)
-    return load(path, **options)
-
-
-def assert_identical(a, b):
-    assert jax.tree.structure(a) == jax.tree.structure(b)
-    for one, other in zip(jax.tree.leaves(a), jax.tree.leaves(b), strict=True):
-        assert type(one) is type(other)
-        if eqx.is_array(one):
-            assert (one.dtype, one.shape) == (other.dtype, other.shape)
-            assert np.asarray(one).tobytes() == np.asarray(other).tobytes()
-        else:
-            assert one == other
-
-
-def edit(path, change):
-    """Rewrite the manifest's text."""
-    with zipfile.ZipFile(path) as file:
-        entries = {name: file.read(name) for name in file.namelist()}
-    entries["manifest.json"] = change(entries["manifest.json"].decode())
-    with zipfile.ZipFile(path, "w") as file:
-        for name, content in entries.items():
-            file.writestr(name, content)
-
-
-def run(code, **environment):
-    done = subprocess.run(
-        [sys.executable, "-c", code], capture_output=True, text=True, env=os.environ | environment
-    )
-    assert done.returncode == 0, done.stderr
-    return done.stdout
 
 
 def test_declarations_come_back_bit_for_bit(path):
@@ -263,159 +218,3 @@ def test_what_could_not_be_loaded_is_refused(path, make, message):
 def test_traced_values_are_refused(path):
     with pytest.raises(TypeError, match="outside jit"):
         jax.eval_shape(lambda value: save(path, gpl.RBF(value)), 1.0)
-
-
-def test_a_failed_write_leaves_the_old_file(path, posterior, monkeypatch):
-    def full(*_, **__):
-        raise OSError("No space left on device")
-
-    save(path, "old")
-    monkeypatch.setattr(np.lib.format, "write_array", full)
-    with pytest.raises(OSError, match="No space"):
-        save(path, posterior)
-    assert load(path) == "old"
-    assert list(path.parent.iterdir()) == [path]
-
-
-def test_bad_paths(path, posterior):
-    with pytest.raises(TypeError, match="file name first"):
-        save(posterior, path)
-    with pytest.raises(IsADirectoryError, match="Name a file"):
-        save(path.parent, 1)
-    with pytest.raises(FileNotFoundError, match="Create it first"):
-        save(path / "deeper", 1)
-    with pytest.raises(FileNotFoundError):
-        load(path)
-
-
-def test_foreign_and_newer_files(path):
-    with path.open("wb") as file:
-        np.savez(file, a=np.ones(2))
-    for content in (path.read_bytes(), pickle.dumps(1), b"x,y\n1,2\n"):
-        path.write_bytes(content)
-        with pytest.raises(ValueError, match="not a gpjax-lite file"):
-            load(path)
-    save(path, 1)
-    edit(path, lambda text: json.dumps(json.loads(text) | {"version": archive.VERSION + 1}))
-    with pytest.raises(ValueError, match="newer format version 2.*Upgrade"):
-        load(path)
-
-
-def test_damage_is_never_misread(path, posterior, rng):
-    save(path, posterior)
-    whole = path.read_bytes()
-    for length in (0, 1, 30, len(whole) // 2, len(whole) - 1):
-        path.write_bytes(whole[:length])
-        with pytest.raises(ValueError, match="truncated"):
-            load(path)
-    refused = 0
-    for position in rng.integers(len(whole), size=300):
-        damaged = bytearray(whole)
-        damaged[position] ^= 1 << rng.integers(8)
-        path.write_bytes(damaged)
-        try:
-            loaded = load(path)
-        except ValueError as error:
-            assert path.name in str(error)
-            refused += 1
-        else:  # The bit was in a header field that nothing depends on.
-            assert_identical(loaded, posterior)
-    assert refused > 150
-
-
-@pytest.mark.parametrize("change", [("ExactState", "FormerState"), ('"factor"', '"former"')])
-def test_a_state_of_another_layout_is_made_anew(path, posterior, change):
-    save(path, posterior)
-    edit(path, lambda text: text.replace(*change))
-    assert_identical(load(path), posterior)
-
-
-def test_stacked_posteriors_are_made_anew(path, posterior):
-    stacked = jax.tree.map(lambda leaf: np.stack([leaf, leaf]), posterior)
-    save(path, stacked)
-    edit(path, lambda text: text.replace("ExactState", "FormerState"))
-    np.testing.assert_allclose(load(path).state.weights, stacked.state.weights, atol=1e-10)
-
-
-def test_every_part_of_a_model_has_a_name():
-    known, kinds = set(map(id, names.built_in().values())), [Parametrised, AbstractState]
-    for kind in kinds:
-        kinds += kind.__subclasses__()
-    own = {kind for kind in kinds if kind.__module__.startswith("gpjax_lite")}
-    assert len(own) > 20
-    assert [kind for kind in own if id(kind) not in known] == []
-
-
-def test_a_process_in_32_bit_mode_rounds_or_refuses(tmp_path, posterior):
-    save(tmp_path / "fine", posterior)
-    save(tmp_path / "offset_x", posterior.model.condition(X + 1e7, Y))
-    save(tmp_path / "offset_y", posterior.model.condition(X, Y + 1e7))
-    save(tmp_path / "huge", gpl.RBF(variance=1e50))
-    save(tmp_path / "tiny", gpl.RBF(variance=1e-50))
-    save(tmp_path / "integer", jnp.asarray([2**40]))
-    code = f"""
-import json, pathlib, pytest
-from gpjax_lite.storage import load
-folder = pathlib.Path({str(tmp_path)!r})
-for name in ("offset_x", "offset_y", "huge", "tiny", "integer"):
-    with pytest.raises(ValueError, match="JAX_ENABLE_X64"):
-        load(folder / name)
-with pytest.warns(UserWarning, match="rounded to float32"):
-    band = load(folder / "fine").predict_y({X.tolist()})
-assert band.mean.dtype == "float32"
-print(json.dumps([band.mean.tolist(), band.std.tolist()]))
-"""
-    band = posterior.predict_y(X)
-    found = json.loads(run(code, JAX_ENABLE_X64="0"))
-    np.testing.assert_allclose(found, [band.mean, band.std], atol=1e-4)
-
-
-def test_a_batch_is_checked_for_rounding_one_dataset_at_a_time():
-    x, ids = np.linspace(0, 1, 8), [7] * 4 + [9] * 4
-
-    def narrowed(y):
-        writer = Writer()
-        node = writer.node(gpl.Datasets.from_groups(np.array(ids) + 1e-9, x, y), "obj")
-        with jax.enable_x64(False):
-            return Reader(writer.arrays.__getitem__, {}, narrow=True).value(node, "obj")
-
-    assert narrowed(x).x.dtype == np.float32
-    assert narrowed(x).ids.tolist() == [7 + 1e-9, 9 + 1e-9]
-    with pytest.raises(Mismatch, match=r"obj\.y"):
-        narrowed(x + 1e7 * (x > 0.5))
-
-
-@pytest.fixture(scope="module")
-def version_1():
-    return load(Path(__file__).with_name("fixtures") / "version_1.gpl")
-
-
-def assert_answers(entry):
-    obj = entry["object"]
-    band = getattr(obj, "posterior", obj).predict_y(entry["x"], **entry["options"])
-    np.testing.assert_allclose((band.mean, band.variance), entry["answer"], rtol=1e-6)
-
-
-def test_version_1_opens_whole(version_1, path):
-    fit, fits = (version_1[name]["object"] for name in ("Fit", "Fits"))
-    assert fit.converged and len(fit.history) == fit.steps + 1
-    assert fits.ids.tolist() == ["north", datetime.date(2020, 2, 29)]
-    assert fits.to_columns()["converged"].all()
-    assert_answers(version_1["Fit"])
-    for name, entry in version_1.items():
-        assert repr(again(path, entry["object"])) == repr(entry["object"]), name
-
-
-@pytest.mark.slow
-def test_version_1_gives_its_predictions(version_1):
-    for entry in version_1.values():
-        assert_answers(entry)
-
-
-@pytest.mark.slow
-def test_version_1_does_not_depend_on_its_states(path):
-    path.write_bytes((Path(__file__).with_name("fixtures") / "version_1.gpl").read_bytes())
-    edit(path, lambda text: re.sub(r'("state":{"type":"object","class":"[^"]*)', r"\1Former", text))
-    assert "Former" in zipfile.ZipFile(path).read("manifest.json").decode()
-    for entry in load(path).values():
-        assert_answers(entry)

@@ -10,10 +10,11 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 from gpjax_lite.compilation import is_concrete
 from gpjax_lite.data import read_count, read_points
 from gpjax_lite.kernels.base import AbstractTiled, Diagonal, Inputs, Matrix
-from gpjax_lite.kernels.spectral import Block, root
+from gpjax_lite.kernels.spectral import Block
 from gpjax_lite.linalg.blocks import matmul
 from gpjax_lite.params.declare import nonnegative, real
 from gpjax_lite.params.ranges import Range, Summary
+from gpjax_lite.predictions import root
 
 _STARTS = 4  # patterns of signs among the weights
 

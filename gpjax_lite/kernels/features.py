@@ -12,12 +12,13 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from gpjax_lite.compilation import cast, compiled, is_concrete
 from gpjax_lite.data import Data
 from gpjax_lite.kernels.base import AbstractKernel, AbstractTiled, Diagonal, Inputs, Matrix, Point
-from gpjax_lite.kernels.spectral import Block, feature_blocks, root
+from gpjax_lite.kernels.spectral import Block, feature_blocks
 from gpjax_lite.linalg.blocks import map_rows, matmul
 from gpjax_lite.linalg.cholesky import cholesky
 from gpjax_lite.params.declare import Parameter, nonnegative, real
 from gpjax_lite.params.module import fixed, if_trained
 from gpjax_lite.params.ranges import Range, Summary, nested
+from gpjax_lite.predictions import root
 
 PointFunction = Callable[[Point], Any]
 

@@ -22,6 +22,7 @@ from gpjax_lite.predictions import Normal
 Scores = Float[Array, " classes"]
 
 _MOST_CLASSES = 1000
+_SCORE_VARIANCE_GROWTH = 8.0  # Class probabilities flatten sooner than those of two labels.
 _ENCODE = "pass np.unique(y, return_inverse=True)[1]"
 
 
@@ -130,7 +131,7 @@ class Categorical(AbstractDiscrete):
         return _indicator_quantile(probability, self.predictive_moments(latent)[0])
 
     def latent_summary(self, summary: Summary) -> Summary:
-        return _scores(summary, 0)
+        return _scores(summary, 0)._replace(most_share=_SCORE_VARIANCE_GROWTH)
 
     def ranges(self, summary: Summary) -> dict[str, Range]:
         zeros = jnp.zeros(self.latent_count, summary.data.y.dtype)

@@ -105,6 +105,7 @@ class AbstractMatrixFree(AbstractSeeded):
     solves_level: ClassVar[bool] = True
     state_type: ClassVar[type[MatrixFreeState]] = MatrixFreeState
     training_power: ClassVar[float] = _PROBES  # of `tolerance`, for the steps of a fit
+    floor_power: ClassVar[float] = 1.0  # of ε, for the least noise over the prior variance
 
     rank: int = eqx.field(static=True, default=256, kw_only=True)
     probes: int = eqx.field(static=True, default=16, kw_only=True)
@@ -162,7 +163,8 @@ class AbstractMatrixFree(AbstractSeeded):
         noise, prior = row_noise(model, data), kernel.variances(data.x)
         prior = jnp.where(prior > 0, prior, data.average(prior))
         # Below this, rounding in the products would make the matrix indefinite.
-        least = 4 * jnp.sqrt(data.count + 16) * jnp.finfo(noise.dtype).eps
+        eps = float(jnp.finfo(noise.dtype).eps)
+        least = jnp.maximum(4 * jnp.sqrt(data.count + 16) * eps, eps**self.floor_power)
         least = jnp.maximum(least * prior, jnp.finfo(noise.dtype).tiny ** 0.5)
         added = jnp.where(data.observed & (noise < least), least - noise, 0)
         noise, observed = jnp.where(data.observed, noise + added, 1)[order], data.observed[order]

@@ -169,6 +169,7 @@ class KISS(AbstractMatrixFree):
     """
 
     state_type: ClassVar[type[MatrixFreeState]] = KISSState
+    floor_power: ClassVar[float] = 1 / 2  # Its preconditioner is singular without noise.
 
     grid_size: int | tuple[int, ...] = eqx.field(static=True, converter=_read_sizes)
 
