@@ -43,9 +43,9 @@ def outcome(seed, kinds=KINDS):
     try:
         with warnings.catch_warnings(action="ignore", category=gpl.ConvergenceWarning):
             fit = gpl.fit(gp, x, y, progress=False)
-    except FloatingPointError:
-        return "refused"
-    band, draws = fit.posterior.predict_y(new), fit.posterior.sample(jax.random.key(0), new, 2)
+        band, draws = fit.posterior.predict_y(new), fit.posterior.sample(jax.random.key(0), new, 2)
+    except FloatingPointError:  # Variances in these units can pass float32's range.
+        return "refused in float32" if dtype == np.float32 else "UNSOUND"
     numbers = fit.log_marginal_likelihood, band.mean, band.variance, draws
     sound = all(np.isfinite(v).all() for v in numbers) and (np.asarray(band.variance) >= 0).all()
     return fit.status.name if sound else "UNSOUND"
@@ -54,5 +54,5 @@ def outcome(seed, kinds=KINDS):
 if __name__ == "__main__":
     outcomes = [outcome(seed) for seed in range(int(sys.argv[1]) if sys.argv[1:] else 10_000)]
     print(dict(collections.Counter(outcomes)))
-    bad = [(seed, found) for seed, found in enumerate(outcomes) if found in ("UNSOUND", "refused")]
+    bad = [(seed, found) for seed, found in enumerate(outcomes) if found == "UNSOUND"]
     sys.exit(f"Look at these seeds: {bad[:50]}" if bad else 0)

@@ -2,9 +2,11 @@
 
 import dataclasses
 import functools
+import sys
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
+from pathlib import Path
 from typing import Any
 
 import equinox as eqx
@@ -13,6 +15,9 @@ import jax.core
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
+
+_MOST_MAPS = 45_000  # of 65,530 by default
+_traced = threading.Event()
 
 
 @jax.tree_util.register_static
@@ -46,6 +51,7 @@ class compiled:
 
     def __init__(self, function: Callable[..., Any]):
         def flat(arrays: list[Any], rest: _Rest) -> tuple[list[Any], _Rest]:
+            _traced.set()
             with jax.default_matmul_precision("highest"):
                 return _split(function(*rest.filled(arrays)), floats=False)
 
@@ -54,6 +60,8 @@ class compiled:
 
     def __call__(self, *args: Any) -> Any:
         arrays, rest = self._jitted(*_split(args, floats=True))
+        if _traced.is_set():
+            _make_room()
         return rest.filled(arrays)
 
     def prepare(self, pool: Executor, *args: Any) -> Any:
@@ -80,6 +88,17 @@ def compile_together(rehearse: Callable[..., Any], *args: Any) -> None:
 @functools.lru_cache(maxsize=1024)
 def _rehearsed(*signature: Any) -> threading.Event:
     return threading.Event()
+
+
+def _make_room() -> None:
+    """Forget compiled code before it uses up the memory maps that Linux allows a process.
+
+    XLA's CPU code takes hundreds of them for each program, and crashes when there are none left.
+    """
+    _traced.clear()
+    if sys.platform == "linux" and Path("/proc/self/maps").read_bytes().count(b"\n") > _MOST_MAPS:
+        _rehearsed.cache_clear()
+        jax.clear_caches()
 
 
 def is_concrete(*trees: Any) -> bool:

@@ -20,7 +20,7 @@ from gpjax_lite.likelihoods.gaussian import Gaussian
 from gpjax_lite.means import ConstantMean, Mean, mean_at
 from gpjax_lite.outputs import match_outputs
 from gpjax_lite.params.module import Parametrised, parameters
-from gpjax_lite.posterior import Posterior, require_joint
+from gpjax_lite.posterior import Posterior, checked, require_joint
 from gpjax_lite.predictions import draw
 
 
@@ -51,14 +51,14 @@ class GP(Tabular, Parametrised):
         total, evidence = _evidence(prepare(self, data), data)
         if is_concrete(evidence):
             self.inference.check(evidence)
-        return _checked(total)
+        return checked(total)
 
     def condition(self, x: Any, y: Any, y_std: Any = None) -> Posterior:
         """The posterior given data, at the present parameter values."""
         data = read_data(x, y, y_std)
         posterior = condition(prepare(self, data), data)
         if is_concrete(posterior):
-            _checked(posterior.log_marginal_likelihood)
+            checked(posterior.log_marginal_likelihood)
             posterior.state.check()
         return posterior
 
@@ -67,7 +67,7 @@ class GP(Tabular, Parametrised):
         points = read_points(x)
         require_joint(points.x)
         kernel, mean = bind((self.kernel, self.mean), points)
-        return _checked(_sample(kernel, mean, key, points.x, read_count(num_samples)))
+        return checked(_sample(kernel, mean, key, points.x, read_count(num_samples)))
 
     def _table(self) -> Table:
         return describe("GP", self)
@@ -105,15 +105,6 @@ def require_single(gp: GP) -> None:
                 f"{name} has one value per dataset, which needs fit_many. "
                 "For a single dataset of a batch, use fits[i].model."
             )
-
-
-def _checked(result: Array) -> Array:
-    if is_concrete(result) and np.isnan(result).any():
-        raise FloatingPointError(
-            "The covariance is not positive semi-definite, or the model returns NaN at these "
-            "inputs. Check the parameter values, and any kernel or mean of your own."
-        )
-    return result
 
 
 @compiled

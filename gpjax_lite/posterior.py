@@ -52,7 +52,8 @@ class Posterior(Tabular):
 
     def sample(self, key: PRNGKeyArray, x: Any, num_samples: int = 1) -> Float[Array, "samples m"]:
         """Joint draws of the latent function at `x`."""
-        return _sample(self, key, self._read(x, joint=True), read_count(num_samples))
+        draws = _sample(self, key, self._read(x, joint=True), read_count(num_samples))
+        return checked(draws) if is_concrete(draws) and self._is_usable else draws
 
     def sample_functions(
         self, key: PRNGKeyArray, num_samples: int = 1, *, num_features: int = 2048
@@ -110,6 +111,11 @@ class Posterior(Tabular):
         return reading.gradient(*self._parts, x)
 
     @property
+    def _is_usable(self) -> bool:
+        """A dataset of a batch that failed predicts NaN, and raises nothing."""
+        return bool(np.isfinite(self.state.evidence.log_determinant).all())
+
+    @property
     def _parts(self) -> tuple[Any, Data, Any]:
         return self.model, self.data, self.state
 
@@ -122,6 +128,17 @@ class Posterior(Tabular):
 
     def _table(self) -> Any:
         return describe("Posterior", self.model, evidence=self.log_marginal_likelihood)
+
+
+def checked(result: Array) -> Array:
+    """The result, unless it is concrete and holds NaN."""
+    if is_concrete(result) and np.isnan(result).any():
+        raise FloatingPointError(
+            "The covariance is not positive semi-definite, or the model returns NaN at these "
+            "inputs. Check the parameter values and any kernel or mean of your own, and use "
+            "float64 if the data are float32."
+        )
+    return result
 
 
 def require_std(data: Data, y_std: Any) -> None:

@@ -41,7 +41,7 @@ class _Estimator(BaseEstimator):
         inference = default if self.inference is None else self.inference
         gp = GP(kernel, ConstantMean() if self.mean is None else self.mean, likelihood, inference)
         gp = by_position(gp, columns)
-        if isinstance(inference, Exact | Laplace):  # A grid, for one, would not survive padding.
+        if inference.pads:
             x, y, *std = pad(x, y, y_std)
             y_std = next(iter(std), None)
         return fit(

@@ -61,6 +61,22 @@ def test_hessian_equals_plain_autodiff(n, rng):
     assert_trees_close(found, expected, rtol=1e-7, atol=1e-9)
 
 
+@pytest.mark.slow
+def test_a_root_in_a_users_kernel_has_second_derivatives_in_tiles(rng):
+    class Own(gpl.AbstractKernel):
+        lengthscale: float
+
+        def evaluate(self, x1, x2):
+            r = 3**0.5 * jnp.linalg.norm(x1 - x2) / self.lengthscale
+            return (1 + r) * jnp.exp(-r)
+
+    def curvature(kind):
+        return jax.hessian(lambda t: gpl.GP(kind(t)).log_marginal_likelihood(x / t**0.5, y))(1.3)
+
+    x, y = wave(rng, 260, 2)
+    assert_allclose(curvature(Own), curvature(gpl.Matern32), rtol=1e-6, equal_nan=False)
+
+
 @pytest.mark.parametrize(("n", "m"), [(20, 7), (600, 2000)])
 def test_predictions_with_known_noise_and_missing_targets(n, m, rng):
     (x, y), new, std = wave(rng, n, 2), wave(rng, m, 2)[0], rng.uniform(0, 0.5, n)

@@ -133,7 +133,7 @@ def test_derivatives_match_finite_differences(name, rng):
         return gp.log_marginal_likelihood(x, y) + latent.mean.sum() + latent.variance.sum()
 
     both = jax.jit(jax.value_and_grad(outputs))
-    assert both(0.0)[1] == pytest.approx((both(1e-5)[0] - both(-1e-5)[0]) / 2e-5, 1e-4)
+    np.testing.assert_allclose(both(0.0)[1], (both(1e-5)[0] - both(-1e-5)[0]) / 2e-5, 1e-4)
 
 
 @pytest.mark.slow
@@ -144,7 +144,7 @@ def test_second_derivatives():
         return model(gpl.Poisson(), lengthscale).log_marginal_likelihood(X, y)
 
     both = jax.jit(lambda t: jax.jvp(jax.grad(evidence), (t,), (1.0,)))
-    assert both(1.2)[1] == pytest.approx((both(1.2001)[0] - both(1.1999)[0]) / 2e-4, 1e-5)
+    np.testing.assert_allclose(both(1.2)[1], (both(1.2001)[0] - both(1.1999)[0]) / 2e-4, 1e-5)
 
 
 @pytest.mark.parametrize("name", cases("Heteroscedastic"))

@@ -4,6 +4,7 @@ import jax
 import numpy as np
 import pytest
 from scipy import special
+from scipy.stats import norm
 from sklearn.gaussian_process import GaussianProcessClassifier, kernels
 
 import gpjax_lite as gpl
@@ -87,16 +88,18 @@ def test_student_t_recovers_a_curve_among_gross_outliers(rng):
     )
     assert robust < 0.05 and plain > 0.2
     scaled = fit(gpl.StudentT(), GRID, 1e3 * y + 1e6).posterior.predict_f(GRID)
-    assert gpl.metrics.rmse(scaled, 1e3 * np.sin(GRID) + 1e6) == pytest.approx(1e3 * robust, 0.01)
+    np.testing.assert_allclose(
+        gpl.metrics.rmse(scaled, 1e3 * np.sin(GRID) + 1e6), 1e3 * robust, 0.01
+    )
 
 
 @pytest.mark.slow
 def test_heteroscedastic_intervals_cover_in_quiet_and_noisy_parts(rng):
     std, inside = 0.03 * np.exp(0.3 * GRID), []
-    for _ in range(5):
-        y, fresh = np.sin(GRID) + std * rng.normal(size=(2, 133))
+    for _ in range(12):
+        y = np.sin(GRID) + std * rng.normal(size=133)
         lower, upper = fit(gpl.Heteroscedastic(), GRID, y).posterior.predict_y(GRID).interval(0.9)
-        inside.append((lower < fresh) & (fresh < upper))
+        inside.append(np.diff(norm.cdf([lower, upper], np.sin(GRID), std), axis=0)[0])
     for half in np.array_split(np.array(inside), 2, axis=1):
         assert half.mean() == pytest.approx(0.9, abs=0.05)
 

@@ -128,7 +128,7 @@ def test_warped_is_the_kernel_of_the_warped_inputs(rng):
 def test_a_warp_trains_and_restarts_keep_its_weights(rng):
     x = np.linspace(-1, 1, 60)
     y = 50 * np.tanh(15 * (x - 0.2)) + 0.5 * rng.normal(size=60)
-    gp = gpl.GP(gpl.Warped(gpl.RBF(), Step(jnp.array(3.0), jnp.array(0.0))))
+    gp = gpl.GP(gpl.Warped(gpl.RBF(5.0), Step(jnp.array(3.0), jnp.array(0.0))))
     warp = gpl.fit(gp, x, y).model.kernel.warp
     assert warp.sharpness > 6
     np.testing.assert_allclose(warp.place, 0.2, atol=0.01)

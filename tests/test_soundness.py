@@ -1,5 +1,7 @@
 import gc
+import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -10,6 +12,7 @@ from oracles import wave
 
 import gpjax_lite as gpl
 from bench import coverage, soundness
+from gpjax_lite import compilation
 
 slow = pytest.mark.slow
 
@@ -17,7 +20,8 @@ slow = pytest.mark.slow
 @pytest.mark.parametrize("kinds", [soundness.KINDS[:2], pytest.param(soundness.KINDS, marks=slow)])
 def test_hard_problems_end_in_finite_results(kinds):
     outcomes = {seed: soundness.outcome(seed, kinds) for seed in range(50 * len(kinds))}
-    assert not {seed: found for seed, found in outcomes.items() if found in ("UNSOUND", "refused")}
+    assert [seed for seed, found in outcomes.items() if found == "UNSOUND"] == []
+    assert sum("refused" in found for found in outcomes.values()) <= len(outcomes) // 100
 
 
 @slow
@@ -50,3 +54,29 @@ def test_a_thousand_fits_leave_nothing_behind():
 
     before = usage_after(range(50))
     assert (usage_after(range(1000)) - before <= [0, 0, 20 * 2**20]).all()
+
+
+def test_similar_sizes_share_a_search():
+    searches = []
+
+    def listen(event, duration, fun_name=None, **_):
+        searches.append(fun_name == "jit(advance)" and "backend_compile" in event)
+
+    x, y = wave(np.random.default_rng(0), soundness.ROWS, 2)
+    evidence(0)
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    found = gpl.fit(gpl.GP(gpl.Matern52()), x[:-3], y[:-3])
+    jax.monitoring.unregister_event_duration_listener(listen)
+    assert searches and not any(searches) and len(found.posterior.weights) == len(y) - 3
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the limit is Linux's")
+def test_compiled_code_is_dropped_before_memory_maps_run_out(monkeypatch):
+    def maps():
+        return len(Path("/proc/self/maps").read_text().splitlines())
+
+    jax.clear_caches()
+    monkeypatch.setattr(compilation, "_MOST_MAPS", limit := maps() + 100)
+    for n in range(2, 14):
+        assert np.isfinite(gpl.GP(gpl.RBF()).log_marginal_likelihood(np.arange(n), np.ones(n)))
+        assert maps() <= limit

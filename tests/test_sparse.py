@@ -114,7 +114,7 @@ def test_streamed_derivatives_equal_finite_differences(method):
     def bound(t):
         kernel, noise = gpl.Matern32(1 + t, 2 - t), gpl.Gaussian(0.02 + t / 100)
         gp = gpl.GP(kernel, gpl.ConstantMean(t), noise, method(z + t * np.cos(z)))
-        return gp.log_marginal_likelihood(x + t * np.sin(x) / 50, y * (1 + t))
+        return gp.log_marginal_likelihood(x + t * np.sin(x) / 50, y + t * np.cos(x))
 
     first = jax.jit(jax.value_and_grad(bound))
     (low, low_slope), (high, high_slope), slope = first(-1e-5), first(1e-5), first(0.0)[1]

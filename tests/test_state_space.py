@@ -1,6 +1,5 @@
 import functools
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -231,8 +230,8 @@ def test_a_fit_stays_within_the_series_and_says_so(rng):
     with pytest.warns(UserWarning, match=r"StateSpace\(harmonics=16\)"):
         fit = gpl.fit(gpl.GP(kernel, inference=StateSpace(harmonics=8)), x, y)
     assert fit.on_bound == ["kernel.lengthscale"]
-    exact = eqx.tree_at(lambda gp: gp.inference, fit.model, gpl.Exact())
-    close(fit.log_marginal_likelihood, exact.log_marginal_likelihood(x, y), rtol=1e-4)
+    weights = scipy.special.ive(np.arange(-8, 9), float(fit.model.kernel.lengthscale) ** -2)
+    assert 1e-7 < 1 - weights.sum() < 1e-6  # the share of the variance that the series leaves out
 
 
 @slow

@@ -9,6 +9,7 @@ import jax
 import numpy as np
 
 from gpjax_lite.batch.datasets import Indices
+from gpjax_lite.padding import round_up
 
 _SAVING = 0.08  # the share of the work that one more size must save, to be worth compiling
 
@@ -65,8 +66,7 @@ def plan(
 
 def choose_sizes(lengths: Indices) -> list[int]:
     """A few padded lengths, the largest of which holds the longest dataset."""
-    grain = 2 ** np.maximum(np.log2(np.maximum(lengths, 1)).astype(int) - 3, 3)
-    rungs, counts = np.unique(-(-np.maximum(lengths, 1) // grain) * grain, return_counts=True)
+    rungs, counts = np.unique(round_up(lengths), return_counts=True)
     cost = (rungs + 24.0) ** 2.5  # of one evaluation, roughly
 
     def work(chosen: list[int]) -> float:

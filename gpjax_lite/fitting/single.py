@@ -22,9 +22,11 @@ from gpjax_lite.fitting.starts import choose_starts
 from gpjax_lite.fitting.status import Status
 from gpjax_lite.gp import GP, condition, conditioned_state, prepare, with_part
 from gpjax_lite.inference.base import ConvergenceWarning, Evidence
+from gpjax_lite.padding import pad_data, round_up
 from gpjax_lite.params.module import map_parameters, parameters, with_values
 from gpjax_lite.posterior import Posterior
 
+_MOST_PADDED = 512  # rows: up to here, compiling for a new size costs more than the search
 _ROUND = 0.25  # seconds between chances to show progress, or to be interrupted
 
 
@@ -112,10 +114,13 @@ def fit(
     gp, data = read_model(gp), read_data(x, y, y_std)
     prepared = prepare(gp, data)
     settings = read_settings(prepared, data, optimizer, max_steps, restarts, objective, batch_size)
+    searched = data
     if is_concrete(prepared, data, key):
-        compile_together(_rehearse, prepared, data, key, settings)
+        if prepared.inference.pads and len(data.y) <= _MOST_PADDED:
+            searched = pad_data(data, int(round_up(len(data.y))))
+        compile_together(_rehearse, prepared, searched, data, key, settings)
     with one_blas_thread():
-        problem, search = _begin(prepared, data, key, settings)
+        problem, search = _begin(prepared, searched, key, settings)
         if is_concrete(search):
             search = _drive(problem, search, settings, progress)
         else:
@@ -175,8 +180,10 @@ def _drive(
     return search
 
 
-def _rehearse(pool: Executor, gp: GP, data: Data, key: Any, settings: loop.Settings) -> None:
-    problem, search = _begin.prepare(pool, gp, data, key, settings)
+def _rehearse(
+    pool: Executor, gp: GP, searched: Data, data: Data, key: Any, settings: loop.Settings
+) -> None:
+    problem, search = _begin.prepare(pool, gp, searched, key, settings)
     _advance.prepare(pool, problem, search, np.int32(1), settings)
     conditioned_state.prepare(pool, _finish.prepare(pool, problem, search).model, data)
 

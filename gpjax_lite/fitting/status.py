@@ -41,6 +41,6 @@ _MESSAGES = {
     Status.BAD_DATA: "had NaN or inf in x, inf in y or an invalid y_std; drop or mend those rows",
     Status.FAILED: (
         "found no finite value of the objective; check the fixed values, the priors, and any "
-        "kernel or mean of your own"
+        "kernel or mean of your own, and use float64 if variances may pass float32's range"
     ),
 }

@@ -74,6 +74,7 @@ class AbstractInference(Parametrised):
     # whether `evidence` can choose a shift. `fit` then solves for both in closed form.
     solves_scale: ClassVar[bool] = False
     solves_level: ClassVar[bool] = False
+    pads: ClassVar[bool] = False  # whether a single fit may add rows, to share compiled code
 
     @abc.abstractmethod
     def condition(self, model: Model, data: Data) -> AbstractState:

@@ -101,6 +101,7 @@ class Exact(AbstractInference):
 
     solves_scale: ClassVar[bool] = True
     solves_level: ClassVar[bool] = True
+    pads: ClassVar[bool] = True
 
     def resolve(self, model: Model, data: Data) -> Self:
         require_gaussian(self, model, correlated=True)

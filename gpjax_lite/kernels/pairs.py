@@ -45,5 +45,6 @@ def _evaluate_pairs_jvp(primals: Any, tangents: Any) -> Any:
         info = jnp.finfo(x2.dtype)
         nudge = jax.lax.stop_gradient(info.eps * jnp.abs(x2) + info.tiny**0.25)
         nudge = jnp.where((x1 == x2) & ~jnp.isfinite(slope).all(), nudge, 0)
-        _, change = dense_jvp(lambda k, a, b: _vectorised(k, a, b + nudge), primals, tangents)
-    return evaluate_pairs(*primals), change
+        near, change = dense_jvp(lambda k, a, b: _vectorised(k, a, b + nudge), primals, tangents)
+    # Higher derivatives go by way of the nudged points too: in a loop, JAX drops this rule.
+    return _vectorised(*frozen(primals)) + (near - frozen(near)), change

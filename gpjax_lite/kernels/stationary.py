@@ -113,7 +113,8 @@ class Matern52(_AbstractBuiltIn):
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def _matern(order: int, z2: Distances) -> Distances:
     """The Matérn correlation of smoothness `order + 1/2`, as a function of z²."""
-    z = jnp.sqrt(z2)
+    # The floor is for second derivatives through a loop, where JAX drops the rule below.
+    z = jnp.sqrt(jnp.maximum(z2, jnp.finfo(z2.dtype).tiny))
     return (1, 1 + z, 1 + z + z2 * (1 / 3))[order] * jnp.exp(-z)
 
 

@@ -1,6 +1,5 @@
 """Likelihoods of class labels."""
 
-import copy
 from typing import Any, ClassVar, Self
 
 import equinox as eqx
@@ -16,6 +15,7 @@ from gpjax_lite.likelihoods.quadrature import Scalar, log_expectation, sobol_nor
 from gpjax_lite.linalg.blocks import matmul
 from gpjax_lite.linalg.cholesky import cholesky
 from gpjax_lite.params.declare import real
+from gpjax_lite.params.module import shallow_copy
 from gpjax_lite.params.ranges import Range, Summary
 from gpjax_lite.predictions import Normal
 
@@ -108,7 +108,7 @@ class Categorical(AbstractDiscrete):
         if count is None:
             self.check_targets(y := np.asarray(data.y))
             count = int(np.nanmax(y, initial=1)) + 1
-        resolved = copy.copy(self)
+        resolved = shallow_copy(self)
         object.__setattr__(resolved, "num_classes", count)
         return resolved
 

@@ -1,6 +1,5 @@
 """Modules whose fields are plain arrays, with each parameter's declaration kept alongside."""
 
-import copy
 import dataclasses
 import datetime
 import numbers
@@ -120,7 +119,14 @@ def map_parameters(function: Callable[[str, Parameter], Parameter], model: T, pa
         value = leaf if eqx.is_inexact_array(leaf) else np.asarray(leaf, float)
         return function(path + key, Parameter(value, bounds.get(key), specs.get(key, _WEIGHT)))
 
-    return _rewrite(copy.copy(model), visit)
+    return _rewrite(shallow_copy(model), visit)
+
+
+def shallow_copy(module: T) -> T:
+    """Unlike `copy.copy`, which equinox would keep for ever as a module under construction."""
+    copied = object.__new__(type(module))
+    vars(copied).update(vars(module))
+    return copied
 
 
 def param(
@@ -203,7 +209,7 @@ def _declare(value: Any, domain: Domain) -> Any:
         return Parameter(value, spec=Spec(domain))
     if isinstance(value, eqx.Module) and not isinstance(value, Parametrised):
         # In a foreign module, only an annotation tells the weight `1` from the size `1`.
-        value = copy.copy(value)
+        value = shallow_copy(value)
         for field in dataclasses.fields(value):
             item, kind = getattr(value, field.name), str(field.type).lower()
             weight = ("float" in kind or "array" in kind) and not eqx.is_array(item)

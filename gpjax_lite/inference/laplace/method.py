@@ -1,7 +1,7 @@
 """Laplace's approximation: a Gaussian at the most probable latent values."""
 
 import warnings
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
@@ -82,6 +82,8 @@ class LaplaceState(AbstractLatentState):
 
 class Laplace(AbstractInference):
     """Any smooth likelihood, in O(n³) time and O(n²) memory for each latent function."""
+
+    pads: ClassVar[bool] = True
 
     def resolve(self, model: Model, data: Data) -> Any:
         if isinstance(model.likelihood, Gaussian):  # The approximation is then exact.

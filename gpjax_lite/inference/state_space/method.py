@@ -76,8 +76,8 @@ class StateSpaceState(AbstractState):
             if self.cramped[path]:
                 warnings.warn(
                     f"{path}.lengthscale is at {_shortest(count):.3g}, the shortest that {count} "
-                    "harmonics resolve. The result is accurate, but a sharper pattern may fit "
-                    f"better: pass StateSpace(harmonics={2 * count}).",
+                    "harmonics resolve. A sharper pattern may fit better: "
+                    f"pass StateSpace(harmonics={2 * count}).",
                     stacklevel=3,
                 )
 
