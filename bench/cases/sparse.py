@@ -44,8 +44,8 @@ def ours_steps(n, m, batch):
     from gpjax_lite.compilation import compiled
     from gpjax_lite.data import read_data
     from gpjax_lite.fitting import search
-    from gpjax_lite.fitting.host import one_blas_thread
     from gpjax_lite.fitting.options import read_settings
+    from gpjax_lite.linalg.threads import one_blas_thread
 
     x, y, z, lengthscale = problem(n, m)
     gp, data = our_model("SVGP", z, lengthscale), read_data(x, y)

@@ -13,7 +13,6 @@ from gpjax_lite.acquisition import scores
 from gpjax_lite.acquisition.scores import AbstractAcquisition, Inputs, Scores
 from gpjax_lite.compilation import compiled, frozen, is_concrete, select
 from gpjax_lite.data import Data, as_numbers, read_count, read_data, working_dtype
-from gpjax_lite.fitting.host import one_blas_thread
 from gpjax_lite.fitting.options import read_model
 from gpjax_lite.fitting.single import fit
 from gpjax_lite.fitting.status import RUNNING
@@ -21,6 +20,7 @@ from gpjax_lite.fitting.steppers import LBFGS, Evaluation, Terrain
 from gpjax_lite.gp import GP
 from gpjax_lite.inference.base import Scalar
 from gpjax_lite.kernels.base import bind
+from gpjax_lite.linalg.threads import one_blas_thread
 from gpjax_lite.padding import pad
 
 Point = Float[Array, " d"]

@@ -18,10 +18,10 @@ from gpjax_lite.batch.layout import Chunk, Layout, Schedule
 from gpjax_lite.batch.stacking import has_one_covariance, take
 from gpjax_lite.compilation import compiled
 from gpjax_lite.data import Data
-from gpjax_lite.fitting.host import one_blas_thread
 from gpjax_lite.gp import GP, with_part
 from gpjax_lite.linalg.blocks import on_cpu
 from gpjax_lite.linalg.devices import by_rows, over_devices
+from gpjax_lite.linalg.threads import one_blas_thread
 
 
 class Item(NamedTuple):

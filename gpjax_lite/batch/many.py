@@ -20,8 +20,8 @@ from gpjax_lite.batch.jobs import Result, Task, fit_items
 from gpjax_lite.batch.layout import plan
 from gpjax_lite.batch.sharing import fit_shared, holding, pooled_space, shared_axes, shared_names
 from gpjax_lite.batch.stacking import as_each, stack
-from gpjax_lite.fitting.host import progress_bar
 from gpjax_lite.fitting.options import read_model, read_settings
+from gpjax_lite.fitting.progress import progress_bar
 from gpjax_lite.fitting.search import resolution
 from gpjax_lite.fitting.single import with_column_names
 from gpjax_lite.fitting.status import Status

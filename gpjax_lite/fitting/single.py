@@ -15,13 +15,14 @@ from gpjax_lite.compilation import compile_together, compiled, frozen, is_concre
 from gpjax_lite.data import Data, read_data
 from gpjax_lite.display import Table, Tabular, describe
 from gpjax_lite.fitting import search as loop
-from gpjax_lite.fitting.host import one_blas_thread, progress_bar
 from gpjax_lite.fitting.options import read_model, read_settings
 from gpjax_lite.fitting.problem import Problem
+from gpjax_lite.fitting.progress import progress_bar
 from gpjax_lite.fitting.starts import choose_starts
 from gpjax_lite.fitting.status import Status
 from gpjax_lite.gp import GP, condition, conditioned_state, prepare, with_part
 from gpjax_lite.inference.base import ConvergenceWarning, Evidence
+from gpjax_lite.linalg.threads import one_blas_thread
 from gpjax_lite.padding import pad_data, round_up
 from gpjax_lite.params.module import map_parameters, parameters, with_values
 from gpjax_lite.posterior import Posterior
@@ -114,12 +115,12 @@ def fit(
     gp, data = read_model(gp), read_data(x, y, y_std)
     prepared = prepare(gp, data)
     settings = read_settings(prepared, data, optimizer, max_steps, restarts, objective, batch_size)
-    searched = data
-    if is_concrete(prepared, data, key):
-        if prepared.inference.pads and len(data.y) <= _MOST_PADDED:
-            searched = pad_data(data, int(round_up(len(data.y))))
-        compile_together(_rehearse, prepared, searched, data, key, settings)
+    searched, concrete = data, is_concrete(prepared, data, key)
+    if concrete and prepared.inference.pads and len(data.y) <= _MOST_PADDED:
+        searched = pad_data(data, int(round_up(len(data.y))))
     with one_blas_thread():
+        if concrete:
+            compile_together(_rehearse, prepared, searched, data, key, settings)
         problem, search = _begin(prepared, searched, key, settings)
         if is_concrete(search):
             search = _drive(problem, search, settings, progress)

@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from gpjax_lite.compilation import select
 from gpjax_lite.linalg.blocks import matmul
 from gpjax_lite.linalg.cholesky import (
     add_diagonal,
@@ -22,10 +23,16 @@ from gpjax_lite.linalg.cholesky import (
     solve_lower,
     with_jitter,
 )
+from gpjax_lite.linalg.threads import with_one_blas_thread
 from gpjax_lite.linalg.tiles import Tiling
 
 Tiles = Float[Array, "tiles size size"]
 Blocks = Float[Array, "count size k"]
+
+_SMALL_TILE = 176  # XLA gives one such product one core, but shares out a batch of them.
+# From so many rows, with and without the inverse, LAPACK's spinning threads cost more than two
+# calls to the host.
+_LONG = {True: 350, False: 1400}
 
 
 class _Swept(NamedTuple):
@@ -109,13 +116,16 @@ def _sweep(tiles: Tiles, scale: Array, rhs: Blocks, invert: bool) -> tuple[_Swep
     if len(tiles) == 1:
         return _sweep_one(tiles[0], scale[0], rhs[0], invert)
 
-    def attempt(jitter: Array) -> tuple[_Swept, Array]:
+    def attempt(scale: Array, jitter: Array) -> tuple[_Swept, Array]:
         swept = _sweep_many(_jittered(tiles, jitter * scale), rhs, invert)
         # Dropping what is not needed keeps it out of the retry loop's state.
         kept = swept if invert else swept._replace(tiles=swept.tiles[:0])
         return kept, jnp.isfinite(swept.log_determinant)
 
-    return with_jitter(attempt, scale.size, tiles.dtype)
+    def run(scale: Array) -> tuple[_Swept, Array]:
+        return with_jitter(functools.partial(attempt, scale), scale.size, tiles.dtype)
+
+    return with_one_blas_thread(run, scale) if scale.size >= _LONG[invert] else run(scale)
 
 
 def _sweep_one(matrix: Array, scale: Array, rhs: Array, invert: bool) -> tuple[_Swept, Array]:
@@ -138,23 +148,29 @@ def _sweep_many(tiles: Tiles, rhs: Blocks, invert: bool) -> _Swept:
     def eliminate(k: Array, state: _Swept) -> _Swept:
         factor = plain_cholesky(state.tiles[index[k, k]])
         # With -I in the pivot's place, one update rule serves every tile.
-        panel = state.tiles[index[k]]
-        panel = jnp.where(block < k, panel.mT, panel)
-        panel = jnp.where(block == k, -jnp.eye(size, dtype=panel.dtype), panel)
+        panel = jnp.where(block == k, -jnp.eye(size, dtype=rhs.dtype), state.tiles[index[k]])
         panel = solve_lower(factor, panel.reshape(-1, size).T).T.reshape(panel.shape)
         white = solve_lower(factor, state.solved[k])
 
-        def update(t: Array, tiles: Tiles) -> Tiles:
+        def updated(t: Array, tile: Array) -> Array:
             i, j = rows[t], columns[t]
-            tile = jnp.where((i == k) | (j == k), 0, tiles[t]) - matmul(panel[i], panel[j].T)
-            return jax.lax.dynamic_update_index_in_dim(tiles, tile, t, 0)
+            # From its column's turn to its row's, a tile is kept transposed, ready for that panel.
+            i, j = select((j <= k) & (k < i), (j, i), (i, j))
+            return jnp.where((i == k) | (j == k), 0, tile) - matmul(panel[i], panel[j].T)
 
-        first = 0 if invert else index[count - 1, k] + 1
+        def update(t: Array, tiles: Tiles) -> Tiles:
+            return jax.lax.dynamic_update_index_in_dim(tiles, updated(t, tiles[t]), t, 0)
+
+        if invert and size <= _SMALL_TILE:
+            tiles = jax.vmap(updated)(jnp.arange(len(rows)), state.tiles)
+        else:
+            first = 0 if invert else index[count - 1, k] + 1
+            tiles = jax.lax.fori_loop(first, len(rows), update, state.tiles)
         return _Swept(
             state.log_determinant + log_determinant(factor),
             jnp.where(block == k, white, state.white),
             jnp.where(block == k, 0, state.solved) - matmul(panel, white),
-            jax.lax.fori_loop(first, len(rows), update, state.tiles),
+            tiles,
         )
 
     return jax.lax.fori_loop(0, count, eliminate, _Swept(jnp.zeros((), rhs.dtype), rhs, rhs, tiles))
