@@ -15,6 +15,7 @@ from pathlib import Path
 import numpy as np
 
 OURS = "gpjax_lite"
+_LONG = 20  # seconds: such a first call, with nothing to compile, stands for the warm one too
 
 
 @dataclasses.dataclass
@@ -85,13 +86,15 @@ def measure(case, library, seconds):
     except Absent as reason:
         return {"absent": str(reason)}
     before, times = _peak_megabytes(), []
-    while len(times) < (1 if case.cold else 2) or (not case.cold and sum(times[1:]) < seconds):
+    while len(times) < 2 or sum(times[1:]) < seconds:
         began = time.perf_counter()
         answer = work()
         times.append(time.perf_counter() - began)
+        if case.cold or (times[0] > _LONG and "jax" not in sys.modules):
+            break
     return {
         "cold": times[0],
-        "warm": statistics.median(times[1:]) if times[1:] else None,
+        "warm": None if case.cold else statistics.median(times[1:] or times),
         "memory": _peak_megabytes() - before,
         "answer": {name: float(value) for name, value in answer.items()},
     }

@@ -16,6 +16,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
+# JAX 0.10 still has XLA's earlier code generator for CPUs, which compiles in half the time.
+_QUICK = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else None
 _MOST_MAPS = 45_000  # of 65,530 by default
 _traced = threading.Event()
 
@@ -56,7 +58,13 @@ class compiled:
                 return _split(function(*rest.filled(arrays)), floats=False)
 
         flat.__name__ = getattr(function, "__name__", "compiled")
-        self._jitted = jax.jit(flat)
+        self._nested = jax.jit(flat)
+        self._outermost = jax.jit(flat, compiler_options=_QUICK) if _QUICK else self._nested
+
+    @property
+    def _jitted(self) -> Any:
+        """Only a jit inside no other transform may have compiler options."""
+        return self._outermost if _QUICK and jax.core.trace_ctx.is_top_level() else self._nested
 
     def __call__(self, *args: Any) -> Any:
         arrays, rest = self._jitted(*_split(args, floats=True))

@@ -80,3 +80,18 @@ def test_compiled_code_is_dropped_before_memory_maps_run_out(monkeypatch):
     for n in range(2, 14):
         assert np.isfinite(gpl.GP(gpl.RBF()).log_marginal_likelihood(np.arange(n), np.ones(n)))
         assert maps() <= limit
+
+
+def test_gradients_that_call_the_host_run_from_several_threads(rng):
+    x, y = wave(rng, 360, 2)
+
+    def evidence(lengthscale):
+        return gpl.GP(gpl.RBF(lengthscale)).log_marginal_likelihood(x, y)
+
+    slopes, lengths = jax.jit(jax.vmap(jax.grad(evidence))), np.array([1.0, 2.0])
+    before = threadpoolctl.threadpool_info()
+    with ThreadPoolExecutor(6) as pool:
+        found = list(pool.map(lambda _: np.asarray(slopes(lengths)), range(12), timeout=300))
+    assert threadpoolctl.threadpool_info() == before
+    expected = [(evidence(v + 1e-5) - evidence(v - 1e-5)) / 2e-5 for v in lengths]
+    np.testing.assert_allclose(found, [expected] * 12, rtol=1e-6)

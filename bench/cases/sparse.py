@@ -208,7 +208,7 @@ def held_out(name, method, m, **options):
 
     def work():
         with warnings.catch_warnings(action="ignore", category=gpl.ConvergenceWarning):
-            fit = gpl.fit(gp, train[:, :-1], y, progress=False, **options)
+            fit = gpl.fit(gp, train[:, :-1], y, restarts=0, progress=False, **options)
         band = fit.posterior.predict_y(test[:, :-1])
         return {
             "rmse": np.sqrt(np.mean((band.mean - truth) ** 2)),
@@ -243,9 +243,11 @@ CASES = [
         Case(
             f"sparse accuracy, {name}, m = 512",
             {
-                OURS: functools.partial(held_out, method="SGPR", max_steps=200),
-                f"{OURS} FITC": functools.partial(held_out, method="FITC", max_steps=100),
-                f"{OURS} SVGP": functools.partial(held_out, method="SVGP", batch_size=1024),
+                OURS: functools.partial(held_out, method="SGPR", max_steps=50),
+                f"{OURS} FITC": functools.partial(held_out, method="FITC", max_steps=25),
+                f"{OURS} SVGP": functools.partial(
+                    held_out, method="SVGP", batch_size=1024, max_steps=300
+                ),
             },
             {"name": name, "m": 512},
             required=None,

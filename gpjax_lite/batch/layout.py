@@ -11,7 +11,7 @@ import numpy as np
 from gpjax_lite.batch.datasets import Indices
 from gpjax_lite.padding import round_up
 
-_SAVING = 0.08  # the share of the work that one more size must save, to be worth compiling
+_SAVING = 0.05  # the share of the work that one more size must save, to be worth compiling
 
 
 class Schedule(enum.StrEnum):

@@ -14,7 +14,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from gpjax_lite.compilation import select
-from gpjax_lite.linalg.blocks import matmul
+from gpjax_lite.linalg.blocks import matmul, on_cpu
 from gpjax_lite.linalg.cholesky import (
     add_diagonal,
     cholesky,
@@ -23,12 +23,14 @@ from gpjax_lite.linalg.cholesky import (
     solve_lower,
     with_jitter,
 )
+from gpjax_lite.linalg.conditioning import solve_both
 from gpjax_lite.linalg.threads import with_one_blas_thread
 from gpjax_lite.linalg.tiles import Tiling
 
 Tiles = Float[Array, "tiles size size"]
 Blocks = Float[Array, "count size k"]
 
+_HALVED = 96  # rows
 _SMALL_TILE = 176  # XLA gives one such product one core, but shares out a batch of them.
 # From so many rows, with and without the inverse, LAPACK's spinning threads cost more than two
 # calls to the host.
@@ -132,10 +134,21 @@ def _sweep_one(matrix: Array, scale: Array, rhs: Array, invert: bool) -> tuple[_
     factor, jitter = cholesky(matrix, scale)
     white = solved = solve_lower(factor, rhs)
     if invert:
-        root = solve_lower(factor, -jnp.eye(len(factor), dtype=factor.dtype))
-        solved, inverse = (solve_lower(factor, half, transpose=True) for half in (white, root))
-        matrix = inverse.T  # LAPACK's own layout
+        solved, matrix = solve_lower(factor, white, transpose=True), _negative_inverse(factor)
     return _Swept(log_determinant(factor), white[None], solved[None], matrix[None]), jitter
+
+
+def _negative_inverse(factor: Array) -> Array:
+    """Its last rows and columns need only the factor's own, which saves 3/8 of the flops."""
+
+    def first_rows(factor: Array, count: int) -> Array:  # Rows here are LAPACK's columns.
+        return solve_both(factor, -jnp.eye(len(factor), count, dtype=factor.dtype)).T
+
+    n, half = len(factor), len(factor) // 2
+    if n < _HALVED or not on_cpu():
+        return first_rows(factor, n)
+    top, corner = first_rows(factor, half), first_rows(factor[half:, half:], n - half)
+    return jnp.block([[top], [top[:, half:].T, corner]])
 
 
 def _sweep_many(tiles: Tiles, rhs: Blocks, invert: bool) -> _Swept:
