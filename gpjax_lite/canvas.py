@@ -121,7 +121,7 @@ def band(ax: Axes, line: Line, ends: Any, colour: Any, alpha: float, label: Any 
 
 def scatter(ax: Axes, line: Line, data: Data) -> None:
     """The observed rows that lie on the line, with their error bars."""
-    kept = ~np.isnan(data.y) & line.holds(data.x)
+    kept = ~data.missing & line.holds(data.x)
     if not kept.any():
         return
     at, y = line.ruler(np.asarray(data.x)[kept]), np.asarray(data.y)[kept]

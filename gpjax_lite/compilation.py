@@ -14,10 +14,13 @@ import jax
 import jax.core
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.core import get_opaque_trace_state
 from jax.typing import DTypeLike
 
 # JAX 0.10 still has XLA's earlier code generator for CPUs, which compiles in half the time.
 _QUICK = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else None
+with jax.core.eval_context():
+    _UNTRACED = get_opaque_trace_state()
 _MOST_MAPS = 45_000  # of 65,530 by default
 _traced = threading.Event()
 
@@ -64,7 +67,7 @@ class compiled:
     @property
     def _jitted(self) -> Any:
         """Only a jit inside no other transform may have compiler options."""
-        return self._outermost if _QUICK and jax.core.trace_ctx.is_top_level() else self._nested
+        return self._outermost if get_opaque_trace_state() == _UNTRACED else self._nested
 
     def __call__(self, *args: Any) -> Any:
         arrays, rest = self._jitted(*_split(args, floats=True))

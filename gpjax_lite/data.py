@@ -31,6 +31,11 @@ class Data(eqx.Module):
         return ~jnp.isnan(self.y)
 
     @property
+    def missing(self) -> Bool[np.ndarray, " n"]:
+        """The rows that were not observed, of concrete data."""
+        return np.isnan(np.asarray(self.y))
+
+    @property
     def count(self) -> Float[Array, ""]:
         return self.observed.sum(dtype=self.y.dtype)
 

@@ -89,7 +89,7 @@ def surface(posterior: Posterior | Fit, x: Any = None, *, axes: Any = None) -> A
         fields = {"likeliest class": mean.argmax(1), "probability of another": 1 - mean.max(1)}
     else:
         fields = {"mean": mean, "latent standard deviation": posterior.predict_f(grid).std}
-    axes, seen = panels(axes, 2, 2, (5, 4)), np.asarray(data.x)[~np.isnan(data.y)]
+    axes, seen = panels(axes, 2, 2, (5, 4)), np.asarray(data.x)[~data.missing]
     for ax, (title, field), colours in zip(axes, fields.items(), ("viridis", "magma"), strict=True):
         across, up = (ruler(grid) for ruler in rulers)
         cells = (np.reshape(v, mesh[0].shape) for v in (across, up, field))

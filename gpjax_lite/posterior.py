@@ -76,7 +76,7 @@ class Posterior(Tabular):
 
     def loo(self) -> AbstractPrediction:
         """Each training row's `y`, with all its noise, predicted from the other rows."""
-        gaps = not is_concrete(self.data.y) or bool(np.isnan(self.data.y).any())
+        gaps = not is_concrete(self.data.y) or bool(self.data.missing.any())
         return _loo(self, gaps)
 
     @property
@@ -132,7 +132,7 @@ class Posterior(Tabular):
 
 def checked(result: Array) -> Array:
     """The result, unless it is concrete and holds NaN."""
-    if is_concrete(result) and np.isnan(result).any():
+    if is_concrete(result) and np.isnan(np.asarray(result)).any():
         raise FloatingPointError(
             "The covariance is not positive semi-definite, or the model returns NaN at these "
             "inputs. Check the parameter values and any kernel or mean of your own, and use "

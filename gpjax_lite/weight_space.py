@@ -56,7 +56,7 @@ def linear_regression(
     (n, m), dtype = data.x.shape, data.x.dtype
     noise = as_numbers(noise_variance, "noise_variance")
     noise = (read_vector(noise, "noise_variance", n) if noise.ndim else noise).astype(dtype)
-    if is_concrete(noise, data.y) and not np.all((noise > 0) & (noise < np.inf) | np.isnan(data.y)):
+    if is_concrete(noise, data.y) and not np.all((noise > 0) & (noise < np.inf) | data.missing):
         raise ValueError(f"noise_variance is {noise}, but must be finite and above 0.")
     covariance, flat = as_numbers(prior_covariance, "prior_covariance"), np.zeros(m, bool)
     if covariance.shape not in ((), (m,), (m, m)):

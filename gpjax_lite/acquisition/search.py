@@ -99,7 +99,7 @@ def suggest(
     data = read_data(x, y, y_std)
     box = _read_box(lower, upper, data)
     keys = _keys(jax.random.key(0) if key is None else key, np.uint32(len(x)))
-    if np.isnan(data.y).sum() >= len(data.y) - 1:  # One value shows no scale to model.
+    if data.missing.sum() >= len(data.y) - 1:  # One value shows no scale to model.
         return np.asarray(_scatter(keys[0], box, _spread(1, box.shape[1])))[0]
     x, y, *std = pad(data.x, data.y, data.y_std)
     posterior = fit(
@@ -107,7 +107,7 @@ def suggest(
     ).posterior
     if acquisition == "variance_reduction":
         reference = _scatter(keys[0], box, _spread(_REFERENCE, box.shape[1]))
-        typical = None if data.y_std is None else np.median(data.y_std[~np.isnan(data.y)])
+        typical = None if data.y_std is None else np.median(data.y_std[~data.missing])
         score = scores.variance_reduction(posterior, reference, typical)
     elif acquisition == "thompson":
         score = scores.thompson(posterior, keys[0], minimize=minimize)

@@ -119,7 +119,7 @@ def read_datasets(xs: Any, ys: Any, y_std: Any) -> Datasets:
     x, columns = _join_inputs(xs, ids, lengths)
     std = None if y_std is None else read_noise(y_std, ids, lengths)
     own = isinstance(xs, Mapping | list | tuple) and is_nested(xs)
-    first = entries(xs, "xs", ids)[int(lengths.argmax())] if own and len(xs) == len(ids) else xs
+    first = entries(xs, "xs", ids)[int(np.argmax(lengths))] if own and len(xs) == len(ids) else xs
     dates = tuple(column for column in date_columns(first) if column < x.shape[1])
     return _assemble(ids, lengths, x, y, std, columns, dates)
 

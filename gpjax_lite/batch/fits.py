@@ -76,7 +76,7 @@ class Fits(Tabular):
         """The fit of one dataset, by its id."""
         wanted = np.array(id, self.ids.dtype) if self.ids.dtype.kind == "M" else as_ids([id])
         for position in np.flatnonzero(self.ids == wanted):
-            return self[position]
+            return self[int(position)]
         raise KeyError(f"No dataset has the id {id!r}. The first id is {self.ids[0]!r}.")
 
     def to_columns(self) -> dict[str, np.ndarray]:

@@ -67,7 +67,7 @@ def pooled_space(model: GP, axes: dict[str, Axis]) -> Space:
     """One space from many datasets' axes: their medians, within the widest bounds."""
 
     def pool(axis: Axis) -> Axis:
-        usable = np.isfinite(axis.typical).reshape(len(axis.typical), -1).all(1)
+        usable = np.isfinite(np.asarray(axis.typical)).reshape(len(axis.typical), -1).all(1)
         axis = jax.tree.map(lambda leaf: leaf[usable | ~usable.any()], axis)
         middle = jax.tree.map(lambda leaf: np.median(leaf, axis=0), axis)
         bounds = axis.bounds[0].min(0), axis.bounds[1].max(0)

@@ -52,11 +52,11 @@ def _is_empty(data: Data) -> bool:
     """Whether it is the one unobserved row that stands for no data."""
     if len(data.y) > 1 or not is_concrete(data):
         return False
-    return bool(np.isnan(data.y).all() and not np.any(data.x))
+    return bool(data.missing.all() and not np.any(data.x))
 
 
 def _require_room(data: Data, new: Data) -> None:
-    used = np.flatnonzero(~np.isnan(data.y)).max(initial=-1) + 1 if is_concrete(data.y) else 0
+    used = len(np.trim_zeros(~data.missing, "b")) if is_concrete(data.y) else 0
     if len(new.y) > (room := len(data.y) - used):
         raise ValueError(
             f"in_place needs {len(new.y)} unobserved row(s) at the end of the data, and there "

@@ -176,7 +176,7 @@ def _drive(
                 bar.update(evaluations)
                 evaluations = int(np.clip(evaluations * _ROUND / seconds, 1, 16 * evaluations))
         except KeyboardInterrupt:
-            if np.isinf(search.best.loss) and np.isinf(search.run.loss):
+            if min(search.best.loss, search.run.loss) == np.inf:
                 raise
     return search
 

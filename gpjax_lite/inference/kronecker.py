@@ -97,7 +97,7 @@ class Kronecker(AbstractInference):
         require_gaussian(self, model)
         rows, width = data.x.shape
         _parts(model.kernel, list(range(width)))
-        observed = ~np.isnan(data.y) if is_concrete(data.y) else np.ones(rows, bool)
+        observed = ~data.missing if is_concrete(data.y) else np.ones(rows, bool)
         if is_concrete(data.x) and (is_concrete(data.y) or self.shape is None):
             shape = _grid_shape(np.asarray(data.x)[observed]) if observed.any() else (1,) * width
             if observed.any() and self.shape not in (None, shape):
@@ -185,7 +185,7 @@ def _grid_shape(x: np.ndarray) -> tuple[int, ...]:
     shape = tuple(map(len, ticks))
     if math.prod(shape) == len(x):
         nodes = np.ravel_multi_index(tuple(map(np.searchsorted, ticks, x.T)), shape)
-        if np.bincount(nodes).max() == 1:
+        if np.bincount(nodes, minlength=len(x)).all():
             return shape
     raise ValueError(
         f"Kronecker needs one observed row at each node of a grid. The columns of x have {shape} "

@@ -65,8 +65,8 @@ class Compound(AbstractPrediction):
         return _points(self.likelihood, self.latent)
 
     def _checked(self, values: Values) -> Values:
-        unknown = is_concrete(values, self.latent) and np.isnan(values).all() and values.size
-        if unknown and np.isfinite(self.latent.mean).any():
+        unknown = is_concrete(values, self.latent) and jnp.isnan(values).all() and values.size
+        if unknown and jnp.isfinite(self.latent.mean).any():
             raise ValueError(
                 f"exp({type(self.likelihood).__name__}.log_prob) does not sum to 1 over y on the "
                 "reals, the positive reals, (0, 1), whole numbers from 0, or -1 and 1. Include "

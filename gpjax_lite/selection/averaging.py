@@ -139,7 +139,7 @@ def average(gp: GP, samples: Mapping[str, Any], x: Any, y: Any, y_std: Any = Non
                 f"samples[{name!r}] has shape {z.shape}. Pass one or more samples of shape "
                 f"{start[name].shape}, and as many for every parameter."
             )
-        if is_concrete(z) and not np.isfinite(z).all():
+        if is_concrete(z) and not np.isfinite(np.asarray(z)).all():
             raise ValueError(f"samples[{name!r}] is not all finite. Check that the sampler ran.")
     return Averaged(model, data, {n: z.reshape(-1, *start[n].shape) for n, z in arrays.items()})
 

@@ -75,7 +75,7 @@ def compare(
     if by not in ("evidence", "loo"):
         raise ValueError(f"by is {by!r}. Choose from ['evidence', 'loo'].")
     named, data = _read_models(models), read_data(x, y, y_std)
-    observed = ~np.isnan(data.y)
+    observed = ~data.missing
     if not observed.any():
         raise ValueError("y has no observed value, so nothing tells the models apart.")
     for gp in named.values():  # A model that cannot serve is refused before any time is spent.
