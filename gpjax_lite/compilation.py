@@ -2,11 +2,8 @@
 
 import dataclasses
 import functools
-import sys
-import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
-from pathlib import Path
 from typing import Any
 
 import equinox as eqx
@@ -17,12 +14,12 @@ import numpy as np
 from jax.extend.core import get_opaque_trace_state
 from jax.typing import DTypeLike
 
+from gpjax_lite import hazards
+
 # JAX 0.10 still has XLA's earlier code generator for CPUs, which compiles in half the time.
 _QUICK = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else None
 with jax.core.eval_context():
     _UNTRACED = get_opaque_trace_state()
-_MOST_MAPS = 45_000  # of 65,530 by default
-_traced = threading.Event()
 
 
 @jax.tree_util.register_static
@@ -56,7 +53,6 @@ class compiled:
 
     def __init__(self, function: Callable[..., Any]):
         def flat(arrays: list[Any], rest: _Rest) -> tuple[list[Any], _Rest]:
-            _traced.set()
             with jax.default_matmul_precision("highest"):
                 return _split(function(*rest.filled(arrays)), floats=False)
 
@@ -64,22 +60,30 @@ class compiled:
         self._nested = jax.jit(flat)
         self._outermost = jax.jit(flat, compiler_options=_QUICK) if _QUICK else self._nested
 
-    @property
-    def _jitted(self) -> Any:
-        """Only a jit inside no other transform may have compiler options."""
-        return self._outermost if get_opaque_trace_state() == _UNTRACED else self._nested
-
     def __call__(self, *args: Any) -> Any:
-        arrays, rest = self._jitted(*_split(args, floats=True))
-        if _traced.is_set():
-            _make_room()
+        arrays, rest = _split(args, floats=True)
+        if get_opaque_trace_state() != _UNTRACED:  # A nested jit may have no compiler options.
+            arrays, rest = self._nested(arrays, rest)
+            return rest.filled(arrays)
+        known = _known(self, arrays, rest)
+        if fresh := not known:
+            jaxpr = self._outermost.trace(arrays, rest).jaxpr.jaxpr
+            known["waits"] = jax.default_backend() == "cpu" and hazards.batches_lapack(jaxpr)
+        if known["waits"]:
+            with hazards.batch_turn:
+                arrays, rest = jax.block_until_ready(self._outermost(arrays, rest))
+        else:
+            arrays, rest = self._outermost(arrays, rest)
+        if fresh and hazards.is_short_of_maps():
+            _notes.cache_clear()
+            jax.clear_caches()
         return rest.filled(arrays)
 
     def prepare(self, pool: Executor, *args: Any) -> Any:
         """Start compiling for these arguments or their shapes, and return the result's shapes."""
         flat = _split(args, floats=True)
-        pool.submit(self._jitted.lower(*flat).compile)
-        shapes, rest = self._jitted.eval_shape(*flat)
+        pool.submit(self._outermost.lower(*flat).compile)
+        shapes, rest = self._outermost.eval_shape(*flat)
         return rest.filled(shapes)
 
 
@@ -88,28 +92,21 @@ def compile_together(rehearse: Callable[..., Any], *args: Any) -> None:
 
     XLA compiles one program mostly on one core, and Python can trace the next meanwhile.
     """
-    arrays, rest = _split(args, floats=True)
-    if (done := _rehearsed(rehearse, tuple(jax.tree.map(jax.typeof, arrays)), rest)).is_set():
-        return
-    with ThreadPoolExecutor() as pool:
-        rehearse(pool, *args)
-    done.set()
+    known = _known(rehearse, *_split(args, floats=True))
+    if not known and get_opaque_trace_state() == _UNTRACED:
+        with ThreadPoolExecutor() as pool:
+            rehearse(pool, *args)
+        known["rehearsed"] = True
 
 
-@functools.lru_cache(maxsize=1024)
-def _rehearsed(*signature: Any) -> threading.Event:
-    return threading.Event()
+def _known(function: Any, arrays: list[Any], rest: _Rest) -> dict[str, bool]:
+    """What has been noted of a function, for arguments like these."""
+    return _notes(function, rest, *((v.shape, v.dtype) for v in arrays if v is not None))
 
 
-def _make_room() -> None:
-    """Forget compiled code before it uses up the memory maps that Linux allows a process.
-
-    XLA's CPU code takes hundreds of them for each program, and crashes when there are none left.
-    """
-    _traced.clear()
-    if sys.platform == "linux" and Path("/proc/self/maps").read_bytes().count(b"\n") > _MOST_MAPS:
-        _rehearsed.cache_clear()
-        jax.clear_caches()
+@functools.lru_cache(maxsize=4096)
+def _notes(*signature: Any) -> dict[str, bool]:
+    return {}
 
 
 def is_concrete(*trees: Any) -> bool:

@@ -229,8 +229,8 @@ def _number(item: Any, name: str) -> float:
     if isinstance(item, str | bytes) or not hasattr(item, "__float__"):
         found = f"the text {str(item)!r}" if isinstance(item, str) else f"a {type(item).__name__}"
         raise TypeError(
-            f"{name} holds {found}, where numbers or dates are needed. Parse numbers and dates, "
-            "and number categories with np.unique(values, return_inverse=True)[1]."
+            f"{name} holds {found}, where numbers or dates are needed. Parse it, as with "
+            "pandas.to_datetime, or number categories by np.unique(values, return_inverse=True)[1]."
         )
     return float(item)
 

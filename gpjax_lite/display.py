@@ -49,12 +49,20 @@ class Tabular(eqx.Module):
         return self._table().html()
 
 
-def describe(title: str, model: Any, evidence: Any = None, on_bound: Collection[str] = ()) -> Table:
+def describe(
+    title: str,
+    model: Any,
+    evidence: Any = None,
+    on_bound: Collection[str] = (),
+    dated: bool = False,
+) -> Table:
     """The table of a model's parameters."""
     parts = (model.kernel, model.mean, model.likelihood, model.inference)
     lines = [f"{title}: {', '.join(map(formula, parts))}"]
     if evidence is not None:
         lines.append(f"log marginal likelihood {number(evidence, digits=7)}")
+    if dated:
+        lines.append("dates count in days")
     rows = [
         (name, number(p.value), ", ".join(_notes(p, name in on_bound)))
         for name, p in parameters(model).items()

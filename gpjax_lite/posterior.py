@@ -127,7 +127,8 @@ class Posterior(Tabular):
         return points.x
 
     def _table(self) -> Any:
-        return describe("Posterior", self.model, evidence=self.log_marginal_likelihood)
+        evidence, dated = self.log_marginal_likelihood, bool(self.data.dates)
+        return describe("Posterior", self.model, evidence, dated=dated)
 
 
 def checked(result: Array) -> Array:

@@ -11,6 +11,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from gpjax_lite.compilation import compiled, is_concrete
 from gpjax_lite.data import as_numbers, read_count, read_vector, working_dtype
+from gpjax_lite.display import number
 from gpjax_lite.linalg.blocks import matmul
 from gpjax_lite.linalg.cholesky import add_diagonal, cholesky, solve_lower
 from gpjax_lite.linalg.conditioning import conditional, solve_observed
@@ -30,6 +31,9 @@ class AbstractPrediction(eqx.Module):
 
     mean: eqx.AbstractVar[Values]
     variance: eqx.AbstractVar[Values]
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}(mean={number(self.mean)}, variance={number(self.variance)})"
 
     @property
     def std(self) -> Values:

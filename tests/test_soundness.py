@@ -12,7 +12,7 @@ from oracles import wave
 
 import gpjax_lite as gpl
 from bench import coverage, soundness
-from gpjax_lite import compilation
+from gpjax_lite import hazards
 
 slow = pytest.mark.slow
 
@@ -76,7 +76,7 @@ def test_compiled_code_is_dropped_before_memory_maps_run_out(monkeypatch):
         return len(Path("/proc/self/maps").read_text().splitlines())
 
     jax.clear_caches()
-    monkeypatch.setattr(compilation, "_MOST_MAPS", limit := maps() + 100)
+    monkeypatch.setattr(hazards, "MOST_MAPS", limit := maps() + 100)
     for n in range(2, 14):
         assert np.isfinite(gpl.GP(gpl.RBF()).log_marginal_likelihood(np.arange(n), np.ones(n)))
         assert maps() <= limit
@@ -95,3 +95,23 @@ def test_gradients_that_call_the_host_run_from_several_threads(rng):
     assert threadpoolctl.threadpool_info() == before
     expected = [(evidence(v + 1e-5) - evidence(v - 1e-5)) / 2e-5 for v in lengths]
     np.testing.assert_allclose(found, [expected] * 12, rtol=1e-6)
+
+
+def test_programs_with_batched_factorisations_take_turns():
+    def program(shape):
+        def looped(matrix):
+            return jax.lax.fori_loop(0, 2, lambda _, v: jax.numpy.linalg.cholesky(v), matrix)
+
+        return jax.make_jaxpr(looped)(np.ones(shape)).jaxpr
+
+    assert hazards.batches_lapack(program((3, 2, 2)))
+    assert not hazards.batches_lapack(program((1, 2, 2)))
+
+
+@slow
+def test_a_batch_whose_method_batches_factorisations_does_not_hang(rng):
+    x, y = wave(rng, 48, 1)
+    gp = gpl.GP(gpl.Matern32(), inference=gpl.Iterative())
+    fits = gpl.fit_many(gp, [x, x[:44]] * 4, [y, y[:44]] * 4)
+    alone = gpl.fit(gpl.GP(gpl.Matern32()), x, y).log_marginal_likelihood
+    np.testing.assert_allclose(fits.log_marginal_likelihood[::2], alone, atol=1e-2)

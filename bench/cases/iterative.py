@@ -100,7 +100,7 @@ def with_gpytorch(task, n, d, grid=None, cholesky=False, cached=False):
 
 
 def fit_pol():
-    """The default fit on a 64/16/20 split, of which the middle part is not needed."""
+    """Twelve steps on a 64/16/20 split, of which the middle part is not needed."""
     import gpjax_lite as gpl
 
     table = np.random.default_rng(0).permutation(load_table("uci_pol"))
@@ -108,7 +108,7 @@ def fit_pol():
     gp, unit = gpl.GP(gpl.Matern32(), inference=gpl.Iterative()), train[:, -1].std()
 
     def work():
-        fit = gpl.fit(gp, train[:, :-1], train[:, -1], progress=False)
+        fit = gpl.fit(gp, train[:, :-1], train[:, -1], max_steps=12, restarts=0, progress=False)
         prediction = fit.posterior.predict_y(test[:, :-1])
         return {
             "standardised RMSE": np.sqrt(np.mean((prediction.mean - test[:, -1]) ** 2)) / unit,

@@ -75,7 +75,8 @@ class Fit(Tabular):
     def _table(self) -> Table:
         single = isinstance(self.status, Status)
         on_bound = self.on_bound if single else ()
-        table = describe("Fit", self.model, self.log_marginal_likelihood, on_bound)
+        dated = bool(self.posterior.data.dates)
+        table = describe("Fit", self.model, self.log_marginal_likelihood, on_bound, dated)
         if single:
             table.title.append(f"{self.status.message} ({self.steps} steps)")
         return table
