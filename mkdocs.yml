@@ -8,6 +8,7 @@ plugins:
       handlers:
         python:
           options:
+            docstring_options: { warnings: false }  # Fields are not in a signature that it can see.
             filters: ["!^_"]
             members_order: source
             show_bases: false

@@ -58,6 +58,20 @@ from gpjax_lite.selection import Comparison, average, compare, log_density, unce
 from gpjax_lite.storage import load, save
 from gpjax_lite.weight_space import LinearPosterior, linear_regression
 
+__all__ = [
+    "AbstractInference", "AbstractKernel", "AbstractLikelihood", "AbstractMean", "AbstractState",
+    "AbstractStationary", "BasisFunctions", "Bernoulli", "Brownian", "Categorical", "Comparison",
+    "Constant", "ConstantMean", "ConvergenceWarning", "Coregion", "Datasets", "Diagnosis",
+    "Evidence", "Exact", "FITC", "Fit", "Fits", "Functions", "GP", "Gaussian", "Heteroscedastic",
+    "Iterative", "KISS", "Kronecker", "Laplace", "Linear", "LinearMean", "LinearPosterior",
+    "Matern12", "Matern32", "Matern52", "Normal", "Periodic", "Poisson", "Polynomial", "Posterior",
+    "PoweredExponential", "RBF", "RandomFeatures", "RationalQuadratic", "SGPR", "SVGP",
+    "SpectralMixture", "StateSpace", "Status", "StudentT", "Warped", "White", "WithGradients",
+    "ZeroMean", "acquisition", "average", "compare", "diagnose", "each", "fit", "fit_many", "fixed",
+    "init", "linear_regression", "load", "log_density", "metrics", "output_rows", "param",
+    "sample_spectrum", "save", "uncertainty", "unconstrain",
+]  # fmt: skip
+
 if "JAX_ENABLE_X64" not in os.environ:
     jax.config.update("jax_enable_x64", True)
 
