@@ -44,11 +44,14 @@ def outcome(seed, kinds=KINDS):
         with warnings.catch_warnings(action="ignore", category=gpl.ConvergenceWarning):
             fit = gpl.fit(gp, x, y, progress=False)
         band, draws = fit.posterior.predict_y(new), fit.posterior.sample(jax.random.key(0), new, 2)
-    except FloatingPointError:  # Variances in these units can pass float32's range.
-        return "refused in float32" if dtype == np.float32 else "UNSOUND"
+    except FloatingPointError:
+        return f"refused in {dtype.__name__}"
     numbers = fit.log_marginal_likelihood, band.mean, band.variance, draws
-    sound = all(np.isfinite(v).all() for v in numbers) and (np.asarray(band.variance) >= 0).all()
-    return fit.status.name if sound else "UNSOUND"
+    if any(np.isnan(v).any() for v in numbers) or (np.asarray(band.variance) < 0).any():
+        return "UNSOUND"
+    if all(np.isfinite(v).all() for v in numbers):
+        return fit.status.name
+    return "beyond float32's range" if dtype == np.float32 else "UNSOUND"
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """How the library's entry points cross from Python into compiled code."""
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
@@ -65,19 +66,24 @@ class compiled:
         if get_opaque_trace_state() != _UNTRACED:  # A nested jit may have no compiler options.
             arrays, rest = self._nested(arrays, rest)
             return rest.filled(arrays)
-        known = _known(self, arrays, rest)
-        if fresh := not known:
-            jaxpr = self._outermost.trace(arrays, rest).jaxpr.jaxpr
-            known["waits"] = jax.default_backend() == "cpu" and hazards.batches_lapack(jaxpr)
+        if not (known := _known(self, arrays, rest)):
+            known["waits"] = self._compile(arrays, rest)
         if known["waits"]:
             with hazards.batch_turn:
                 arrays, rest = jax.block_until_ready(self._outermost(arrays, rest))
         else:
             arrays, rest = self._outermost(arrays, rest)
-        if fresh and hazards.is_short_of_maps():
-            _notes.cache_clear()
-            jax.clear_caches()
         return rest.filled(arrays)
+
+    def _compile(self, arrays: list[Any], rest: _Rest) -> bool:
+        """Compile, and say whether the program has to wait its turn to run."""
+        with hazards.compile_turn:
+            traced = self._outermost.trace(arrays, rest)
+            traced.lower().compile()
+            if hazards.is_short_of_maps():
+                _notes.cache_clear()
+                jax.clear_caches()
+        return jax.default_backend() == "cpu" and hazards.batches_lapack(traced.jaxpr.jaxpr)
 
     def prepare(self, pool: Executor, *args: Any) -> Any:
         """Start compiling for these arguments or their shapes, and return the result's shapes."""
@@ -94,7 +100,8 @@ def compile_together(rehearse: Callable[..., Any], *args: Any) -> None:
     """
     known = _known(rehearse, *_split(args, floats=True))
     if not known and get_opaque_trace_state() == _UNTRACED:
-        with ThreadPoolExecutor() as pool:
+        # This only saves time. An error that is not due to the overlap comes again in the call.
+        with hazards.compile_turn, contextlib.suppress(Exception), ThreadPoolExecutor() as pool:
             rehearse(pool, *args)
         known["rehearsed"] = True
 

@@ -1,4 +1,4 @@
-"""Two ways in which XLA's CPU runtime hangs or crashes, and how to keep clear of them."""
+"""Ways in which XLA's CPU runtime hangs or crashes, and how to keep clear of them."""
 
 import sys
 import threading
@@ -12,6 +12,8 @@ _LAPACK = {"cholesky", "triangular_solve", "lu", "eigh", "qr", "svd"}
 # A batched LAPACK call blocks one of XLA's threads until others have done its parts. If every
 # thread makes such a call, none is left to do them. So programs that have one take turns.
 batch_turn = threading.Lock()
+# Lowering can fail, rarely, while another thread compiles.
+compile_turn = threading.RLock()
 
 
 def batches_lapack(jaxpr: Jaxpr) -> bool:
