@@ -4,6 +4,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import gpjax_lite as gpl
+from gpjax_lite.linalg.products import lower_times, outer_sum
 from gpjax_lite.weight_space import linear_regression
 
 RNG = np.random.default_rng(0)
@@ -122,3 +123,9 @@ def test_the_evidence_of_a_linear_model_has_a_gradient():
     evidence = jax.jit(lambda v: linear_regression(FEATURES, Y, v, v).log_marginal_likelihood)
     expected = (evidence(0.5 + 1e-6) - evidence(0.5 - 1e-6)) / 2e-6
     assert_allclose(jax.grad(evidence)(0.5), expected, rtol=1e-6)
+
+
+def test_products_by_blocks_equal_plain_ones(rng):
+    lower, columns = np.tril(rng.normal(size=(803, 803))), rng.normal(size=(803, 5))
+    np.testing.assert_allclose(jax.jit(outer_sum)(columns), columns @ columns.T, atol=1e-12)
+    np.testing.assert_allclose(jax.jit(lower_times)(lower, columns), lower @ columns, atol=1e-11)

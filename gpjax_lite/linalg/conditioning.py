@@ -8,6 +8,7 @@ from jaxtyping import Array, Float
 
 from gpjax_lite.linalg.blocks import matmul, on_cpu
 from gpjax_lite.linalg.cholesky import log_determinant, solve_lower
+from gpjax_lite.linalg.products import outer_sum
 
 Square = Float[Array, "n n"]
 
@@ -43,7 +44,7 @@ def conditional(
     `prior` holds variances or a covariance, `cross` is their covariance with what was observed,
     and `white` is `factor⁻¹ cross`.
     """
-    explained = (white**2).sum(0) if prior.ndim == 1 else matmul(white.T, white)
+    explained = (white**2).sum(0) if prior.ndim == 1 else outer_sum(white.T)
     return matmul(weights, cross), prior - explained
 
 

@@ -3,7 +3,7 @@
 All that they need of the rows is `Moments`, which add up over blocks of rows (see `sum_rows`).
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +11,7 @@ from jaxtyping import Array, Bool, Float
 
 from gpjax_lite.linalg.blocks import matmul
 from gpjax_lite.linalg.cholesky import add_diagonal, cholesky, log_determinant, solve_lower
+from gpjax_lite.linalg.products import outer_sum
 
 Scalar = Float[Array, ""]
 Features = Float[Array, "n m"]
@@ -52,18 +53,6 @@ def standardise(
     scale = jax.lax.rsqrt(noise)[None]
     features, targets = (jnp.where(observed[None], v, 0) * scale for v in (features.T, targets))
     return features, targets, jnp.log(noise).sum()
-
-
-@jax.custom_jvp
-def outer_sum(columns: Float[Array, "m n"]) -> Float[Array, "m m"]:
-    """`columns @ columns.T`, whose derivative takes one product rather than two."""
-    return matmul(columns, columns.T)
-
-
-@outer_sum.defjvp
-def _outer_sum_jvp(primals: Any, tangents: Any) -> Any:
-    half = matmul(tangents[0], primals[0].T)
-    return outer_sum(*primals), half + half.T
 
 
 class Weights(NamedTuple):
@@ -111,4 +100,4 @@ def regress(moments: Moments, shift: bool = False) -> Regression:
 
 def squares(columns: Float[Array, "m n"], full: bool) -> Float[Array, "n *n"]:
     """The inner products of all pairs of columns, or of each column with itself."""
-    return matmul(columns.T, columns) if full else (columns**2).sum(0)
+    return outer_sum(columns.T) if full else (columns**2).sum(0)

@@ -21,6 +21,7 @@ from gpjax_lite.inference.sparse.inducing import AbstractInducing, Basis, unexpl
 from gpjax_lite.kernels.base import AbstractKernel, Inputs
 from gpjax_lite.linalg.blocks import map_rows, matmul, rows_at_once
 from gpjax_lite.linalg.lowrank import Moments, Weights, regress, standardise
+from gpjax_lite.linalg.products import lower_times
 from gpjax_lite.linalg.stream import sum_rows
 from gpjax_lite.means import mean_at
 from gpjax_lite.predictions import Normal
@@ -115,7 +116,7 @@ def _covariances(shared: Shared, rows: Rows, observed: Bool[Array, " b"]) -> Any
 def _moments(shared: Shared, rows: Rows, observed: Bool[Array, " n"]) -> Moments:
     def block(shared: Shared, rows: Rows, observed: Array) -> Moments:
         covariances, *rest = _covariances(shared, rows, observed)
-        return Moments.of_standardised(matmul(shared[1].inverse, covariances), *rest)
+        return Moments.of_standardised(lower_times(shared[1].inverse, covariances), *rest)
 
     return sum_rows(block, shared, rows, observed, rows_at_once(len(shared[1].points)))
 
@@ -134,7 +135,7 @@ def _moments_jvp(primals: Any, tangents: Any) -> Any:
             lambda shared, rows: _covariances(shared, rows, observed),
             *zip(shared, rows, strict=True),
         )
-        features, square = matmul(shared[0][1].inverse, u), matmul(dt, t.T)
+        features, square = lower_times(shared[0][1].inverse, u), matmul(dt, t.T)
         direct = Moments(jnp.zeros_like(d_log), matmul(features, dt.T), square + square.T, d_log)
         return matmul(du, features.T), matmul(du, t.T), direct
 
