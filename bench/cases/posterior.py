@@ -173,7 +173,7 @@ CASES = [
             ("variance",),
             0.01,
         )
-        for n, m, draws in [(200, 500, 16), (1024, 10_000, 256)]
+        for n, m, draws in [(200, 500, 256), (1024, 10_000, 256)]
     ),
     Case(
         "update n=2048 rows=8",
