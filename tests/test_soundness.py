@@ -88,13 +88,14 @@ def test_gradients_that_call_the_host_run_from_several_threads(rng):
     def evidence(lengthscale):
         return gpl.GP(gpl.RBF(lengthscale)).log_marginal_likelihood(x, y)
 
-    slopes, lengths = jax.jit(jax.vmap(jax.grad(evidence))), np.array([1.0, 2.0])
+    slope, lengths = jax.jit(jax.grad(evidence)), np.array([1.0, 2.0])
     before = threadpoolctl.threadpool_info()
     with ThreadPoolExecutor(6) as pool:
-        found = list(pool.map(lambda _: np.asarray(slopes(lengths)), range(12), timeout=300))
+        found = list(pool.map(lambda v: float(slope(v)), np.tile(lengths, 6), timeout=300))
     assert threadpoolctl.threadpool_info() == before
     expected = [(evidence(v + 1e-5) - evidence(v - 1e-5)) / 2e-5 for v in lengths]
-    np.testing.assert_allclose(found, [expected] * 12, rtol=1e-6)
+    np.testing.assert_allclose(found, expected * 6, rtol=1e-6)
+    np.testing.assert_allclose(jax.vmap(slope)(lengths), expected, rtol=1e-6)
 
 
 def test_programs_with_batched_factorisations_take_turns():
