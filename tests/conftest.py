@@ -5,6 +5,7 @@ import jax
 import numpy as np
 import pytest
 import threadpoolctl
+from saving import MODEL, X, Y
 
 import gpjax_lite  # noqa: F401  Turns on 64-bit mode before any test module makes an array.
 
@@ -18,6 +19,17 @@ threadpoolctl.threadpool_limits(1, "blas")
 @pytest.fixture
 def rng():
     return np.random.default_rng(0)
+
+
+@pytest.fixture(scope="module")
+def posterior():
+    """A small one, for the tests that define none of their own."""
+    return MODEL.condition(X, Y)
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "model.gpl"
 
 
 @pytest.fixture

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from saving import MODEL, X, Y, again, assert_identical, edit, run
+from saving import X, Y, again, assert_identical, edit, run
 
 import gpjax_lite as gpl
 from gpjax_lite.inference.base import AbstractState
@@ -19,16 +19,6 @@ from gpjax_lite.params.module import Parametrised
 from gpjax_lite.storage import archive, load, names, save
 from gpjax_lite.storage.reader import Mismatch, Reader
 from gpjax_lite.storage.writer import Writer
-
-
-@pytest.fixture(scope="module")
-def posterior():
-    return MODEL.condition(X, Y)
-
-
-@pytest.fixture
-def path(tmp_path):
-    return tmp_path / "model.gpl"
 
 
 def test_a_failed_write_leaves_the_old_file(path, posterior, monkeypatch):

@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from saving import MODEL, X, Y, again, assert_identical, edit
+from saving import X, Y, again, assert_identical, edit
 
 import gpjax_lite as gpl
 from gpjax_lite.storage import load, save
@@ -48,16 +48,6 @@ class Flat:
 
 def trend(x, slope=2.0):
     return slope * x[0]
-
-
-@pytest.fixture(scope="module")
-def posterior():
-    return MODEL.condition(X, Y)
-
-
-@pytest.fixture
-def path(tmp_path):
-    return tmp_path / "model.gpl"
 
 
 def test_declarations_come_back_bit_for_bit(path):
