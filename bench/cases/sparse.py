@@ -243,10 +243,10 @@ CASES = [
         Case(
             f"sparse accuracy, {name}, m = 512",
             {
-                OURS: functools.partial(held_out, method="SGPR", max_steps=50),
-                f"{OURS} FITC": functools.partial(held_out, method="FITC", max_steps=25),
+                OURS: functools.partial(held_out, method="SGPR", max_steps=100),
+                f"{OURS} FITC": functools.partial(held_out, method="FITC", max_steps=50),
                 f"{OURS} SVGP": functools.partial(
-                    held_out, method="SVGP", batch_size=1024, max_steps=300
+                    held_out, method="SVGP", batch_size=1024, max_steps=500
                 ),
             },
             {"name": name, "m": 512},
