@@ -58,38 +58,46 @@ class compiled:
                 return _split(function(*rest.filled(arrays)), floats=False)
 
         flat.__name__ = getattr(function, "__name__", "compiled")
-        self._nested = jax.jit(flat)
-        self._outermost = jax.jit(flat, compiler_options=_QUICK) if _QUICK else self._nested
+        self._plain = jax.jit(flat)
+        self._quick = jax.jit(flat, compiler_options=_QUICK) if _QUICK else self._plain
 
     def __call__(self, *args: Any) -> Any:
         arrays, rest = _split(args, floats=True)
         if get_opaque_trace_state() != _UNTRACED:  # A nested jit may have no compiler options.
-            arrays, rest = self._nested(arrays, rest)
+            arrays, rest = self._plain(arrays, rest)
             return rest.filled(arrays)
         if not (known := _known(self, arrays, rest)):
-            known["waits"] = self._compile(arrays, rest)
+            known |= self._compile(arrays, rest)
         if known["waits"]:
             with hazards.batch_turn:
-                arrays, rest = jax.block_until_ready(self._outermost(arrays, rest))
+                arrays, rest = jax.block_until_ready(known["program"](arrays, rest))
         else:
-            arrays, rest = self._outermost(arrays, rest)
+            arrays, rest = known["program"](arrays, rest)
         return rest.filled(arrays)
 
-    def _compile(self, arrays: list[Any], rest: _Rest) -> bool:
-        """Compile, and say whether the program has to wait its turn to run."""
+    def _compile(self, arrays: list[Any], rest: _Rest) -> dict[str, Any]:
+        """The compiled program, and whether it has to wait its turn to run."""
         with hazards.compile_turn:
-            traced = self._outermost.trace(arrays, rest)
+            program, traced = self._trace(arrays, rest)
             traced.lower().compile()
             if hazards.is_short_of_maps():
                 _notes.cache_clear()
                 jax.clear_caches()
-        return jax.default_backend() == "cpu" and hazards.batches_lapack(traced.jaxpr.jaxpr)
+        waits = jax.default_backend() == "cpu" and hazards.batches_lapack(traced.jaxpr.jaxpr)
+        return {"program": program, "waits": waits}
+
+    def _trace(self, arrays: list[Any], rest: _Rest) -> tuple[Any, jax.stages.Traced]:
+        traced = self._quick.trace(arrays, rest)
+        if hazards.scatters_much(traced.jaxpr.jaxpr):
+            return self._plain, self._plain.trace(arrays, rest)
+        return self._quick, traced
 
     def prepare(self, pool: Executor, *args: Any) -> Any:
         """Start compiling for these arguments or their shapes, and return the result's shapes."""
         flat = _split(args, floats=True)
-        pool.submit(self._outermost.lower(*flat).compile)
-        shapes, rest = self._outermost.eval_shape(*flat)
+        program, traced = self._trace(*flat)
+        pool.submit(traced.lower().compile)
+        shapes, rest = program.eval_shape(*flat)
         return rest.filled(shapes)
 
 
@@ -106,13 +114,13 @@ def compile_together(rehearse: Callable[..., Any], *args: Any) -> None:
         known["rehearsed"] = True
 
 
-def _known(function: Any, arrays: list[Any], rest: _Rest) -> dict[str, bool]:
+def _known(function: Any, arrays: list[Any], rest: _Rest) -> dict[str, Any]:
     """What has been noted of a function, for arguments like these."""
     return _notes(function, rest, *((v.shape, v.dtype) for v in arrays if v is not None))
 
 
 @functools.lru_cache(maxsize=4096)
-def _notes(*signature: Any) -> dict[str, bool]:
+def _notes(*signature: Any) -> dict[str, Any]:
     return {}
 
 

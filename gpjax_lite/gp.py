@@ -10,10 +10,8 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from gpjax_lite.compilation import cast, compiled, is_concrete
 from gpjax_lite.data import Data, read_count, read_data, read_points
 from gpjax_lite.display import Table, Tabular, describe
-from gpjax_lite.inference.advice import alternatives
 from gpjax_lite.inference.base import AbstractInference, AbstractState, Evidence
 from gpjax_lite.inference.exact import Exact
-from gpjax_lite.inference.laplace.method import Laplace
 from gpjax_lite.kernels.base import AbstractKernel, bind
 from gpjax_lite.likelihoods.base import AbstractLikelihood
 from gpjax_lite.likelihoods.gaussian import Gaussian
@@ -79,12 +77,7 @@ def prepare(gp: GP, data: Data) -> GP:
     if is_concrete(data.y):
         gp.likelihood.check_targets(np.asarray(data.y))
     gp = bind(gp, data)
-    try:
-        return with_part(gp, "inference", gp.inference.resolve(gp, data))
-    except MemoryError as error:
-        if isinstance(gp.inference, Exact | Laplace) and isinstance(gp.likelihood, Gaussian):
-            raise MemoryError(f"{error}{alternatives(gp, data)}") from None
-        raise
+    return with_part(gp, "inference", gp.inference.resolve(gp, data))
 
 
 def with_part(gp: GP, name: str, part: Any) -> GP:

@@ -1,6 +1,7 @@
 """A model conditioned on data."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import equinox as eqx
 import jax
@@ -17,9 +18,12 @@ from gpjax_lite.data import Data, read_count, read_points, read_std
 from gpjax_lite.display import Tabular, describe
 from gpjax_lite.inference.base import Evidence, observed_kernel
 from gpjax_lite.kernels.base import bind
-from gpjax_lite.linalg.blocks import require_memory
+from gpjax_lite.linalg.blocks import on_cpu, require_memory
+from gpjax_lite.linalg.threads import one_blas_thread
 from gpjax_lite.means import mean_at
 from gpjax_lite.predictions import AbstractPrediction, Normal, draw
+
+T = TypeVar("T")
 
 
 class Posterior(Tabular):
@@ -41,18 +45,20 @@ class Posterior(Tabular):
 
     def predict_f(self, x: Any, full_cov: bool = False) -> Normal:
         """The latent function at `x`, without noise."""
-        return _predict_f(self, self._read(x, full_cov), bool(full_cov))
+        x = self._read(x, full_cov)
+        return self._run(x, full_cov, lambda: _predict_f(self, x, bool(full_cov)))
 
     def predict_y(self, x: Any, y_std: Any = None, full_cov: bool = False) -> AbstractPrediction:
         """A new observation at each `x`, with all its noise."""
         x = self._read(x, full_cov)
         require_std(self.data, y_std)
         std = None if y_std is None else read_std(y_std, len(x), x.dtype)
-        return _predict_y(self, x, std, bool(full_cov))
+        return self._run(x, full_cov, lambda: _predict_y(self, x, std, bool(full_cov)))
 
     def sample(self, key: PRNGKeyArray, x: Any, num_samples: int = 1) -> Float[Array, "samples m"]:
         """Joint draws of the latent function at `x`."""
-        draws = _sample(self, key, self._read(x, joint=True), read_count(num_samples))
+        x, count = self._read(x, joint=True), read_count(num_samples)
+        draws = self._run(x, True, lambda: _sample(self, key, x, count))
         return checked(draws) if is_concrete(draws) and self._is_usable else draws
 
     def sample_functions(
@@ -102,7 +108,8 @@ class Posterior(Tabular):
 
     def terms(self, x: Any, full_cov: bool = False) -> tuple[Normal, ...]:
         """Each term of a sum kernel at `x`. With the prior mean, they add up to the function."""
-        return reading.terms(*self._parts, self._read(x, full_cov), bool(full_cov))
+        x = self._read(x, full_cov)
+        return self._run(x, full_cov, lambda: reading.terms(*self._parts, x, bool(full_cov)))
 
     def predict_gradient(self, x: Any) -> Normal:
         """The latent function's gradient: a mean `(m, d)`, and a covariance `(m, d, d)`."""
@@ -125,6 +132,15 @@ class Posterior(Tabular):
         if joint:
             require_joint(points.x)
         return points.x
+
+    def _run(self, x: Array, joint: bool, predict: Callable[[], T]) -> T:
+        """Where LAPACK's share of the work is small, its idle threads cost more than they give."""
+        rows, points = self.data.y.size, len(x)
+        small = rows <= 2500 and points >= 256 and (points <= 1024 if joint else rows >= 512)
+        if not (small and on_cpu() and is_concrete(self, x)):
+            return predict()
+        with one_blas_thread():
+            return jax.block_until_ready(predict())
 
     def _table(self) -> Any:
         evidence, dated = self.log_marginal_likelihood, bool(self.data.dates)

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from gpjax_lite.data import Data
+from gpjax_lite.inference.advice import alternatives
 from gpjax_lite.inference.base import (
     AbstractInference,
     AbstractState,
@@ -47,7 +48,7 @@ class ExactState(AbstractState):
 
         if full_cov:
             return given_data(x)
-        return map_rows(given_data, x, size=rows_at_once(len(data.y), 2**20))
+        return map_rows(given_data, x, size=rows_at_once(len(data.y), 2**21))
 
     def solve(self, model: Model, data: Data, rhs: Float[Array, "n k"]) -> Float[Array, "n k"]:
         """`K⁻¹ rhs`. Derivatives go through K, which is cheaper than through its factor."""
@@ -106,7 +107,8 @@ class Exact(AbstractInference):
     def resolve(self, model: Model, data: Data) -> Self:
         require_gaussian(self, model, correlated=True)
         n = len(data.y)
-        require_memory(3 * n**2, data.y.dtype, f"Exact inference on {n:,} rows", "")
+        task = f"Exact inference on {n:,} rows"
+        require_memory(3 * n**2, data.y.dtype, task, lambda: alternatives(model, data))
         return self
 
     def evidence(self, model: Model, data: Data, shift: bool = False) -> Evidence:

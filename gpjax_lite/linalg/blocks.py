@@ -48,11 +48,11 @@ def memory_limit() -> int:
     return statistics.get("bytes_limit") or psutil.virtual_memory().total
 
 
-def require_memory(entries: float, dtype: Any, task: str, advice: str) -> None:
+def require_memory(entries: float, dtype: Any, task: str, advice: str | Callable[[], str]) -> None:
     """Refuse a task whose arrays cannot fit, before anything is allocated."""
     needed = entries * jnp.dtype(dtype).itemsize
     if needed > memory_limit():
         raise MemoryError(
             f"{task} needs about {needed / 2**30:,.0f} GiB, and the device has "
-            f"{memory_limit() / 2**30:,.0f} GiB. {advice}"
+            f"{memory_limit() / 2**30:,.0f} GiB. {advice if isinstance(advice, str) else advice()}"
         )

@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from gpjax_lite.linalg.blocks import matmul, on_cpu
@@ -89,19 +90,21 @@ def solver(factor: Float[Array, "n n"], columns: int) -> Callable[[Array], Array
     On a CPU, inverting the diagonal blocks turns a large solve into matrix products, which
     XLA runs much faster than LAPACK's substitution.
     """
-    n = len(factor)
-    if not on_cpu() or n < 512 or columns < 512:
+    if not on_cpu() or len(factor) < 512 or columns < 256:
         return lambda rhs: solve_lower(factor, rhs)
-    size = 16 * math.ceil(n / min(n // 128, 8) / 16)
-    blocks = [slice(start, start + size) for start in range(0, n, size)]
-    diagonal = [factor[rows, rows] for rows in blocks]
-    inverses = [solve_lower(block, jnp.eye(len(block), dtype=block.dtype)) for block in diagonal]
-    panels = [factor[rows, : rows.start] for rows in blocks]
+    return _by_halves(factor, 2 if len(factor) < 1536 else 3)
+
+
+def _by_halves(factor: Float[Array, "n n"], halvings: int) -> Callable[[Array], Array]:
+    if halvings == 0:
+        inverse = solve_lower(factor, jnp.eye(len(factor), dtype=factor.dtype))
+        return lambda rhs: matmul(inverse, rhs)
+    half = 16 * math.ceil(len(factor) / 32)
+    top, bottom = (_by_halves(factor[s, s], halvings - 1) for s in np.s_[:half, half:])
+    corner = factor[half:, :half]
 
     def solve(rhs: Array) -> Array:
-        solved = rhs[:0]
-        for rows, inverse, panel in zip(blocks, inverses, panels, strict=True):
-            solved = jnp.concatenate([solved, matmul(inverse, rhs[rows] - matmul(panel, solved))])
-        return solved
+        first = top(rhs[:half])
+        return jnp.concatenate([first, bottom(rhs[half:] - matmul(corner, first))])
 
     return solve

@@ -98,7 +98,7 @@ def tiled_product(kernel: Any, x: Float[Array, "n d"], v: Columns) -> Columns:
     for its transpose as well, and the devices get equal shares of the rows.
     """
     n, devices = len(x), jax.device_count()
-    count = devices * math.ceil(n / (256 if on_cpu() else 4096) / devices)
+    count = devices * math.ceil(n / (384 if on_cpu() else 4096) / devices)
     size = math.ceil(n / count)
     x, v = split_rows(x, count, size, mode="edge"), split_rows(v, count, size)
 

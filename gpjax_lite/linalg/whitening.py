@@ -15,6 +15,7 @@ from gpjax_lite.linalg.blocks import map_rows, matmul, on_cpu, rows_at_once, spl
 from gpjax_lite.linalg.cholesky import add_diagonal, cholesky, log_determinant, solve_lower
 from gpjax_lite.linalg.devices import over_devices
 from gpjax_lite.linalg.operators import AbstractOperator, Columns, Sparse
+from gpjax_lite.linalg.products import outer_sum
 
 Inputs = Float[Array, "n d"]
 
@@ -107,7 +108,7 @@ def local_regression(
         points, features = x[group], factor[group]
         prior = kernel.tile(points, points)
         rounding = _rounding(size, x.dtype) * jnp.diagonal(prior)
-        block = jnp.where(used[:, None] & used[None], prior - matmul(features, features.T), 0)
+        block = jnp.where(used[:, None] & used[None], prior - outer_sum(features), 0)
         block = add_diagonal(block, noise[group] + rounding)
         scale = jax.lax.stop_gradient(block[0, 0])
         first = jnp.eye(size, dtype=x.dtype)[0]

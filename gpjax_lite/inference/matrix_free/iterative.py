@@ -21,6 +21,7 @@ from gpjax_lite.kernels.base import AbstractKernel, Inputs
 from gpjax_lite.linalg.blocks import matmul, require_memory
 from gpjax_lite.linalg.conjugate import remaining, solve
 from gpjax_lite.linalg.operators import Chain, Columns, Dense, Sparse, tiled_product
+from gpjax_lite.linalg.products import outer_sum
 from gpjax_lite.linalg.whitening import Deflation, earlier_neighbours, local_regression, low_rank
 
 
@@ -110,7 +111,7 @@ class Iterative(AbstractMatrixFree):
         diagonal = jnp.where(observed, local.entries[0], 1)
         local = Sparse(local.indices, jnp.where(observed[None], local.entries, 0), local.width)
         basis = local.times(factor)
-        deflation = Deflation.of(Dense(basis), matmul(basis.T, basis))
+        deflation = Deflation.of(Dense(basis), outer_sum(basis.T))
         return TiledCovariance(
             kernel=kernel,
             x=x,

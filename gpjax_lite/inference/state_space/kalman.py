@@ -11,8 +11,9 @@ from jaxtyping import Array, Bool, Float
 from gpjax_lite.data import Data
 from gpjax_lite.inference.base import Model, row_noise
 from gpjax_lite.inference.state_space.markov import Process
-from gpjax_lite.linalg.blocks import matmul, split_rows
+from gpjax_lite.linalg.blocks import split_rows
 from gpjax_lite.linalg.cholesky import add_diagonal, cholesky, log_determinant, solve_lower
+from gpjax_lite.linalg.products import outer_sum
 from gpjax_lite.linalg.segments import Segment, accumulate, join
 
 _NARROW = 7  # Up to this many states and features, arithmetic along time beats matrix products.
@@ -84,7 +85,7 @@ class Block(NamedTuple):
         slopes, links = process.links(start, t, t[-1])
         columns = jnp.concatenate([links, -slopes, process.features(t).T, piece.values], axis=1)
         white = solve_lower(factor, jnp.where(observed[:, None], columns, 0))
-        gains, innovations, inner = white[:, :size], white[:, size:], _inner(white)
+        gains, innovations, inner = white[:, :size], white[:, size:], outer_sum(white.T)
         transition, noise = process.step(start, t[-1])
         segment = Segment(
             inner[:size, size:].at[:, :size].add(transition),
@@ -94,18 +95,6 @@ class Block(NamedTuple):
             added.max() + jitter * piece.scale,
         )
         return Block(factor, innovations, gains, segment)
-
-
-@jax.custom_jvp
-def _inner(columns: Float[Array, "b k"]) -> Float[Array, "k k"]:
-    """`columnsᵀ columns`. By symmetry, its derivative takes one product rather than two."""
-    return matmul(columns.T, columns)
-
-
-@_inner.defjvp
-def _inner_jvp(primals: Any, tangents: Any) -> Any:
-    half = matmul(primals[0].T, tangents[0])
-    return _inner(*primals), half + half.T
 
 
 def filter_lanes(process: Process, pieces: Piece) -> Segment:
