@@ -109,6 +109,17 @@ def test_programs_with_batched_factorisations_take_turns():
     assert not hazards.batches_lapack(program((1, 2, 2)))
 
 
+def test_long_scatters_are_found_inside_loops():
+    def program(count):
+        def add(_, total):
+            return total.at[np.arange(count) % 3].add(1)
+
+        return jax.make_jaxpr(lambda v: jax.lax.fori_loop(0, 2, add, v))(np.ones(3)).jaxpr
+
+    assert hazards.scatters_much(program(1000))
+    assert not hazards.scatters_much(program(10))
+
+
 @slow
 def test_a_batch_whose_method_batches_factorisations_does_not_hang(rng):
     x, y = wave(rng, 48, 1)

@@ -139,6 +139,36 @@ def test_many_new_points_in_any_order(simple_posterior, rng):
     agree(lambda posterior: posterior.predict_y(new), simple_posterior, exact)
 
 
+@slow
+@pytest.mark.parametrize(
+    "kernel",
+    [gpl.Brownian(0.2) * gpl.Matern32(4.0) + gpl.Matern12(0.5) + gpl.Constant(2.0), SIMPLE],
+)
+def test_derivatives_of_predictions_equal_exact(kernel):
+    x, y, new = messy(1)
+
+    @jax.jit
+    @functools.partial(jax.value_and_grad, argnums=(0, 1, 2))
+    def score(gp, y, new):
+        return gp.condition(x, y).predict_y(new).log_prob(jnp.sin(new)).sum()
+
+    agree(lambda gp: score(gp, y, np.r_[new[:12], 0.5, 40]), *pair(kernel), rtol=1e-7)
+
+
+@slow
+@pytest.mark.parametrize(
+    ("dtype", "noise", "error"), [(np.float32, 1e-2, 1e-4), (float, 1e-9, 1e-6), (float, 0, 1e-6)]
+)
+def test_predictions_on_dense_rows_with_little_noise(dtype, noise, error):
+    x, new = np.linspace(0, 10, 3000).astype(dtype), np.linspace(0, 10, 777).astype(dtype)
+    ours, exact = pair(gpl.Matern52(2.0), noise)
+    found = ours.condition(x, np.sin(x)).predict_f(new)
+    expected = exact.condition(x.astype(float), np.sin(x)).predict_f(new)
+    assert found.mean.dtype == dtype
+    close(found.mean, expected.mean, atol=error)
+    close(found.variance, expected.variance, atol=error / 100)
+
+
 def test_no_observations_give_the_prior(simple_posterior):
     posterior = simple_posterior.model.condition(messy()[0], np.full(200, np.nan))
     prediction = posterior.predict_y(np.linspace(-5, 25, 5000))

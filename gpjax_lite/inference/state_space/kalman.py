@@ -1,6 +1,5 @@
 """The Kalman filter, on pieces of the sorted rows that are summarised apart and then joined."""
 
-import functools
 import math
 from typing import Any, NamedTuple
 
@@ -14,9 +13,7 @@ from gpjax_lite.inference.state_space.markov import Process
 from gpjax_lite.linalg.blocks import split_rows
 from gpjax_lite.linalg.cholesky import add_diagonal, cholesky, log_determinant, solve_lower
 from gpjax_lite.linalg.products import outer_sum
-from gpjax_lite.linalg.segments import Segment, accumulate, join
-
-_NARROW = 7  # Up to this many states and features, arithmetic along time beats matrix products.
+from gpjax_lite.linalg.segments import Segment, join
 
 
 class Piece(NamedTuple):
@@ -60,13 +57,6 @@ def block_count(process: Process, rows: int) -> int:
     return math.ceil(rows / (64 if width < 32 else 128))
 
 
-def lane_count(process: Process, rows: int, parallel: bool) -> int | None:
-    """Into how many pieces to cut for `filter_lanes`, or None if `Block` suits better."""
-    if process.size + process.feature_count > _NARROW or rows <= 128:
-        return None
-    return math.ceil(rows / 32) if parallel else min(math.isqrt(rows) // 2, 512)
-
-
 class Block(NamedTuple):
     """One piece, conditioned on all at once with dense matrices."""
 
@@ -97,61 +87,16 @@ class Block(NamedTuple):
         return Block(factor, innovations, gains, segment)
 
 
-def filter_lanes(process: Process, pieces: Piece) -> Segment:
-    """The segment of each piece, found row by row with the pieces side by side in vector lanes."""
-    size, (lanes, _, columns) = process.size, pieces.values.shape
-    width, dtype = size + process.feature_count + columns, pieces.t.dtype
-
-    def product(a: Array, b: Array) -> Array:
-        return functools.reduce(jnp.add, (a[:, i, None] * b[None, i] for i in range(size)))
-
-    def step(state: tuple[Segment, Array, Array], rows: tuple[Array, ...]) -> tuple[tuple, None]:
-        (segment, before, early), (t, observed, noise, values) = state, rows
-        transition, gained = process.step(before, t)
-        mean = product(transition, segment.mean)
-        covariance = product(product(transition, segment.covariance), transition.swapaxes(0, 1))
-        covariance, reading = covariance + gained, process.observation(t)[None]
-        link = product(reading, covariance)
-        variance = product(reading, link.swapaxes(0, 1))[0, 0]
-        added = pieces._replace(observed=observed, noise=noise).jitter(variance, early)
-        variance = jnp.where(observed, jnp.where(variance < 0, 0, variance) + noise + added, 1)
-        weight = jnp.where(observed, 1 / variance, 0)[None, None]
-        given = jnp.concatenate([jnp.zeros((size, lanes), dtype), process.features(t), values])
-        innovation = given[None] - product(reading, mean)
-        gain = (link * weight).swapaxes(0, 1)
-        segment = Segment(
-            mean + gain * innovation,
-            covariance - gain * link,
-            segment.information + (innovation * weight).swapaxes(0, 1) * innovation,
-            segment.log_determinant + jnp.log(variance),
-            jnp.maximum(segment.jitter, added),
-        )
-        return (segment, t, added > 0), None
-
-    empty = Segment.prior(jnp.eye(size, width, dtype=dtype), jnp.zeros((size, size), dtype))
-    empty = jax.tree.map(lambda leaf: jnp.repeat(leaf[..., None], lanes, -1), empty)
-    rows = tuple(jnp.moveaxis(leaf, 0, -1) for leaf in pieces[1:5])
-    first = empty, pieces.start, jnp.ones(lanes, bool)
-    (segments, *_), _ = jax.lax.scan(jax.checkpoint(step, prevent_cse=False), first, rows)
-    return jax.tree.map(lambda leaf: jnp.moveaxis(leaf, -1, 0), segments)
-
-
 def beginning(process: Process, pieces: Piece) -> Segment:
     """What precedes the first piece, whose start at -inf draws the state from its prior."""
     size, width = process.size, process.feature_count + pieces.values.shape[-1]
     return Segment.prior(*(jnp.zeros((size, n), pieces.t.dtype) for n in (width, size)))
 
 
-def filter_all(process: Process, pieces: Piece, lanes: bool, parallel: bool) -> Segment:
-    """The segment of all rows, as `integrate_weights` gives it."""
-    first = beginning(process, pieces)
-    if lanes:
-        total, _ = accumulate(lambda s: s, filter_lanes(process, pieces), first, parallel=parallel)
-    else:
-        total, _ = accumulate(
-            lambda p: Block.of(process, p).segment, pieces, first, parallel=parallel
-        )
-    return integrate_weights(process, total)
+def ending(process: Process, pieces: Piece) -> Segment:
+    """What follows the last piece: nothing."""
+    mean, covariance, *_ = beginning(process, pieces)
+    return Segment.prior(jnp.eye(len(mean), sum(mean.shape), dtype=mean.dtype), covariance)
 
 
 def integrate_weights(process: Process, total: Segment) -> Segment:

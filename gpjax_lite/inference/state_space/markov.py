@@ -19,6 +19,7 @@ from gpjax_lite.kernels.base import AbstractKernel, Constant, OnColumns, Product
 from gpjax_lite.kernels.nonstationary import Brownian, Linear, Polynomial, White
 from gpjax_lite.kernels.stationary import Matern12, Matern32, Matern52, Periodic
 from gpjax_lite.linalg.blocks import matmul
+from gpjax_lite.linalg.waves import sine
 from gpjax_lite.params.module import one_value
 
 Times = Float[Array, "*t"]
@@ -175,6 +176,8 @@ class Process(NamedTuple):
         total = jnp.zeros_like(lag)
         for variances, features, chain in self.moving:
             at_s, at_t = chain.noise(start, s)[0], chain.noise(start, t)[0]
+            # Or XLA would work these out again for every pair of times.
+            at_s, at_t = jax.lax.optimization_barrier((at_s, at_t))
             carried = zip(chain.transition(lag)[0], at_s, at_t, strict=True)
             covariance = sum(a * jnp.where(later, b[:, None], c[None]) for a, b, c in carried)
             total += covariance * matmul(features(s).T * variances[None], features(t))
@@ -288,8 +291,12 @@ def _periodic(kernel: Periodic, variance: Float[Array, ""], harmonics: int) -> T
     weights = 2 * jnp.exp(jnp.cumsum(jnp.log(ratios)))
     kept = jnp.concatenate([jnp.ones(1, weights.dtype), jnp.tile(weights[:harmonics], 2)])
 
+    multiples = np.r_[: harmonics + 1, 1 : harmonics + 1].astype(variance.dtype)
+    phases = np.repeat([0.25, 0], [harmonics + 1, harmonics]).astype(variance.dtype)
+
     def features(t: Times) -> Array:
-        angle = _widen(orders[:harmonics], t) * (2 * jnp.pi * jnp.fmod(t, period) / period)[None]
-        return jnp.concatenate([_ones(t), jnp.cos(angle), jnp.sin(angle)])
+        """The cosines, from the constant one up, and then the sines."""
+        turns = _widen(multiples, t) * (jnp.fmod(t, period) / period)[None]
+        return sine(turns + _widen(phases, t))
 
     return Term(variance * kept / (1 + weights.sum()), features)

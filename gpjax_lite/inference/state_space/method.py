@@ -23,13 +23,14 @@ from gpjax_lite.inference.base import (
     require_gaussian,
     residual,
 )
-from gpjax_lite.inference.state_space import kalman
+from gpjax_lite.inference.state_space import kalman, lanes
+from gpjax_lite.inference.state_space.lanes import RowSmoother
 from gpjax_lite.inference.state_space.markov import Factor, Process, expand, time_column
 from gpjax_lite.inference.state_space.smoother import Smoother
 from gpjax_lite.kernels.base import Constant
 from gpjax_lite.kernels.stationary import Periodic
 from gpjax_lite.linalg.blocks import map_rows, on_cpu, require_memory
-from gpjax_lite.linalg.segments import Segment
+from gpjax_lite.linalg.segments import Segment, accumulate
 from gpjax_lite.linalg.sorting import sort_order
 from gpjax_lite.params.module import parameters
 from gpjax_lite.params.ranges import Range
@@ -38,12 +39,13 @@ from gpjax_lite.predictions import Normal
 _TOLERANCE = 1e-6  # the share of a Periodic's variance that its series may leave out
 _ALONE, _IN_PRODUCT, _MOST = 32, 16, 1024  # harmonics
 _WIDEST = 5000  # states and features
+_KEPT = 4  # states: a posterior has room for two such matrices at every row
 
 
 class StateSpaceState(AbstractState):
-    """The smoothed state at the start of each piece of the sorted rows."""
+    """The smoothed state at each of the sorted rows or, if it is wide, at each piece of them."""
 
-    smoother: Smoother
+    smoother: Smoother | RowSmoother
     order: Int[Array, " n"]
     evidence: Evidence
     jitter: Scalar
@@ -54,7 +56,7 @@ class StateSpaceState(AbstractState):
         self, model: Model, data: Data, x: Float[Array, "m d"], full_cov: bool
     ) -> tuple[Float[Array, " m"], Float[Array, "m *m"]]:
         process, column = self.method.process(model, data)
-        method = self.smoother.joint if full_cov else self.smoother.marginals
+        method = self._by_pieces(model, data).joint if full_cov else self.smoother.marginals
         return method(process, x[:, column])
 
     def solve(self, model: Model, data: Data, rhs: Float[Array, "n k"]) -> Float[Array, "n k"]:
@@ -67,7 +69,8 @@ class StateSpaceState(AbstractState):
 
     def leave_one_out(self, model: Model, data: Data) -> Normal:
         rank = jnp.argsort(self.order)
-        weights, precision = self.smoother.precisions(self.method.process(model, data)[0])
+        process, _ = self.method.process(model, data)
+        weights, precision = self._by_pieces(model, data).precisions(process)
         variance = 1 / jnp.where(data.observed, precision[rank], 1)
         return Normal(jnp.where(data.observed, data.y, 0) - weights[rank] * variance, variance)
 
@@ -80,6 +83,11 @@ class StateSpaceState(AbstractState):
                     f"pass StateSpace(harmonics={2 * count}).",
                     stacklevel=3,
                 )
+
+    def _by_pieces(self, model: Model, data: Data) -> Smoother:
+        if isinstance(self.smoother, Smoother):
+            return self.smoother
+        return self.method.smooth(model, data, self.order, by_rows=False)
 
 
 class StateSpace(AbstractInference):
@@ -139,10 +147,8 @@ class StateSpace(AbstractInference):
         return _evidence(self.filter(model, data, jnp.stack(values, axis=1), state), data), state
 
     def condition(self, model: Model, data: Data) -> StateSpaceState:
-        (process, column), order = self.process(model, data), self.start_training(model, data)
-        count, values = kalman.block_count(process, len(order)), residual(model, data)[:, None]
-        pieces = kalman.cut(model, data, data.x[:, column], values, order, count)
-        smoother = Smoother.of(process, pieces, self._parallel)
+        order = self.start_training(model, data)
+        smoother = self.smooth(model, data, order, self.process(model, data)[0].size <= _KEPT)
         cramped = {path: room < 1.001 for path, room in self._room(model).items()}
         return StateSpaceState(
             smoother=smoother,
@@ -165,11 +171,29 @@ class StateSpace(AbstractInference):
 
     def filter(self, model: Model, data: Data, values: Array, order: Array) -> Segment:
         """`valuesᵀ K⁻¹ values` and `log|K|`."""
+        process, pieces, by_rows = self._cut(model, data, values, order, values.shape[1] < 3)
+        total, _ = accumulate(
+            lambda piece: piece if by_rows else kalman.Block.of(process, piece).segment,
+            lanes.segments(process, pieces) if by_rows else pieces,
+            kalman.beginning(process, pieces),
+            parallel=self._parallel,
+        )
+        return kalman.integrate_weights(process, total)
+
+    def smooth(self, model: Model, data: Data, order: Array, by_rows: bool) -> Any:
+        """A `RowSmoother`, if that is wanted and suits the kernel, or else a `Smoother`."""
+        values = residual(model, data)[:, None]
+        process, pieces, by_rows = self._cut(model, data, values, order, by_rows)
+        return (RowSmoother if by_rows else Smoother).of(process, pieces, self._parallel)
+
+    def _cut(
+        self, model: Model, data: Data, values: Array, order: Array, by_rows: bool
+    ) -> tuple[Process, kalman.Piece, bool]:
         process, column = self.process(model, data)
-        lanes = kalman.lane_count(process, len(order), self._parallel) if values.shape[1] < 3 else 0
-        count = lanes or kalman.block_count(process, len(order))
+        lane_count = by_rows and lanes.lane_count(process, len(order), self._parallel)
+        count = lane_count or kalman.block_count(process, len(order))
         pieces = kalman.cut(model, data, data.x[:, column], values, order, count)
-        return kalman.filter_all(process, pieces, bool(lanes), self._parallel)
+        return process, pieces, bool(lane_count)
 
     @property
     def _parallel(self) -> bool:

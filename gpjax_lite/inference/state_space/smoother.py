@@ -8,7 +8,13 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from gpjax_lite.inference.state_space.kalman import Block, Piece, beginning, integrate_weights
+from gpjax_lite.inference.state_space.kalman import (
+    Block,
+    Piece,
+    beginning,
+    ending,
+    integrate_weights,
+)
 from gpjax_lite.inference.state_space.markov import Process
 from gpjax_lite.linalg.blocks import matmul, on_cpu
 from gpjax_lite.linalg.cholesky import solve_lower
@@ -46,9 +52,8 @@ class Smoother(NamedTuple):
     @staticmethod
     def of(process: Process, pieces: Piece, parallel: bool) -> "Smoother":
         """Filter forwards and backwards, and combine the two at the start of each piece."""
-        first, size = beginning(process, pieces), process.size
-        width = size + first.mean.shape[1]
-        last = Segment.prior(jnp.eye(size, width, dtype=first.mean.dtype), first.covariance)
+        first, last = beginning(process, pieces), ending(process, pieces)
+        size, width = last.mean.shape
 
         def summarise(piece: Piece) -> Segment:
             return Block.of(process, piece).segment
