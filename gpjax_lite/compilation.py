@@ -3,6 +3,8 @@
 import contextlib
 import dataclasses
 import functools
+import math
+import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
 from typing import Any
@@ -12,13 +14,13 @@ import jax
 import jax.core
 import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import get_opaque_trace_state
+from jax.extend.core import ClosedJaxpr, get_opaque_trace_state
 from jax.typing import DTypeLike
 
 from gpjax_lite import hazards
 
-# JAX 0.10 still has XLA's earlier code generator for CPUs, which compiles in half the time.
-_QUICK = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else None
+# On arrays this small, compiling a program takes far longer than running it.
+_FEW_ROWS, _FEW_ENTRIES = 512, 2**15
 with jax.core.eval_context():
     _UNTRACED = get_opaque_trace_state()
 
@@ -58,13 +60,12 @@ class compiled:
                 return _split(function(*rest.filled(arrays)), floats=False)
 
         flat.__name__ = getattr(function, "__name__", "compiled")
-        self._plain = jax.jit(flat)
-        self._quick = jax.jit(flat, compiler_options=_QUICK) if _QUICK else self._plain
+        self._jit = functools.cache(lambda **options: jax.jit(flat, compiler_options=options))
 
     def __call__(self, *args: Any) -> Any:
         arrays, rest = _split(args, floats=True)
         if get_opaque_trace_state() != _UNTRACED:  # A nested jit may have no compiler options.
-            arrays, rest = self._plain(arrays, rest)
+            arrays, rest = self._jit()(arrays, rest)
             return rest.filled(arrays)
         if not (known := _known(self, arrays, rest)):
             known |= self._compile(arrays, rest)
@@ -87,10 +88,8 @@ class compiled:
         return {"program": program, "waits": waits}
 
     def _trace(self, arrays: list[Any], rest: _Rest) -> tuple[Any, jax.stages.Traced]:
-        traced = self._quick.trace(arrays, rest)
-        if hazards.scatters_much(traced.jaxpr.jaxpr):
-            return self._plain, self._plain.trace(arrays, rest)
-        return self._quick, traced
+        program = self._jit(**_options(self._jit().trace(arrays, rest).jaxpr))
+        return program, program.trace(arrays, rest)
 
     def prepare(self, pool: Executor, *args: Any) -> Any:
         """Start compiling for these arguments or their shapes, and return the result's shapes."""
@@ -99,6 +98,19 @@ class compiled:
         pool.submit(traced.lower().compile)
         shapes, rest = program.eval_shape(*flat)
         return rest.filled(shapes)
+
+
+def _options(program: ClosedJaxpr) -> dict[str, Any]:
+    """JAX 0.10 still has XLA's earlier code generator for CPUs, which takes half the time."""
+    available = jax.__version_info__ < (0, 11) and jax.default_backend() == "cpu"
+    if not available or hazards.scatters_much(program.jaxpr):
+        return {}
+    options: dict[str, Any] = {"xla_cpu_use_fusion_emitters": False}
+    shapes = [shape for array in program.in_avals if (shape := getattr(array, "shape", ()))]
+    if all(shape[0] <= _FEW_ROWS and math.prod(shape) <= _FEW_ENTRIES for shape in shapes):
+        options["xla_backend_optimization_level"] = 1
+        options["xla_cpu_parallel_codegen_split_count"] = os.cpu_count() or 1
+    return options
 
 
 def compile_together(rehearse: Callable[..., Any], *args: Any) -> None:
