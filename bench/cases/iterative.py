@@ -100,7 +100,7 @@ def with_gpytorch(task, n, d, grid=None, cholesky=False, cached=False):
 
 
 def fit_pol():
-    """Twelve steps on a 64/16/20 split, of which the middle part is not needed."""
+    """One run on a 64/16/20 split, of which the middle part is not needed."""
     import gpjax_lite as gpl
 
     table = np.random.default_rng(0).permutation(load_table("uci_pol"))
@@ -108,7 +108,7 @@ def fit_pol():
     gp, unit = gpl.GP(gpl.Matern32(), inference=gpl.Iterative()), train[:, -1].std()
 
     def work():
-        fit = gpl.fit(gp, train[:, :-1], train[:, -1], max_steps=12, restarts=0, progress=False)
+        fit = gpl.fit(gp, train[:, :-1], train[:, -1], max_steps=50, restarts=0, progress=False)
         prediction = fit.posterior.predict_y(test[:, :-1])
         return {
             "standardised RMSE": np.sqrt(np.mean((prediction.mean - test[:, -1]) ** 2)) / unit,
@@ -129,7 +129,8 @@ def case(task, n, d, grid=None):
         libraries["gpytorch LOVE"] = functools.partial(with_gpytorch, cached=True)
     agree = ("per row", "noise slope") if task == "gradient" else ("mean size", "log variance")
     arguments = {"task": task, "n": n, "d": d, "grid": grid}
-    return Case(f"{method}, n = {n:,} rows", libraries, arguments, agree, tolerance=5e-3)
+    name, rivals = f"{method}, n = {n:,} rows", ("gpytorch", "gpytorch LOVE")
+    return Case(name, libraries, arguments, agree, tolerance=5e-3, rivals=rivals)
 
 
 TASKS = ("gradient", "prediction")

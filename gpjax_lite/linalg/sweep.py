@@ -34,7 +34,7 @@ _HALVED = 96  # rows
 _SMALL_TILE = 176  # XLA gives one such product one core, but shares out a batch of them.
 # From so many rows, with and without the inverse, LAPACK's spinning threads cost more than two
 # calls to the host.
-_LONG = {True: 350, False: 1400}
+_LONG = {True: 350, False: 768}
 
 
 class _Swept(NamedTuple):
