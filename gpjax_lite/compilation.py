@@ -106,7 +106,8 @@ def _options(program: ClosedJaxpr) -> dict[str, Any]:
     if not available or hazards.scatters_much(program.jaxpr):
         return {}
     options: dict[str, Any] = {"xla_cpu_use_fusion_emitters": False}
-    shapes = [shape for array in program.in_avals if (shape := getattr(array, "shape", ()))]
+    arrays = *program.in_avals, *program.out_avals
+    shapes = [shape for array in arrays if (shape := getattr(array, "shape", ()))]
     if all(shape[0] <= _FEW_ROWS and math.prod(shape) <= _FEW_ENTRIES for shape in shapes):
         options["xla_backend_optimization_level"] = 1
         options["xla_cpu_parallel_codegen_split_count"] = os.cpu_count() or 1

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from gpjax_lite.linalg.conditioning import ridge
 from gpjax_lite.params.declare import REAL, Domain, real
 from gpjax_lite.params.module import Parametrised, one_value, parameters, per_column
 from gpjax_lite.params.ranges import Range, Summary
@@ -68,8 +69,7 @@ class LinearMean(AbstractMean):
     def ranges(self, summary: Summary) -> dict[str, Range]:
         data, declared = summary.data, parameters(self)
         x = jnp.where(data.observed[:, None], (data.x - summary.centre) / summary.spread, 0)
-        normal = x.T @ x + 1e-4 * jnp.eye(x.shape[1], dtype=x.dtype)
-        slope = jnp.linalg.solve(normal, x.T @ data.residual(summary.y_centre)) / summary.spread
+        slope = ridge(x, data.residual(summary.y_centre), 1e-4) / summary.spread
         centred = declared["origin"].spec.left_out and declared["intercept"].spec.left_out
         origin = summary.centre if centred else per_column(self, "origin", x)
         intercept = summary.y_centre + slope @ (origin - summary.centre)

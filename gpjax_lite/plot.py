@@ -11,7 +11,7 @@ import numpy as np
 from jaxtyping import PRNGKeyArray
 
 from gpjax_lite import metrics
-from gpjax_lite.batch.datasets import as_ids
+from gpjax_lite.batch.datasets import position_of
 from gpjax_lite.batch.fits import Fits
 from gpjax_lite.batch.stacking import take
 from gpjax_lite.canvas import LITERAL, Axes, Line, Ruler, band, extent, panel, panels, scatter
@@ -316,8 +316,4 @@ def _positions(fits: Fits, ids: Any) -> np.ndarray:
     ids = [ids] if isinstance(ids, str) or not np.iterable(ids) else list(ids)
     if not 0 < len(ids) <= 100:
         raise ValueError(f"ids has {len(ids)} entries. A grid shows from 1 to 100 datasets.")
-    wanted = np.array(ids, fits.ids.dtype) if fits.ids.dtype.kind == "M" else as_ids(ids)
-    found = [np.flatnonzero(fits.ids == wanted[i : i + 1]) for i in range(len(ids))]
-    if missing := [id for id, positions in zip(ids, found, strict=True) if not len(positions)]:
-        raise KeyError(f"No dataset has the id {missing[0]!r}. The first id is {fits.ids[0]!r}.")
-    return np.concatenate(found)
+    return np.array([position_of(fits.ids, id) for id in ids])

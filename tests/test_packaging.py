@@ -12,6 +12,7 @@ PACKAGE = ROOT / "gpjax_lite"
 
 # Each may import those before it, and no other.
 LAYERS = [
+    "files",
     "hazards",
     "compilation",
     "linalg",

@@ -1,4 +1,5 @@
 import gc
+import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -127,3 +128,19 @@ def test_a_batch_whose_method_batches_factorisations_does_not_hang(rng):
     fits = gpl.fit_many(gp, [x, x[:44]] * 4, [y, y[:44]] * 4)
     alone = gpl.fit(gpl.GP(gpl.Matern32()), x, y).log_marginal_likelihood
     np.testing.assert_allclose(fits.log_marginal_likelihood[::2], alone, atol=1e-2)
+
+
+@pytest.mark.slow
+def test_a_thread_that_outlives_the_main_one_can_predict():
+    script = """
+import threading, numpy as np, gpjax_lite as gpl
+x = np.linspace(0, 9, 600)
+posterior = gpl.GP(gpl.RBF(), likelihood=gpl.Gaussian(0.01)).condition(x, np.sin(x))
+def serve():
+    threading.main_thread().join()
+    print(np.abs(posterior.predict_f(x).mean - np.sin(x)).max())
+threading.Thread(target=serve).start()
+"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert not done.stderr
+    assert float(done.stdout) < 0.05

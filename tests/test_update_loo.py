@@ -6,7 +6,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import gpjax_lite as gpl
-from gpjax_lite.linalg.conditioning import invert_lower
+from gpjax_lite.linalg.cholesky import invert_lower
 
 RNG = np.random.default_rng(0)
 X, NEW = RNG.normal(size=(12, 2)), RNG.normal(size=(5, 2))

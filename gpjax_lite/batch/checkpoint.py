@@ -6,9 +6,7 @@ of their results, and appears under its name only once it is complete.
 
 import hashlib
 import json
-import os
 import re
-import tempfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -22,6 +20,7 @@ from jax.experimental import multihost_utils
 from gpjax_lite.batch.datasets import Datasets, Indices
 from gpjax_lite.batch.stacking import take
 from gpjax_lite.compilation import cast, compiled
+from gpjax_lite.files import replacing
 from gpjax_lite.fitting.search import Settings
 from gpjax_lite.fitting.steppers import Optax
 from gpjax_lite.gp import GP
@@ -128,11 +127,8 @@ def _outputs(gp: GP, data: Any, settings: Settings) -> jax.Array:
 def _write(file: Path, write: Any) -> None:
     if jax.process_index() == 0:
         file.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile(dir=file.parent, suffix=".part", delete=False) as stream:
+        with replacing(file) as stream:
             write(stream)
-            stream.flush()
-            os.fsync(stream.fileno())
-        os.replace(stream.name, file)
 
 
 def _barrier() -> None:

@@ -200,6 +200,13 @@ def as_ids(ids: Any) -> np.ndarray:
     return np.array(objects.tolist()) if plain else objects
 
 
+def position_of(ids: np.ndarray, id: Any) -> int:
+    wanted = np.array(id, ids.dtype) if ids.dtype.kind == "M" else as_ids([id])
+    for position in np.flatnonzero(ids == wanted):
+        return int(position)
+    raise KeyError(f"No dataset has the id {id!r}. The first id is {ids[0]!r}.")
+
+
 def _groups(ids: Any, rows: int) -> tuple[np.ndarray, Int[np.ndarray, " rows"]]:
     """The distinct ids in order of appearance, and each row's position among them."""
     if np.ndim(ids := as_ids(ids)) != 1 or len(ids) != rows or not rows:

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Bool, Float, Int, PRNGKeyArray
 
-from gpjax_lite.batch.datasets import Datasets, as_ids
+from gpjax_lite.batch.datasets import Datasets, position_of
 from gpjax_lite.batch.execute import Batch, Item, Items, Job, collect, execute, workers
 from gpjax_lite.batch.layout import plan
 from gpjax_lite.batch.queries import Query, read_query
@@ -74,10 +74,7 @@ class Fits(Tabular):
 
     def by_id(self, id: Any) -> Fit:
         """The fit of one dataset, by its id."""
-        wanted = np.array(id, self.ids.dtype) if self.ids.dtype.kind == "M" else as_ids([id])
-        for position in np.flatnonzero(self.ids == wanted):
-            return self[int(position)]
-        raise KeyError(f"No dataset has the id {id!r}. The first id is {self.ids[0]!r}.")
+        return self[position_of(self.ids, id)]
 
     def to_columns(self) -> dict[str, np.ndarray]:
         """One row for each dataset, for `pandas.DataFrame`. Network weights are left out."""

@@ -11,7 +11,7 @@ from gpjax_lite.data import Data
 from gpjax_lite.inference.base import Model, Scalar, row_noise
 from gpjax_lite.inference.random_features import FeatureState
 from gpjax_lite.inference.sparse.collapsed import SparseState
-from gpjax_lite.linalg.conditioning import invert_lower
+from gpjax_lite.linalg.cholesky import invert_lower
 from gpjax_lite.predictions import AbstractPrediction, Normal
 
 

@@ -164,3 +164,10 @@ def row_noise(model: Model, data: Data) -> Float[Array, " n"]:
 def residual(model: Model, data: Data) -> Float[Array, " n"]:
     """`y` less the prior mean, and zero in rows that were not observed."""
     return data.residual(mean_at(model.mean, data.x))
+
+
+def prior_spread(
+    kernel: AbstractKernel, x: Float[Array, "m d"], full_cov: bool
+) -> Float[Array, "m *m"]:
+    """The prior covariance at `x`, or only its diagonal."""
+    return kernel.gram(x, x) if full_cov else kernel.variances(x)

@@ -16,6 +16,7 @@ from gpjax_lite.inference.base import (
     Model,
     Scalar,
     observed_kernel,
+    prior_spread,
     require_gaussian,
     residual,
     row_noise,
@@ -42,7 +43,7 @@ class ExactState(AbstractState):
         kernel, whiten = model.kernel, solver(self.factor, len(x))
 
         def given_data(x: Array) -> tuple[Array, Array]:
-            prior = kernel.gram(x, x) if full_cov else kernel.variances(x)
+            prior = prior_spread(kernel, x, full_cov)
             cross = jnp.where(data.observed[:, None], kernel.gram(data.x, x), 0)
             return conditional(prior, cross, whiten(cross), self.weights)
 

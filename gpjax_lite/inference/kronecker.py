@@ -19,6 +19,7 @@ from gpjax_lite.inference.base import (
     Evidence,
     Model,
     Scalar,
+    prior_spread,
     require_gaussian,
     residual,
     row_noise,
@@ -58,7 +59,7 @@ class KroneckerState(AbstractState):
 
         def at(x: Array) -> tuple[Array, Array]:
             cross = _factors(kernel, list(x.T), ticks)
-            prior = kernel.gram(x, x) if full_cov else kernel.variances(x)
+            prior = prior_spread(kernel, x, full_cov)
             spread = prior - explained(self.matrix, cross, full=full_cov)
             return contract(cross, self.weights), spread
 

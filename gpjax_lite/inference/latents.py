@@ -7,6 +7,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from gpjax_lite.data import Data
 from gpjax_lite.inference.base import AbstractState, Model
+from gpjax_lite.kernels.base import AbstractKernel
 from gpjax_lite.likelihoods.base import Latent
 from gpjax_lite.linalg.cholesky import add_diagonal
 from gpjax_lite.means import mean_at
@@ -18,6 +19,11 @@ Columns = Float[Array, "m latents"]
 
 def latents_of(model: Model) -> tuple[Latent, ...]:
     return model.likelihood.latents(model.kernel, model.mean)
+
+
+def kernels_of(model: Model) -> tuple[AbstractKernel, ...]:
+    """The kernel of each latent function, or the one that class scores share."""
+    return tuple(latent.kernel for latent in latents_of(model))[: model.likelihood.scores or None]
 
 
 def prior_means(model: Model, x: Inputs) -> Columns:

@@ -13,6 +13,7 @@ from gpjax_lite.data import read_count
 from gpjax_lite.kernels.base import AbstractTiled, Diagonal, Inputs, Matrix
 from gpjax_lite.kernels.distance import squared_distance
 from gpjax_lite.linalg.blocks import matmul
+from gpjax_lite.linalg.conditioning import ridge
 from gpjax_lite.params.declare import nonnegative, positive, real
 from gpjax_lite.params.module import if_trained, parameters
 from gpjax_lite.params.periodogram import period_range
@@ -178,5 +179,4 @@ def _oblique_cycles(t: Inputs, rows: Array) -> Float[Array, "_ d"]:
 
 def _project(basis: Float[Array, "n m"], y: Float[Array, " n"]) -> Float[Array, " n"]:
     """The least-squares fit of `y`, for basis functions of about unit size."""
-    normal = basis.T @ basis + 1e-3 * jnp.eye(basis.shape[1], dtype=y.dtype)
-    return basis @ jnp.linalg.solve(normal, y @ basis)
+    return basis @ ridge(basis, y, 1e-3)

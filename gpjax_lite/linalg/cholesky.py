@@ -84,6 +84,17 @@ def solve_lower(
     return jax.scipy.linalg.solve_triangular(factor, rhs, lower=True, trans=int(transpose))
 
 
+def invert_lower(factor: Float[Array, "n n"], halvings: int = 3) -> Float[Array, "n n"]:
+    """`factor⁻¹`. On a CPU, working by halves skips the zeros and runs as matrix products."""
+    half = len(factor) // 2
+    if halvings == 0 or half < 192 or not on_cpu():
+        return solve_lower(factor, jnp.eye(len(factor), dtype=factor.dtype))
+    top = invert_lower(factor[:half, :half], halvings - 1)
+    bottom = invert_lower(factor[half:, half:], halvings - 1)
+    corner = -matmul(bottom, matmul(factor[half:, :half], top))
+    return jnp.block([[top, jnp.zeros_like(corner.T)], [corner, bottom]])
+
+
 def solver(factor: Float[Array, "n n"], columns: int) -> Callable[[Array], Array]:
     """`rhs -> factor⁻¹ rhs`, prepared for about `columns` right-hand sides in all.
 
@@ -97,7 +108,7 @@ def solver(factor: Float[Array, "n n"], columns: int) -> Callable[[Array], Array
 
 def _by_halves(factor: Float[Array, "n n"], halvings: int) -> Callable[[Array], Array]:
     if halvings == 0:
-        inverse = solve_lower(factor, jnp.eye(len(factor), dtype=factor.dtype))
+        inverse = invert_lower(factor, halvings=0)
         return lambda rhs: matmul(inverse, rhs)
     half = 16 * math.ceil(len(factor) / 32)
     top, bottom = (_by_halves(factor[s, s], halvings - 1) for s in np.s_[:half, half:])

@@ -6,9 +6,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from gpjax_lite.linalg.blocks import matmul, on_cpu
-from gpjax_lite.linalg.cholesky import log_determinant, solve_lower
-from gpjax_lite.linalg.products import outer_sum
+from gpjax_lite.linalg.blocks import matmul
+from gpjax_lite.linalg.cholesky import add_diagonal, invert_lower, log_determinant, solve_lower
+from gpjax_lite.linalg.products import squares
 
 Square = Float[Array, "n n"]
 
@@ -44,19 +44,7 @@ def conditional(
     `prior` holds variances or a covariance, `cross` is their covariance with what was observed,
     and `white` is `factor⁻¹ cross`.
     """
-    explained = (white**2).sum(0) if prior.ndim == 1 else outer_sum(white.T)
-    return matmul(weights, cross), prior - explained
-
-
-def invert_lower(factor: Square, halvings: int = 3) -> Square:
-    """`factor⁻¹`. On a CPU, working by halves skips the zeros and runs as matrix products."""
-    half = len(factor) // 2
-    if halvings == 0 or half < 192 or not on_cpu():
-        return solve_lower(factor, jnp.eye(len(factor), dtype=factor.dtype))
-    top = invert_lower(factor[:half, :half], halvings - 1)
-    bottom = invert_lower(factor[half:, half:], halvings - 1)
-    corner = -matmul(bottom, matmul(factor[half:, :half], top))
-    return jnp.block([[top, jnp.zeros_like(corner.T)], [corner, bottom]])
+    return matmul(weights, cross), prior - squares(white, full=prior.ndim == 2)
 
 
 @jax.custom_jvp
@@ -75,3 +63,14 @@ def _precision_jvp(primals: Any, tangents: Any) -> Any:
     inverse, diagonal = precision(*primals)
     half = -matmul(inverse, tangents[0])
     return (inverse, diagonal), (matmul(half, inverse), (half * inverse).sum(1))
+
+
+def best_shift(form: Float[Array, "2 2"]) -> Float[Array, ""]:
+    """The constant that best explains a residual, from `TᵀK⁻¹T` for the residual and ones."""
+    known = form[1, 1] > 0
+    return jnp.where(known, form[0, 1], 0) / jnp.where(known, form[1, 1], 1)
+
+
+def ridge(basis: Float[Array, "n m"], y: Float[Array, " n"], penalty: float) -> Float[Array, " m"]:
+    """Penalised least-squares coefficients, for basis functions of about unit size."""
+    return jnp.linalg.solve(add_diagonal(matmul(basis.T, basis), penalty), matmul(y, basis))

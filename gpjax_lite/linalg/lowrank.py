@@ -11,7 +11,8 @@ from jaxtyping import Array, Bool, Float
 
 from gpjax_lite.linalg.blocks import matmul
 from gpjax_lite.linalg.cholesky import add_diagonal, cholesky, log_determinant, solve_lower
-from gpjax_lite.linalg.products import outer_sum
+from gpjax_lite.linalg.conditioning import best_shift
+from gpjax_lite.linalg.products import outer_sum, squares
 
 Scalar = Float[Array, ""]
 Features = Float[Array, "n m"]
@@ -88,16 +89,8 @@ def regress(moments: Moments, shift: bool = False) -> Regression:
     factor, _ = cholesky(precision, jnp.diagonal(precision))
     white = solve_lower(factor, moments.cross)
     products = moments.square - matmul(white.T, white)  # TᵀK⁻¹T
-    level = jnp.zeros((), factor.dtype)
-    if shift:
-        known = products[1, 1] > 0
-        level = jax.lax.stop_gradient(known * products[0, 1] / jnp.where(known, products[1, 1], 1))
+    level = jax.lax.stop_gradient(best_shift(products)) if shift else jnp.zeros((), factor.dtype)
     mix = jnp.stack([jnp.ones_like(level), -level])
     quadratic = jnp.maximum(matmul(mix, matmul(products, mix)), 0)
     weights = Weights(solve_lower(factor, matmul(white, mix), transpose=True), factor)
     return Regression(weights, quadratic, moments.log_determinant + log_determinant(factor), level)
-
-
-def squares(columns: Float[Array, "m n"], full: bool) -> Float[Array, "n *n"]:
-    """The inner products of all pairs of columns, or of each column with itself."""
-    return outer_sum(columns.T) if full else (columns**2).sum(0)

@@ -39,3 +39,8 @@ def lower_times(lower: Float[Array, "m m"], matrix: Float[Array, "m n"]) -> Floa
         return matmul(lower, matrix)
     top = matmul(lower[:half, :half], matrix[:half])
     return jnp.concatenate([top, matmul(lower[half:], matrix)])
+
+
+def squares(columns: Float[Array, "m n"], full: bool) -> Float[Array, "n *n"]:
+    """The inner products of all pairs of columns, or of each column with itself."""
+    return outer_sum(columns.T) if full else (columns**2).sum(0)

@@ -16,8 +16,8 @@ from jaxtyping import Array, Float
 from gpjax_lite.compilation import select
 from gpjax_lite.linalg.blocks import matmul, on_cpu
 from gpjax_lite.linalg.cholesky import (
-    add_diagonal,
     cholesky,
+    invert_lower,
     log_determinant,
     plain_cholesky,
     solve_lower,
@@ -25,7 +25,7 @@ from gpjax_lite.linalg.cholesky import (
 )
 from gpjax_lite.linalg.conditioning import solve_both
 from gpjax_lite.linalg.threads import with_one_blas_thread
-from gpjax_lite.linalg.tiles import Tiling
+from gpjax_lite.linalg.tiles import Tiling, add_to_tiles
 
 Tiles = Float[Array, "tiles size size"]
 Blocks = Float[Array, "count size k"]
@@ -63,7 +63,7 @@ def _gaussian_terms_jvp(primals: Any, tangents: Any) -> Any:
     swept, jitter = _inverted(tiles, scale, _with_level(residual, level))
     terms, alpha = _terms(swept, level)
     rows, columns = Tiling(*scale.shape).positions
-    change = _jittered(tangents[0], jitter * tangents[1])
+    change = add_to_tiles(tangents[0], jitter * tangents[1])
     change = change * np.where(rows == columns, 1, 2).astype(tiles.dtype)[:, None, None]
     # Column by column, this transposes to an outer product, which fuses with its neighbours.
     times = functools.partial(jnp.einsum, "tij,tj->ti", change, precision="highest")
@@ -87,11 +87,6 @@ def _terms(swept: _Swept, level: Blocks | None) -> tuple[tuple[Array, Array, Arr
     return (swept.log_determinant, (white**2).sum((0, 1)), shift), alpha
 
 
-def _jittered(tiles: Tiles, diagonal: Float[Array, "count size"]) -> Tiles:
-    rows, columns = Tiling(*diagonal.shape).positions
-    return add_diagonal(tiles, jnp.where((rows == columns)[:, None], diagonal[rows], 0))
-
-
 @jax.custom_jvp
 def _inverted(tiles: Tiles, scale: Array, rhs: Blocks) -> tuple[_Swept, Array]:
     return _sweep(tiles, scale, rhs, invert=True)
@@ -104,8 +99,8 @@ def _inverted_jvp(primals: Any, tangents: Any) -> Any:
     jitter = _inverted(*primals)[1]
 
     def dense(tiles: Tiles, scale: Array, rhs: Blocks) -> tuple[_Swept, Array]:
-        factor = jnp.linalg.cholesky(tiling.to_dense(_jittered(tiles, jitter * scale)))
-        root = solve_lower(factor, jnp.eye(len(factor), dtype=factor.dtype))
+        factor = jnp.linalg.cholesky(tiling.to_dense(add_to_tiles(tiles, jitter * scale)))
+        root = invert_lower(factor, halvings=0)
         white = solve_lower(factor, rhs.reshape(len(factor), -1))
         vectors = (v.reshape(rhs.shape) for v in (white, matmul(root.T, white)))
         inverse = tiling.from_dense(matmul(root.T, root))
@@ -119,7 +114,7 @@ def _sweep(tiles: Tiles, scale: Array, rhs: Blocks, invert: bool) -> tuple[_Swep
         return _sweep_one(tiles[0], scale[0], rhs[0], invert)
 
     def attempt(scale: Array, jitter: Array) -> tuple[_Swept, Array]:
-        swept = _sweep_many(_jittered(tiles, jitter * scale), rhs, invert)
+        swept = _sweep_many(add_to_tiles(tiles, jitter * scale), rhs, invert)
         # Dropping what is not needed keeps it out of the retry loop's state.
         kept = swept if invert else swept._replace(tiles=swept.tiles[:0])
         return kept, jnp.isfinite(swept.log_determinant)

@@ -27,10 +27,10 @@ def one_blas_thread() -> Generator[None]:
     """Hold the limit while Python waits for compiled code."""
     holder = object()
     try:
-        _keeper.submit(_hold, holder).result()
+        _ask(_hold, holder)
         yield
     finally:
-        _keeper.submit(_release, holder).result()
+        _ask(_release, holder)
 
 
 def with_one_blas_thread(function: Callable[[Array], T], array: Array) -> T:
@@ -49,7 +49,7 @@ def _signal(action: Callable[[object], None], *after: Array) -> Array:
     """Zero, once the arrays are ready and the host has acted."""
 
     def act(number: Any) -> np.ndarray:
-        _keeper.submit(action, _PROGRAMS).result()
+        _ask(action, _PROGRAMS)
         return np.zeros(number.shape, number.dtype)
 
     def call(number: Array) -> Array:
@@ -57,6 +57,12 @@ def _signal(action: Callable[[object], None], *after: Array) -> Array:
 
     number = sum(array.ravel()[:1].sum() for array in after)
     return jax.lax.platform_dependent(number, cpu=call, default=jnp.zeros_like)
+
+
+def _ask(action: Callable[[object], None], holder: object) -> None:
+    # An executor refuses work once the main thread has ended. Others then go on without a limit.
+    with contextlib.suppress(RuntimeError):
+        _keeper.submit(action, holder).result()
 
 
 def _hold(holder: object) -> None:

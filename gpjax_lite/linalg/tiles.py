@@ -10,6 +10,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from gpjax_lite.linalg.blocks import on_cpu, split_rows
+from gpjax_lite.linalg.cholesky import add_diagonal
 
 
 class Tiling(NamedTuple):
@@ -57,3 +58,9 @@ class Tiling(NamedTuple):
 
     def from_dense(self, matrix: Float[Array, "n n"]) -> Float[Array, "tiles size size"]:
         return matrix.reshape(*self, *self).swapaxes(1, 2)[self.positions]
+
+
+def add_to_tiles(tiles: Array, diagonal: Float[Array, "count size"]) -> Array:
+    """`add_diagonal` for a matrix in tiles."""
+    rows, columns = Tiling(*diagonal.shape).positions
+    return add_diagonal(tiles, jnp.where((rows == columns)[:, None], diagonal[rows], 0))

@@ -12,7 +12,13 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from gpjax_lite.linalg.blocks import map_rows, matmul, on_cpu, rows_at_once, split_rows
-from gpjax_lite.linalg.cholesky import add_diagonal, cholesky, log_determinant, solve_lower
+from gpjax_lite.linalg.cholesky import (
+    add_diagonal,
+    cholesky,
+    invert_lower,
+    log_determinant,
+    solve_lower,
+)
 from gpjax_lite.linalg.devices import over_devices
 from gpjax_lite.linalg.operators import AbstractOperator, Columns, Sparse
 from gpjax_lite.linalg.products import outer_sum
@@ -32,7 +38,7 @@ class Deflation(AbstractOperator):
         """From U and `Uᵀ U`."""
         gram = add_diagonal(gram, 1)
         factor, _ = cholesky(gram, jnp.diagonal(gram))
-        inverse = solve_lower(factor, jnp.eye(len(gram), dtype=gram.dtype))
+        inverse = invert_lower(factor)
         core = solve_lower(add_diagonal(factor, 1), inverse, transpose=True)
         return Deflation(basis, core, log_determinant(factor))
 

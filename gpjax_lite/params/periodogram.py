@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
+from gpjax_lite.linalg.conditioning import ridge
 from gpjax_lite.params.ranges import Range, Summary
 
 _PEAKS = 10
@@ -79,5 +80,4 @@ def _peaks(
 def _detrend(t: Array, y: Array, weight: Array) -> Array:
     """Remove a quadratic, whose power would otherwise bury a seasonal peak."""
     basis = jnp.stack([weight, weight * t, weight * t**2])
-    normal = basis @ basis.T + 1e-4 * jnp.eye(3, dtype=t.dtype)
-    return y - jnp.linalg.solve(normal, basis @ y) @ basis
+    return y - ridge(basis.T, y, 1e-4) @ basis

@@ -2,9 +2,7 @@
 
 import json
 import os
-import shutil
 import tokenize
-import uuid
 import warnings
 import zipfile
 import zlib
@@ -15,6 +13,7 @@ from typing import IO, Any
 import jax
 import numpy as np
 
+from gpjax_lite.files import replacing
 from gpjax_lite.storage.names import supplied
 from gpjax_lite.storage.reader import Mismatch, Reader
 from gpjax_lite.storage.writer import Writer
@@ -50,17 +49,8 @@ def save(path: str | os.PathLike[str], obj: Any) -> None:
         "custom": sorted(writer.names.custom),
         "content": content,
     }
-    draft = target.with_name(f".{uuid.uuid4().hex}.part")
-    try:
-        with draft.open("xb") as file:
-            _write(file, manifest, writer.arrays)
-            file.flush()
-            os.fsync(file.fileno())
-        if target.exists():
-            shutil.copymode(target, draft)
-        draft.replace(target)
-    finally:
-        draft.unlink(missing_ok=True)
+    with replacing(target) as file:
+        _write(file, manifest, writer.arrays)
 
 
 def load(path: str | os.PathLike[str], custom: Iterable[Any] | Mapping[str, Any] = ()) -> Any:

@@ -12,12 +12,17 @@ from gpjax_lite.data import Data
 from gpjax_lite.inference.base import Evidence, Model, Scalar
 from gpjax_lite.inference.laplace.mode import Landscape, Mode, differentiable, find_mode
 from gpjax_lite.inference.laplace.sites import Matrices, Rows, each, site_noise, unexplained
-from gpjax_lite.inference.latents import latents_of, prior_means, prior_variances, row_variances
+from gpjax_lite.inference.latents import (
+    kernels_of,
+    prior_means,
+    prior_variances,
+    row_variances,
+)
 from gpjax_lite.kernels.base import AbstractKernel
 from gpjax_lite.likelihoods.base import filled_targets
 from gpjax_lite.linalg.cholesky import add_diagonal
 from gpjax_lite.linalg.sweep import gaussian_terms
-from gpjax_lite.linalg.tiles import Tiling
+from gpjax_lite.linalg.tiles import Tiling, add_to_tiles
 
 _ROUNDS = 3  # updates of the leverages, where the noise has its own latent function
 
@@ -89,7 +94,7 @@ class Covariance(NamedTuple):
 
             return tiling.build(tile)
 
-        tiles = [build(kernel, whites[..., i]) for i, kernel in enumerate(distinct_kernels(model))]
+        tiles = [build(kernel, whites[..., i]) for i, kernel in enumerate(kernels_of(model))]
         return Covariance(jnp.stack(tiles), len(data.y))
 
     @property
@@ -120,14 +125,9 @@ class Covariance(NamedTuple):
         for tiles, noise in zip(self.tiles, site_noise(precisions), strict=True):
             noise = self.tiling.split(noise, constant_values=1)
             scale = jax.lax.stop_gradient(jnp.diagonal(tiles, axis1=1, axis2=2)[rows == columns])
-            tiles = add_diagonal(tiles, jnp.where((rows == columns)[:, None], noise[rows], 0))
+            tiles = add_to_tiles(tiles, noise)
             total += gaussian_terms(tiles, scale, jnp.zeros_like(noise)[..., None], None)[0]
         return total
-
-
-def distinct_kernels(model: Model) -> list[AbstractKernel]:
-    """The kernel of each latent function, or the one that class scores share."""
-    return [latent.kernel for latent in latents_of(model)][: 1 if model.likelihood.scores else None]
 
 
 def locate(rows: Observations, prior: Covariance, start: Rows | None) -> tuple[Observations, Mode]:

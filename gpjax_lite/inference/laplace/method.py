@@ -10,13 +10,14 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from gpjax_lite.data import Data
 from gpjax_lite.inference.base import AbstractInference, Evidence, Model, Scalar
 from gpjax_lite.inference.exact import Exact
-from gpjax_lite.inference.laplace.joint import Covariance, Observations, distinct_kernels, locate
+from gpjax_lite.inference.laplace.joint import Covariance, Observations, locate
 from gpjax_lite.inference.laplace.mode import Mode
 from gpjax_lite.inference.laplace.sites import Rows, Sites, each
 from gpjax_lite.inference.latents import (
     AbstractLatentState,
     Columns,
     Inputs,
+    kernels_of,
     prior_means,
     prior_variances,
     row_variances,
@@ -125,4 +126,4 @@ class Laplace(AbstractInference):
 
 
 def _grams(model: Model, x1: Inputs, x2: Inputs) -> Float[Array, "#latents n m"]:
-    return jnp.stack([kernel.gram(x1, x2) for kernel in distinct_kernels(model)])
+    return jnp.stack([kernel.gram(x1, x2) for kernel in kernels_of(model)])

@@ -14,7 +14,7 @@ from jaxtyping import Array, Float
 from gpjax_lite.inference.base import Scalar
 from gpjax_lite.linalg.blocks import matmul
 from gpjax_lite.linalg.cholesky import add_diagonal, cholesky, log_determinant, solve_lower, solver
-from gpjax_lite.linalg.conditioning import precision
+from gpjax_lite.linalg.conditioning import precision, solve_both
 
 Rows = Float[Array, "latents n"]
 Square = Float[Array, "n n"]
@@ -89,7 +89,7 @@ def unexplained(covariance: Square, precisions: Float[Array, " n"]) -> Float[Arr
 
 
 def _solve(upper: Square, rhs: Array) -> Array:
-    return solve_lower(upper.T, solve_lower(upper.T, rhs), transpose=True)
+    return solve_both(upper.T, rhs)
 
 
 def _factorise(matrix: Square, scale: Array) -> tuple[Square, Square, Scalar, Scalar]:

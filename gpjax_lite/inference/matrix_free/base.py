@@ -25,6 +25,7 @@ from gpjax_lite.inference.base import (
 from gpjax_lite.inference.seeded import AbstractSeeded
 from gpjax_lite.kernels.base import AbstractKernel, Inputs
 from gpjax_lite.linalg.blocks import map_rows, rows_at_once
+from gpjax_lite.linalg.conditioning import best_shift
 from gpjax_lite.linalg.conjugate import (
     AbstractSystem,
     Solved,
@@ -187,7 +188,7 @@ class AbstractMatrixFree(AbstractSeeded):
         solved = conjugate_gradients(system, rhs, tolerances, guess=guess)
 
         form = inverse_form(*(v[:, :2] for v in (rhs, solved.solution, solved.residual)))
-        level = best_shift(form)
+        level = jax.lax.stop_gradient(best_shift(form))
         white, solution, left = (
             v[:, :1] - level * v[:, 1:2] for v in (rhs, solved.solution, solved.residual)
         )
@@ -206,11 +207,6 @@ class AbstractMatrixFree(AbstractSeeded):
             shortfall=solved.shortfall.max(),
         )
         return evidence, solved
-
-
-def best_shift(form: Float[Array, "2 2"]) -> Scalar:
-    """The constant that best explains the residual, from the inverse form of it and ones."""
-    return jax.lax.stop_gradient(form[0, 1] / jnp.where(form[1, 1] > 0, form[1, 1], 1))
 
 
 def _standard_error(solved: Solved) -> Scalar:

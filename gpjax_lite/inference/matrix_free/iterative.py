@@ -8,17 +8,17 @@ from jaxtyping import Array, Float
 
 from gpjax_lite.compilation import frozen
 from gpjax_lite.data import Data, read_count
-from gpjax_lite.inference.base import Evidence, Model, Scalar, require_gaussian
+from gpjax_lite.inference.base import Evidence, Model, Scalar, prior_spread, require_gaussian
 from gpjax_lite.inference.matrix_free.base import (
     AbstractCovariance,
     AbstractMatrixFree,
     MatrixFreeState,
     Spread,
-    best_shift,
     in_batches,
 )
 from gpjax_lite.kernels.base import AbstractKernel, Inputs
 from gpjax_lite.linalg.blocks import matmul, require_memory
+from gpjax_lite.linalg.conditioning import best_shift
 from gpjax_lite.linalg.conjugate import remaining, solve
 from gpjax_lite.linalg.operators import Chain, Columns, Dense, Sparse, tiled_product
 from gpjax_lite.linalg.products import outer_sum
@@ -49,7 +49,7 @@ class TiledCovariance(AbstractCovariance):
     ) -> tuple[Float[Array, " m"], Spread]:
         def predict(x: Inputs) -> tuple[Array, Array]:
             cross = kernel.gram(self.x, x)
-            prior = kernel.gram(x, x) if full_cov else kernel.variances(x)
+            prior = prior_spread(kernel, x, full_cov)
             return matmul(weights, cross), remaining(self, cross, prior)
 
         return in_batches(predict, x, len(self.x), full_cov)

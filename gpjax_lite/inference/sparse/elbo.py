@@ -8,10 +8,10 @@ from jaxtyping import Array, Bool, Float
 
 from gpjax_lite.data import Data
 from gpjax_lite.inference.base import Model, Scalar
-from gpjax_lite.inference.latents import Columns, latents_of, prior_means, row_variances
+from gpjax_lite.inference.latents import Columns, kernels_of, prior_means, row_variances
 from gpjax_lite.inference.sparse.collapsed import Rows
 from gpjax_lite.inference.sparse.inducing import Basis, unexplained
-from gpjax_lite.kernels.base import AbstractKernel, Inputs
+from gpjax_lite.kernels.base import Inputs
 from gpjax_lite.likelihoods.base import filled_targets
 from gpjax_lite.likelihoods.gaussian import Gaussian
 from gpjax_lite.linalg.blocks import matmul, rows_at_once
@@ -54,11 +54,6 @@ class Factored(NamedTuple):
         pull = change[..., -1:] - matmul(precision, self.weights.mean[..., None])
         spread = matmul(precision, self.inverse.mT) * 0.5**0.5
         return matmul(self.inverse, jnp.concatenate([spread, pull], axis=-1)).ravel()
-
-
-def kernels_of(model: Model) -> tuple[AbstractKernel, ...]:
-    """The kernel of each latent function, or the one that class scores share."""
-    return tuple(latent.kernel for latent in latents_of(model))[: model.likelihood.scores or None]
 
 
 class Bound(NamedTuple):

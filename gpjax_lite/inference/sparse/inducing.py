@@ -12,12 +12,13 @@ from jaxtyping import Array, Float
 
 from gpjax_lite.compilation import is_concrete
 from gpjax_lite.data import Columns, Data, column_names, read_count, read_points
-from gpjax_lite.inference.base import AbstractInference, Model, Scalar
+from gpjax_lite.inference.base import AbstractInference, Model, Scalar, prior_spread
 from gpjax_lite.inference.sparse.placement import choose_points, golden
 from gpjax_lite.kernels.base import AbstractKernel, Inputs
 from gpjax_lite.linalg.blocks import map_rows, matmul, require_memory, rows_at_once
-from gpjax_lite.linalg.cholesky import add_diagonal, cholesky, solve_lower
-from gpjax_lite.linalg.lowrank import Features, Weights, squares
+from gpjax_lite.linalg.cholesky import add_diagonal, cholesky, invert_lower
+from gpjax_lite.linalg.lowrank import Features, Weights
+from gpjax_lite.linalg.products import squares
 from gpjax_lite.params.declare import REAL, Parameter, Spec, declared
 from gpjax_lite.params.module import map_parameters
 from gpjax_lite.params.ranges import Range, Summary
@@ -57,7 +58,7 @@ class Basis(NamedTuple):
         def at(x: Inputs) -> tuple[Array, Array]:
             features = self.features(kernel, x)
             mean, spread = weights.predict(features, full_cov)
-            prior = kernel.gram(x, x) if full_cov else kernel.variances(x)
+            prior = prior_spread(kernel, x, full_cov)
             return mean, prior - squares(features.T, full_cov) + spread
 
         return at(x) if full_cov else map_rows(at, x, size=rows_at_once(len(self.points)))
@@ -67,7 +68,7 @@ class Basis(NamedTuple):
 def _factorise(matrix: Float[Array, "m m"], scale: Array) -> tuple[Array, Array, Scalar]:
     """The Cholesky factor, its inverse and the jitter."""
     factor, jitter = cholesky(matrix, scale)
-    return factor, solve_lower(factor, jnp.eye(len(factor), dtype=factor.dtype)), jitter
+    return factor, invert_lower(factor, halvings=0), jitter
 
 
 @_factorise.defjvp

@@ -30,6 +30,7 @@ from gpjax_lite.inference.state_space.smoother import Smoother
 from gpjax_lite.kernels.base import Constant
 from gpjax_lite.kernels.stationary import Periodic
 from gpjax_lite.linalg.blocks import map_rows, on_cpu, require_memory
+from gpjax_lite.linalg.conditioning import best_shift
 from gpjax_lite.linalg.segments import Segment, accumulate
 from gpjax_lite.linalg.sorting import sort_order
 from gpjax_lite.params.module import parameters
@@ -43,9 +44,10 @@ _KEPT = 4  # states: a posterior has room for two such matrices at every row
 
 
 class StateSpaceState(AbstractState):
-    """The smoothed state at each of the sorted rows or, if it is wide, at each piece of them."""
+    """The smoothed state at each piece of the sorted rows and, if it is narrow, at each row."""
 
-    smoother: Smoother | RowSmoother
+    smoother: Smoother
+    by_rows: RowSmoother | None
     order: Int[Array, " n"]
     evidence: Evidence
     jitter: Scalar
@@ -56,7 +58,7 @@ class StateSpaceState(AbstractState):
         self, model: Model, data: Data, x: Float[Array, "m d"], full_cov: bool
     ) -> tuple[Float[Array, " m"], Float[Array, "m *m"]]:
         process, column = self.method.process(model, data)
-        method = self._by_pieces(model, data).joint if full_cov else self.smoother.marginals
+        method = self.smoother.joint if full_cov else (self.by_rows or self.smoother).marginals
         return method(process, x[:, column])
 
     def solve(self, model: Model, data: Data, rhs: Float[Array, "n k"]) -> Float[Array, "n k"]:
@@ -69,8 +71,7 @@ class StateSpaceState(AbstractState):
 
     def leave_one_out(self, model: Model, data: Data) -> Normal:
         rank = jnp.argsort(self.order)
-        process, _ = self.method.process(model, data)
-        weights, precision = self._by_pieces(model, data).precisions(process)
+        weights, precision = self.smoother.precisions(self.method.process(model, data)[0])
         variance = 1 / jnp.where(data.observed, precision[rank], 1)
         return Normal(jnp.where(data.observed, data.y, 0) - weights[rank] * variance, variance)
 
@@ -83,11 +84,6 @@ class StateSpaceState(AbstractState):
                     f"pass StateSpace(harmonics={2 * count}).",
                     stacklevel=3,
                 )
-
-    def _by_pieces(self, model: Model, data: Data) -> Smoother:
-        if isinstance(self.smoother, Smoother):
-            return self.smoother
-        return self.method.smooth(model, data, self.order, by_rows=False)
 
 
 class StateSpace(AbstractInference):
@@ -147,11 +143,14 @@ class StateSpace(AbstractInference):
         return _evidence(self.filter(model, data, jnp.stack(values, axis=1), state), data), state
 
     def condition(self, model: Model, data: Data) -> StateSpaceState:
-        order = self.start_training(model, data)
-        smoother = self.smooth(model, data, order, self.process(model, data)[0].size <= _KEPT)
+        order, values = self.start_training(model, data), residual(model, data)[:, None]
+        process, blocks, _ = self._cut(model, data, values, order, by_rows=False)
+        _, pieces, narrow = self._cut(model, data, values, order, process.size <= _KEPT)
+        smoother = Smoother.of(process, blocks, self._parallel, once=narrow)
         cramped = {path: room < 1.001 for path, room in self._room(model).items()}
         return StateSpaceState(
             smoother=smoother,
+            by_rows=RowSmoother.of(process, pieces, self._parallel) if narrow else None,
             order=order,
             evidence=_evidence(smoother.total, data),
             jitter=smoother.total.jitter,
@@ -179,12 +178,6 @@ class StateSpace(AbstractInference):
             parallel=self._parallel,
         )
         return kalman.integrate_weights(process, total)
-
-    def smooth(self, model: Model, data: Data, order: Array, by_rows: bool) -> Any:
-        """A `RowSmoother`, if that is wanted and suits the kernel, or else a `Smoother`."""
-        values = residual(model, data)[:, None]
-        process, pieces, by_rows = self._cut(model, data, values, order, by_rows)
-        return (RowSmoother if by_rows else Smoother).of(process, pieces, self._parallel)
 
     def _cut(
         self, model: Model, data: Data, values: Array, order: Array, by_rows: bool
@@ -232,7 +225,7 @@ def _evidence(total: Segment, data: Data) -> Evidence:
     inner = total.information
     if len(inner) == 1:
         return Evidence(inner[0, 0], total.log_determinant, data.count)
-    shift = inner[0, 1] / jnp.where(inner[1, 1] > 0, inner[1, 1], 1)
+    shift = best_shift(inner)
     quadratic = inner[0, 0] - shift * inner[0, 1]
     return Evidence(quadratic, total.log_determinant, data.count, shift=shift)
 

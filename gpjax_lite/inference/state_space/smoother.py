@@ -50,8 +50,11 @@ class Smoother(NamedTuple):
     total: Segment
 
     @staticmethod
-    def of(process: Process, pieces: Piece, parallel: bool) -> "Smoother":
-        """Filter forwards and backwards, and combine the two at the start of each piece."""
+    def of(process: Process, pieces: Piece, parallel: bool, once: bool) -> "Smoother":
+        """Filter forwards and backwards, and combine the two at the start of each piece.
+
+        With `once`, both passes share the segments of the pieces, which takes more memory.
+        """
         first, last = beginning(process, pieces), ending(process, pieces)
         size, width = last.mean.shape
 
@@ -70,10 +73,9 @@ class Smoother(NamedTuple):
             covariance, fall, _ = absorb(covariance, rows[:, :size], slope)
             return mean - fall, covariance
 
-        total, before = accumulate(summarise, pieces, first, lambda _, s: s[:2], parallel=parallel)
-        _, (rows, *after) = accumulate(
-            summarise, pieces, last, look_ahead, parallel=parallel, reverse=True
-        )
+        source = (lambda s: s, _map(summarise, pieces)) if once else (summarise, pieces)
+        total, before = accumulate(*source, first, lambda _, s: s[:2], parallel=parallel)
+        _, (rows, *after) = accumulate(*source, last, look_ahead, parallel=parallel, reverse=True)
         starts = jax.vmap(combine)(*before, jnp.roll(rows, 1, axis=0))
         return Smoother(pieces, Ends(*starts, *after), integrate_weights(process, total))
 
