@@ -1,11 +1,11 @@
-"""Iterative and KISS beside GPyTorch, at n and 10 n, and a fit of uci_pol."""
+"""Iterative and KISS beside GPyTorch, at n and 10 n."""
 
 import contextlib
 import functools
 
 import numpy as np
 
-from bench.harness import OURS, Case, load_table, regression
+from bench.harness import OURS, Case, regression
 
 NOISE, POINTS = 0.09, 500
 
@@ -99,27 +99,6 @@ def with_gpytorch(task, n, d, grid=None, cholesky=False, cached=False):
     return work
 
 
-def fit_pol():
-    """One run on a 64/16/20 split, of which the middle part is not needed."""
-    import gpjax_lite as gpl
-
-    table = np.random.default_rng(0).permutation(load_table("uci_pol"))
-    train, test = table[: len(table) * 64 // 100], table[len(table) * 80 // 100 :]
-    gp, unit = gpl.GP(gpl.Matern32(), inference=gpl.Iterative()), train[:, -1].std()
-
-    def work():
-        fit = gpl.fit(gp, train[:, :-1], train[:, -1], max_steps=50, restarts=0, progress=False)
-        prediction = fit.posterior.predict_y(test[:, :-1])
-        return {
-            "standardised RMSE": np.sqrt(np.mean((prediction.mean - test[:, -1]) ** 2)) / unit,
-            "standardised log density": prediction.log_prob(test[:, -1]).mean() + np.log(unit),
-            "steps": fit.steps,
-            "converged": fit.converged,
-        }
-
-    return work
-
-
 def case(task, n, d, grid=None):
     method = f"KISS {task}, {d}-D" if grid else f"Iterative {task}"
     libraries = {OURS: ours, "gpytorch": with_gpytorch}
@@ -138,5 +117,4 @@ CASES = [
     *(case(task, n, 8) for task in TASKS for n in (1_000, 10_000)),
     *(case("gradient", n, 1, 1000) for n in (10_000, 100_000)),
     *(case(task, n, 2, 64) for task in TASKS for n in (10_000, 100_000)),
-    Case("Iterative fit of uci_pol", {OURS: fit_pol}, required=None, cold=True),
 ]

@@ -1,11 +1,9 @@
-"""SGPR, FITC and SVGP: one step beside the peers, growth with n, and accuracy on public data."""
-
-import functools
+"""SGPR, FITC and SVGP: one step beside the peers, and growth with n."""
 
 import numpy as np
 
 from bench.cases.exact import gpjax_model
-from bench.harness import OURS, Case, load_table, regression
+from bench.harness import OURS, Case, regression
 
 LENGTHSCALE, VARIANCE, NOISE = 2.0, 1.0, 0.1
 STEPS = 20  # minibatch steps in each timed call
@@ -195,31 +193,6 @@ def gpjax_steps(n, m, batch):
     return work
 
 
-def held_out(name, method, m, **options):
-    """Fit 64% of the rows, and score the last 20% on standardised targets."""
-    import warnings
-
-    import gpjax_lite as gpl
-
-    table = np.random.default_rng(0).permutation(load_table(name))
-    train, test = table[: int(0.64 * len(table))], table[int(0.8 * len(table)) :]
-    y, truth = ((part[:, -1] - train[:, -1].mean()) / train[:, -1].std() for part in (train, test))
-    gp = gpl.GP(gpl.Matern32(), inference=getattr(gpl, method)(m))
-
-    def work():
-        with warnings.catch_warnings(action="ignore", category=gpl.ConvergenceWarning):
-            fit = gpl.fit(gp, train[:, :-1], y, restarts=0, progress=False, **options)
-        band = fit.posterior.predict_y(test[:, :-1])
-        return {
-            "rmse": np.sqrt(np.mean((band.mean - truth) ** 2)),
-            "log density": band.log_prob(truth).mean(),
-            "steps": fit.steps,
-            "converged": fit.converged,
-        }
-
-    return work
-
-
 def bound_case(method, n, peers, required):
     name = f"{method.lower()} and gradient, n = {n:,}, m = 512"
     arguments, agree = {"method": method, "n": n, "m": 512}, ("value", "slope")
@@ -238,21 +211,5 @@ CASES = [
             {"n": n, "m": 512, "batch": 1024},
         )
         for n in (20_000, 200_000)
-    ),
-    *(
-        Case(
-            f"sparse accuracy, {name}, m = 512",
-            {
-                OURS: functools.partial(held_out, method="SGPR", max_steps=100),
-                f"{OURS} FITC": functools.partial(held_out, method="FITC", max_steps=50),
-                f"{OURS} SVGP": functools.partial(
-                    held_out, method="SVGP", batch_size=1024, max_steps=500
-                ),
-            },
-            {"name": name, "m": 512},
-            required=None,
-            cold=True,
-        )
-        for name in ("uci_pol", "uci_elevators", "uci_kin40k")
     ),
 ]
