@@ -9,6 +9,7 @@ import subprocess
 import sys
 
 import jax
+import psutil
 
 from bench.harness import OURS, cases
 
@@ -18,15 +19,17 @@ def run(case, library, options):
     python = sys.executable if ours else options.peers
     command = [python, "-m", "bench.harness", case.name, library, str(options.seconds)]
     environment = os.environ | {"JAX_ENABLE_X64": "1", "JAX_TRACEBACK_FILTERING": "off"}
-    try:
-        done = subprocess.run(
-            command, capture_output=True, text=True, env=environment, timeout=options.timeout
-        )
-    except subprocess.TimeoutExpired:
-        return {"absent": f"took over {options.timeout} s"}
-    if done.returncode:
-        return {"absent": f"failed: {(done.stderr.strip().splitlines() or ['killed'])[-1]}"}
-    return json.loads(done.stdout.splitlines()[-1])
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with psutil.Popen(command, text=True, env=environment, **pipes) as process:
+        try:
+            output, errors = process.communicate(timeout=options.timeout)
+        except subprocess.TimeoutExpired:
+            for each in (*process.children(recursive=True), process):
+                each.kill()  # A worker left running would slow the next timing.
+            return {"absent": f"took over {options.timeout} s"}
+    if process.returncode:
+        return {"absent": f"failed: {(errors.strip().splitlines() or ['killed'])[-1]}"}
+    return json.loads(output.splitlines()[-1])
 
 
 def duration(seconds):

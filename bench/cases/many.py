@@ -108,9 +108,10 @@ def m3_gpytorch(**which):
 
     def work():
         found, lengths = np.zeros(len(xs)), mask.sum(1)
-        for n in np.unique(lengths):
+        for n in np.unique(lengths).tolist():
             same = lengths == n
-            model, objective, a, b = torch_model(x[same, :n, None], y[same, :n], batch=[same.sum()])
+            batch = [int(same.sum())]
+            model, objective, a, b = torch_model(x[same, :n, None], y[same, :n], batch=batch)
             optimizer = torch.optim.Adam(model.parameters(), lr=0.1)
             for _ in range(100):
                 optimizer.zero_grad()
