@@ -50,8 +50,9 @@ class RowSmoother(NamedTuple):
 
     t: Float[Array, " n"]
     past: Float[Array, "n d k+d"]  # the mean and covariance, given the rows up to this one
-    future: Float[Array, "n d k+d"]  # the slope and curvature, in the predicted mean, of the
-    total: Segment  # log density of this row and all later ones
+    # The slope and curvature, in the predicted mean, of the log density of this and later rows.
+    future: Float[Array, "n d k+d"]
+    total: Segment
 
     @staticmethod
     def of(process: Process, pieces: Piece, parallel: bool) -> "RowSmoother":
