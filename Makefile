@@ -1,12 +1,11 @@
-# Each target sets up what it needs. PINS narrows versions, e.g. PINS="jax==0.10.0".
-PYTHON ?= python3
+# Each target sets up what it needs.
+PYTHON ?= python3.15
 VENV ?= .venv
-PINS ?=
 BIN := $(VENV)/bin
 PEERS := .venv-peers
 PYTEST := $(BIN)/pytest -n auto --maxprocesses 8 --dist loadfile
 # On a machine with an NVIDIA driver, benchmarks install the GPU builds.
-CUDA ?= $(if $(shell command -v nvidia-smi),cuda12)
+CUDA ?= $(if $(shell command -v nvidia-smi),cuda13)
 
 .PHONY: demo test test-slow notebooks docs bench gpu-check
 
@@ -40,7 +39,7 @@ $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
 $(VENV)/.%: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable ".[$*]" $(PINS)
+	$(BIN)/python -m pip install --quiet --editable ".[$*]"
 	touch $@
 
 # A peer that fails to install is reported as absent.

@@ -73,7 +73,7 @@ def test_formula_and_gradient_with_coincident_points(name, rng):
     up, down = (
         results(jax.tree.map(lambda v, c=c: v * c, kernel), x)[0] for c in (1.00001, 0.99999)
     )
-    slope = sum(map(np.vdot, jax.tree.leaves(gradient), jax.tree.leaves(kernel)))
+    slope = sum(map(np.vdot, jax.tree.leaves(gradient), jax.tree.leaves(kernel), strict=True))
     assert_allclose(slope, (up - down).sum() / 2e-5, rtol=1e-6)
 
 

@@ -32,7 +32,7 @@ def crps_by_definition(family):
         below = integrate.quad(lambda t: law.cdf(t) ** 2, y - 40 * std, y)[0]
         return below + integrate.quad(lambda t: law.sf(t) ** 2, y, y + 40 * std)[0]
 
-    return np.mean(list(map(one, Y, MEAN, STD)))
+    return np.mean(list(map(one, Y, MEAN, STD, strict=True)))
 
 
 def test_scores_of_a_gaussian():
