@@ -16,7 +16,7 @@ from saving import X, Y, again, assert_identical, edit, run
 import gpjax_lite as gpl
 from gpjax_lite.inference.base import AbstractState
 from gpjax_lite.params.module import Parametrised
-from gpjax_lite.storage import archive, load, names, save
+from gpjax_lite.storage import archive, load, registry, save
 from gpjax_lite.storage.reader import Mismatch, Reader
 from gpjax_lite.storage.writer import Writer
 
@@ -94,10 +94,12 @@ def test_stacked_posteriors_are_made_anew(path, posterior):
 
 
 def test_every_part_of_a_model_has_a_name():
-    known, kinds = set(map(id, names.built_in().values())), [Parametrised, AbstractState]
+    known, kinds = set(map(id, registry.built_in().values())), [Parametrised, AbstractState]
     for kind in kinds:
         kinds += kind.__subclasses__()
     own = {kind for kind in kinds if kind.__module__.startswith("gpjax_lite")}
+    own = {kind for kind in own if not kind.__name__.startswith(("_", "Abstract", "MatrixFree"))}
+    own.remove(Parametrised)
     assert len(own) > 20
     assert [kind for kind in own if id(kind) not in known] == []
 

@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from saving import X, Y, again, assert_identical, edit
+from saving import X, Y, again, assert_identical, edit, run
 
 import gpjax_lite as gpl
 from gpjax_lite.storage import load, save
@@ -180,6 +180,30 @@ def _closure(slope):
     return line
 
 
+def _twin():
+    def line(x):
+        return x
+
+    return line
+
+
+def _nested_closure(slope):
+    def scaled(x):
+        return slope * x
+
+    def line(x):
+        return scaled(x) + 1
+
+    return line
+
+
+def _array_default(slope):
+    def line(x, slope=slope):
+        return slope * x
+
+    return line
+
+
 def _loop():
     items = []
     items.append(items)
@@ -190,7 +214,12 @@ def _loop():
     ("make", "message"),
     [
         (lambda: gpl.GP(gpl.RBF(), lambda x: x[0]), "obj.mean is a lambda"),
-        (lambda: [_closure(1), _closure(2)], r"obj\[1\] is one of two"),
+        (lambda: [_twin(), _twin()], r"obj\[1\] is one of two"),
+        (lambda: gpl.GP(gpl.RBF(), _closure(2.0)), "obj.mean is a closure over slope"),
+        (lambda: jax.jit(_closure(2.0)), "closure over slope"),
+        (lambda: functools.partial(_closure(jnp.sin)), "closure over slope"),
+        (lambda: _nested_closure(2.0), "closure over slope"),
+        (lambda: _array_default(np.ones(2)), "closure over slope"),
         (lambda: gpl.GP(gpl.RBF(), gpl.ConstantMean(1.0).__call__), "obj.mean is a method"),
         (lambda: {"a": np.random.default_rng(0)}, r"obj\['a'\] is a numpy.*cannot be saved"),
         (lambda: sys, "cannot be saved"),
@@ -208,3 +237,24 @@ def test_what_could_not_be_loaded_is_refused(path, make, message):
 def test_traced_values_are_refused(path):
     with pytest.raises(TypeError, match="outside jit"):
         jax.eval_shape(lambda value: save(path, gpl.RBF(value)), 1.0)
+
+
+def test_a_local_function_that_calls_a_helper_is_saved(path):
+    def double(x):
+        return 2 * x
+
+    def line(x):
+        return double(x[0])
+
+    assert again(path, gpl.GP(gpl.RBF(), line), custom=[line]).mean is line
+
+
+def test_saving_needs_no_extra(path):
+    code = f"""
+import sys
+sys.modules.update(dict.fromkeys(["matplotlib", "sklearn", "pandas", "polars"]))
+import gpjax_lite as gpl
+gpl.save({str(path)!r}, gpl.GP(gpl.RBF(2.5)))
+print(gpl.load({str(path)!r}).kernel.lengthscale)
+"""
+    assert float(run(code)) == 2.5

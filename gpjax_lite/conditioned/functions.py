@@ -31,7 +31,7 @@ from gpjax_lite.predictions import draw, root, square_root
 _GROUP = 512
 
 
-class _Sums(eqx.Module):
+class FeatureSums(eqx.Module):
     """Weighted sums of features: one `FeatureMap` for each group of draws."""
 
     features: FeatureMap
@@ -54,7 +54,7 @@ class Functions(eqx.Module):
 
     kernel: AbstractKernel
     mean: Mean
-    sums: _Sums
+    sums: FeatureSums
     support: Float[Array, "n d"]
     weights: Float[Array, "n samples"] | None
     columns: tuple[Any, ...] | None = eqx.field(static=True)
@@ -86,7 +86,7 @@ def draw_functions(
     if isinstance(state, FeatureState):  # Its features are the whole model.
         normals = jax.random.normal(key, (len(state.weights.mean), count), data.y.dtype)
         parts = jax.tree.map(lambda v: v[None], (state.features, state.weights.draw(normals)))
-        sums, support, weights = _Sums(*parts, count), data.x[:1], None
+        sums, support, weights = FeatureSums(*parts, count), data.x[:1], None
     elif is_exact(model, state):
         sums, support = _prior(model.kernel, data, prior_key, count, num_features), data.x
         simulated = sums(model.kernel, data.x) + _noise(model, data, state.jitter, key, count)
@@ -97,7 +97,9 @@ def draw_functions(
     return Functions(model.kernel, model.mean, sums, support, weights, data.columns)
 
 
-def _prior(kernel: AbstractKernel, data: Data, key: PRNGKeyArray, count: int, width: int) -> _Sums:
+def _prior(
+    kernel: AbstractKernel, data: Data, key: PRNGKeyArray, count: int, width: int
+) -> FeatureSums:
     groups = max(math.ceil(count / _GROUP), 1)
     keys = jax.random.split(key, groups + 1)
     features = jax.vmap(lambda key: FeatureMap.of(jax.random.bits(key, (2,), "u4"), width, data))(
@@ -107,7 +109,7 @@ def _prior(kernel: AbstractKernel, data: Data, key: PRNGKeyArray, count: int, wi
     task, advice = f"Drawing {count:,} functions", "Lower num_samples or num_features."
     require_memory(count * (width + 3 * len(data.y)), data.y.dtype, task, advice)
     shape = (groups, width, math.ceil(count / groups))
-    return _Sums(features, jax.random.normal(keys[0], shape, data.y.dtype), count)
+    return FeatureSums(features, jax.random.normal(keys[0], shape, data.y.dtype), count)
 
 
 def _noise(model: Model, data: Data, jitter: Array, key: PRNGKeyArray, count: int) -> Array:
@@ -121,7 +123,7 @@ def _noise(model: Model, data: Data, jitter: Array, key: PRNGKeyArray, count: in
 
 
 def _through_values(
-    model: Any, data: Data, state: Any, prior: _Sums, key: PRNGKeyArray
+    model: Any, data: Data, state: Any, prior: FeatureSums, key: PRNGKeyArray
 ) -> tuple[Array, Array]:
     """Draw the values on which an approximation rests, and move the prior draws onto them."""
     support = jnp.where(data.observed[:, None], data.x, prior.features.origin[:1])

@@ -58,7 +58,7 @@ class Chain(AbstractOperator):
         return self.inner.transposed(self.outer.transposed(v))
 
 
-class Square(AbstractOperator):
+class NormalMatrix(AbstractOperator):
     """`rootᵀ @ root`."""
 
     root: AbstractOperator

@@ -1,68 +1,22 @@
-"""The names under which a file refers to classes and functions.
+"""Names for the classes and functions in a file, the user's own among them.
 
-A name is only ever looked up: in the table of built-in names, or in what the caller supplies.
+A name is only ever looked up: in the registry, or in what the caller supplies.
 """
 
 import collections
 import dataclasses
-import enum
-import functools
-import importlib
 import inspect
-import pkgutil
 import sys
 from collections.abc import Iterable, Mapping, Sequence
 from types import ModuleType
 from typing import Any
 
-import equinox as eqx
-import jax
-import jax.numpy as jnp
-
-PACKAGE = "gpjax_lite"
-_EXTRAS = (f"{PACKAGE}.plot", f"{PACKAGE}.sklearn")
-
-# Only arithmetic: the rest of jax.numpy includes functions that read and write files.
-_ARITHMETIC = (
-    *("abs", "arcsinh", "arctan", "cos", "cosh", "exp", "expm1", "log", "log10", "log1p", "mean"),
-    *("negative", "ravel", "sin", "sinh", "sqrt", "square", "squeeze", "sum", "tanh"),
-    *("bfloat16", "float16", "float32", "float64", "int32", "int64"),
-)
+from gpjax_lite.storage.registry import built_in
 
 
 def is_record(kind: type) -> bool:
     """Whether a class declares its fields: a module, a dataclass or a named tuple."""
     return dataclasses.is_dataclass(kind) or (issubclass(kind, tuple) and hasattr(kind, "_fields"))
-
-
-@functools.cache
-def built_in() -> dict[str, Any]:
-    """Everything that loads without being supplied. No name depends on a module's path."""
-    table: dict[str, Any] = {f"{PACKAGE}.{name}": kind for name, kind in _own_classes().items()}
-    table |= {f"jax.numpy.{name}": getattr(jnp, name) for name in _ARITHMETIC}
-    table |= {f"builtins.{kind.__name__}": kind for kind in (bool, int, float)}
-    for module in (jax.nn, eqx.nn):
-        public = {name: v for name, v in vars(module).items() if not name.startswith("_")}
-        table |= {f"{module.__name__}.{name}": v for name, v in public.items() if callable(v)}
-    table["equinox.Partial"] = eqx.Partial
-    table["equinox.identity"] = inspect.signature(eqx.nn.MLP).parameters["final_activation"].default
-    return table
-
-
-def _own_classes() -> dict[str, type]:
-    """By bare name. Of two that share one, only a public class has it."""
-    root, found = sys.modules[PACKAGE], collections.defaultdict(set)
-    for module in pkgutil.walk_packages(root.__path__, f"{PACKAGE}."):
-        if module.name.startswith(_EXTRAS):
-            continue
-        for kind in vars(importlib.import_module(module.name)).values():
-            own = inspect.isclass(kind) and kind.__module__ == module.name
-            if own and (is_record(kind) or issubclass(kind, enum.Enum)):
-                found[kind.__name__].add(kind)
-    for name, kinds in found.items():
-        if getattr(root, name, None) in kinds:
-            kinds &= {getattr(root, name)}
-    return {name: kinds.pop() for name, kinds in found.items() if len(kinds) == 1}
 
 
 class Names:

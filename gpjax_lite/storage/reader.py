@@ -19,7 +19,7 @@ from gpjax_lite.gp import condition
 from gpjax_lite.params.declare import Domain, Prior, Spec
 from gpjax_lite.params.module import Parametrised
 from gpjax_lite.posterior import Posterior
-from gpjax_lite.storage.names import PACKAGE, built_in
+from gpjax_lite.storage.registry import PREFIX, built_in
 from gpjax_lite.storage.writer import COLLECTIONS, DECLARATIONS, TEXTS, Node
 
 _FROM_ITEMS = {"slice": slice, "range": range, "timedelta": datetime.timedelta}
@@ -185,7 +185,7 @@ def _build(kind: Any, fields: dict[str, Any]) -> Any:
     else:
         names = fields
     if changed := sorted(set(names) ^ set(fields)):
-        own = kind.__module__.startswith(PACKAGE)
+        own = kind.__module__.startswith(PREFIX)
         advice = "Upgrade gpjax-lite" if own else "Supply the class as it was when saved"
         raise Mismatch(f"and the class {kind.__name__} differ in the fields {changed}. {advice}")
     if issubclass(kind, tuple):

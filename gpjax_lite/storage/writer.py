@@ -74,7 +74,13 @@ class Writer:
                     f"{where} is a method or a wrapper, whose values would be lost. "
                     "Use the module itself, or one that holds it as a field."
                 )
-            return {"type": "name", "name": self.names.of(value, where)}
+            name = self.names.of(value, where)
+            if name in self.names.custom and (captured := _captured(value)):
+                raise TypeError(
+                    f"{where} is a closure over {', '.join(captured)}, whose values would be lost. "
+                    "Hold them in an equinox module, or bind them with functools.partial."
+                )
+            return {"type": "name", "name": name}
         return self._object(value, where)
 
     def _array(self, value: Any, where: str) -> Node:
@@ -149,3 +155,20 @@ def _attributes(value: Any, where: str) -> dict[str, Any]:
         f"{where} is a {kind.__module__}.{kind.__name__}, which cannot be saved. Use arrays, "
         "numbers, text, dates, plain containers, named functions, dataclasses or equinox modules."
     )
+
+
+def _captured(function: object, seen: frozenset[int] = frozenset()) -> list[str]:
+    """The variables that a function takes from the call that defined it, other than plain code."""
+    function = inspect.unwrap(function) if callable(function) else function  # past decorators
+    if not inspect.isfunction(function) or id(function) in seen:
+        return []
+    names = []
+    for name, value in inspect.getclosurevars(function).nonlocals.items():
+        if callable(value) and getattr(value, "__name__", None) == name:  # a helper beside it
+            names += _captured(value, seen | {id(function)})
+        elif not inspect.ismodule(value):
+            names.append(name)
+    if "<locals>" in function.__qualname__:
+        arguments = inspect.signature(function).parameters.values()
+        names += [argument.name for argument in arguments if eqx.is_array(argument.default)]
+    return names

@@ -34,8 +34,8 @@ from gpjax_lite.linalg.operators import (
     Columns,
     Dense,
     Diagonal,
+    NormalMatrix,
     Sparse,
-    Square,
 )
 from gpjax_lite.linalg.probes import shuffled
 from gpjax_lite.linalg.whitening import Deflation, greedy_pivots, low_rank
@@ -47,7 +47,7 @@ _CHECKED, _MOST_LOST = 256, 0.1  # On so many rows, interpolation may lose this 
 _NOT_STATIONARY = (Linear, Polynomial, Brownian, Coregion, BasisFunctions, WithGradients)
 
 
-class _Adjoined(AbstractOperator):
+class WeightedColumns(AbstractOperator):
     """A matrix L whose transpose is taken in the inner product of H."""
 
     matrix: Float[Array, "size r"]
@@ -60,7 +60,7 @@ class _Adjoined(AbstractOperator):
         return matmul(v.T, self.measured).T
 
 
-class _OnGrid(AbstractSystem):
+class GridSystem(AbstractSystem):
     """The system for vectors `W c`, in terms of c. Its cost does not depend on n."""
 
     prior: Circulant
@@ -87,7 +87,7 @@ class InterpolatedCovariance(AbstractCovariance):
     rows: Sparse  # V
     deviation: Float[Array, " n"]  # √D
     scale: Float[Array, " n"]  # its inverse, and zero in unobserved rows
-    grid: _OnGrid
+    grid: GridSystem
     lost: Scalar  # the share of the prior variance that interpolation loses, beyond the noise
     log_determinant: Scalar
     tolerance: float = eqx.field(static=True)
@@ -204,10 +204,10 @@ class KISS(AbstractMatrixFree):
         lattice, scale = Lattice.around(x, self._shape(d)), jnp.where(observed, noise**-0.5, 0)
         rows = lattice.interpolation(x, scale)
         banded = (2 * STENCIL - 1) ** d * lattice.size < 2 * STENCIL**d * n
-        information = lattice.square(rows) if banded else Square(rows)
+        information = lattice.square(rows) if banded else NormalMatrix(rows)
         factor = self._factor(kernel, lattice, rows)
         measured = information.times(factor)
-        deflation = Deflation.of(_Adjoined(factor, measured), matmul(factor.T, measured))
+        deflation = Deflation.of(WeightedColumns(factor, measured), matmul(factor.T, measured))
         prior, some = lattice.circulant(kernel), x[:_CHECKED]
         exact = kernel.variances(some)
         lost = (exact - lattice.variances(kernel, some) - noise[:_CHECKED]) / exact
@@ -217,7 +217,7 @@ class KISS(AbstractMatrixFree):
             deviation=noise**0.5,
             # A traced kernel cannot be refused in advance.
             scale=jnp.where(_is_stationary(*frozen((kernel, x))), scale, jnp.nan),
-            grid=_OnGrid(prior=prior, information=information, deflation=deflation, **limits),
+            grid=GridSystem(prior=prior, information=information, deflation=deflation, **limits),
             lost=frozen(jnp.mean(lost, where=observed[:_CHECKED])),
             log_determinant=deflation.log_determinant + jnp.log(noise).sum(),
             **limits,
