@@ -7,32 +7,38 @@ from types import ModuleType
 import jax
 
 from gpjax_lite import acquisition, metrics
+from gpjax_lite.analysis.average import average
+from gpjax_lite.analysis.compare import Comparison, compare
+from gpjax_lite.analysis.diagnose import Diagnosis, diagnose
+from gpjax_lite.analysis.linear_regression import LinearPosterior, linear_regression
+from gpjax_lite.analysis.log_density import log_density
+from gpjax_lite.analysis.sample_spectrum import sample_spectrum
+from gpjax_lite.analysis.uncertainty import uncertainty
 from gpjax_lite.batch.datasets import Datasets
+from gpjax_lite.batch.fit_many import fit_many
 from gpjax_lite.batch.fits import Fits
-from gpjax_lite.batch.many import fit_many
-from gpjax_lite.conditioned.functions import Functions
-from gpjax_lite.fitting.single import Fit, fit, init
-from gpjax_lite.fitting.status import Status
-from gpjax_lite.gp import GP
+from gpjax_lite.fitting.fit import Fit, fit, init
+from gpjax_lite.gp.function_samples import Functions
+from gpjax_lite.gp.gp import GP
+from gpjax_lite.gp.posterior import Posterior
 from gpjax_lite.inference.base import AbstractInference, AbstractState, ConvergenceWarning, Evidence
 from gpjax_lite.inference.exact import Exact
-from gpjax_lite.inference.kronecker import Kronecker
+from gpjax_lite.inference.inducing.collapsed import FITC, SGPR
+from gpjax_lite.inference.inducing.svgp import SVGP
+from gpjax_lite.inference.kronecker.method import Kronecker
 from gpjax_lite.inference.laplace.method import Laplace
 from gpjax_lite.inference.matrix_free.iterative import Iterative
 from gpjax_lite.inference.matrix_free.kiss import KISS
 from gpjax_lite.inference.random_features import RandomFeatures
-from gpjax_lite.inference.sparse.collapsed import FITC, SGPR
-from gpjax_lite.inference.sparse.svgp import SVGP
 from gpjax_lite.inference.state_space.method import StateSpace
-from gpjax_lite.kernels.base import AbstractKernel, Constant
-from gpjax_lite.kernels.coregion import Coregion, output_rows
-from gpjax_lite.kernels.diagnostics import Diagnosis, diagnose
-from gpjax_lite.kernels.features import BasisFunctions, Warped
-from gpjax_lite.kernels.gradients import WithGradients
-from gpjax_lite.kernels.mixture import SpectralMixture
-from gpjax_lite.kernels.nonstationary import Brownian, Linear, Polynomial, White
-from gpjax_lite.kernels.spectrum import sample_spectrum
-from gpjax_lite.kernels.stationary import (
+from gpjax_lite.inference.status import Status
+from gpjax_lite.model.distributions import Normal
+from gpjax_lite.model.kernels.base import AbstractKernel, Constant
+from gpjax_lite.model.kernels.coregion import Coregion, output_rows
+from gpjax_lite.model.kernels.derivatives import WithGradients
+from gpjax_lite.model.kernels.nonstationary import Brownian, Linear, Polynomial, White
+from gpjax_lite.model.kernels.spectral_mixture import SpectralMixture
+from gpjax_lite.model.kernels.stationary import (
     RBF,
     AbstractStationary,
     Matern12,
@@ -42,21 +48,18 @@ from gpjax_lite.kernels.stationary import (
     PoweredExponential,
     RationalQuadratic,
 )
-from gpjax_lite.likelihoods.base import AbstractLikelihood
-from gpjax_lite.likelihoods.classes import Bernoulli, Categorical
-from gpjax_lite.likelihoods.gaussian import Gaussian
-from gpjax_lite.likelihoods.heteroscedastic import Heteroscedastic
-from gpjax_lite.likelihoods.poisson import Poisson
-from gpjax_lite.likelihoods.student_t import StudentT
-from gpjax_lite.means import AbstractMean, ConstantMean, LinearMean, ZeroMean
-from gpjax_lite.params.declare import each
-from gpjax_lite.params.module import fixed, param
-from gpjax_lite.params.transform import unconstrain
-from gpjax_lite.posterior import Posterior
-from gpjax_lite.predictions import Normal
-from gpjax_lite.selection import Comparison, average, compare, log_density, uncertainty
+from gpjax_lite.model.kernels.warped import BasisFunctions, Warped
+from gpjax_lite.model.likelihoods.base import AbstractLikelihood
+from gpjax_lite.model.likelihoods.classes import Bernoulli, Categorical
+from gpjax_lite.model.likelihoods.gaussian import Gaussian
+from gpjax_lite.model.likelihoods.heteroscedastic import Heteroscedastic
+from gpjax_lite.model.likelihoods.poisson import Poisson
+from gpjax_lite.model.likelihoods.student_t import StudentT
+from gpjax_lite.model.means import AbstractMean, ConstantMean, LinearMean, ZeroMean
+from gpjax_lite.parameters.bijectors import unconstrain
+from gpjax_lite.parameters.declare import each
+from gpjax_lite.parameters.module import fixed, param
 from gpjax_lite.storage import load, save
-from gpjax_lite.weight_space import LinearPosterior, linear_regression
 
 __all__ = [
     "AbstractInference", "AbstractKernel", "AbstractLikelihood", "AbstractMean", "AbstractState",

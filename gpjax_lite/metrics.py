@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from gpjax_lite.predictions import AbstractPrediction, Normal, read_values
+from gpjax_lite.model.distributions import AbstractPrediction, Normal, read_values
 
 Score = Float[Array, "*batch"]
 

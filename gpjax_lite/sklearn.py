@@ -9,17 +9,18 @@ from sklearn.utils import check_random_state
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from gpjax_lite.data import column_names, read_count, read_std
-from gpjax_lite.fitting.single import Fit, fit
-from gpjax_lite.gp import GP
+from gpjax_lite.data.conversion import column_names
+from gpjax_lite.data.padding import pad, pad_rows
+from gpjax_lite.data.reading import read_count, read_std
+from gpjax_lite.fitting.fit import Fit, fit
+from gpjax_lite.gp.gp import GP
 from gpjax_lite.inference.exact import Exact
 from gpjax_lite.inference.laplace.method import Laplace
-from gpjax_lite.kernels.base import AbstractKernel, by_position
-from gpjax_lite.kernels.stationary import Matern52
-from gpjax_lite.likelihoods.classes import Bernoulli, Categorical
-from gpjax_lite.likelihoods.gaussian import Gaussian
-from gpjax_lite.means import ConstantMean
-from gpjax_lite.padding import pad, pad_rows
+from gpjax_lite.model.kernels.base import AbstractKernel, by_position
+from gpjax_lite.model.kernels.stationary import Matern52
+from gpjax_lite.model.likelihoods.classes import Bernoulli, Categorical
+from gpjax_lite.model.likelihoods.gaussian import Gaussian
+from gpjax_lite.model.means import ConstantMean
 
 
 class _Estimator(BaseEstimator):

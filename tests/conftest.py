@@ -4,16 +4,12 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
-import threadpoolctl
 from saving import MODEL, X, Y
 
 import gpjax_lite  # noqa: F401  Turns on 64-bit mode before any test module makes an array.
 
 # The tests are small, so compiling them is what takes the time.
 jax.config.update("jax_disable_most_optimizations", True)
-# Test processes share the cores, where LAPACK's spinning threads would only slow each other.
-os.environ["OPENBLAS_NUM_THREADS"] = "1"  # for subprocesses
-threadpoolctl.threadpool_limits(1, "blas")
 
 
 @pytest.fixture

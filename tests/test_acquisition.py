@@ -7,8 +7,8 @@ from scipy import integrate, stats
 import gpjax_lite as gpl
 from bench.cases.optimisation import PROBLEMS, random_regret, regret
 from gpjax_lite import acquisition as acq
-from gpjax_lite.acquisition.scores import log_improvement
-from gpjax_lite.padding import padded_size
+from gpjax_lite.acquisition.functions import log_improvement
+from gpjax_lite.data.padding import padded_size
 
 X = np.array([0.1, 0.9, 1.7, 2.0, 3.5, 4.4, 4.9])
 Y = np.where(X == 2.0, np.nan, np.sin(2 * X) + 0.2 * X)

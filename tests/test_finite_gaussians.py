@@ -4,8 +4,8 @@ import pytest
 from numpy.testing import assert_allclose
 
 import gpjax_lite as gpl
+from gpjax_lite.analysis.linear_regression import linear_regression
 from gpjax_lite.linalg.products import lower_times, outer_sum
-from gpjax_lite.weight_space import linear_regression
 
 RNG = np.random.default_rng(0)
 ROOT, MEAN = RNG.normal(size=(5, 5)), RNG.normal(size=5)

@@ -13,7 +13,7 @@ from scipy.optimize import minimize
 import gpjax_lite as gpl
 from gpjax_lite.examples import mauna_loa
 from gpjax_lite.examples.demo import co2_model
-from gpjax_lite.fitting import single
+from gpjax_lite.fitting import fit as single
 
 DEFAULT = gpl.GP(gpl.Matern52())
 X, Y = wave(np.random.default_rng(1), 30, 2)

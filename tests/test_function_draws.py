@@ -51,7 +51,7 @@ def test_moments_where_the_data_leave_a_millionth_of_the_variance():
         gpl.Matern12() * gpl.Linear() + gpl.Constant(),
         gpl.Brownian(),
     ],
-    ids=lambda kernel: kernel.formula(),
+    ids=lambda kernel: kernel.short_name(),
 )
 def test_moments_of_composite_kernels(kernel):
     assert_moments(gpl.GP(kernel, likelihood=gpl.Gaussian(0.01)).condition(X, Y), NEW + 1.1)

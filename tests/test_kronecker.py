@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import gpjax_lite as gpl
-from gpjax_lite.inference.kronecker import Kronecker
+from gpjax_lite.inference.kronecker.method import Kronecker
 
 slow = pytest.mark.slow
 close = functools.partial(np.testing.assert_allclose, rtol=1e-8, atol=1e-9)

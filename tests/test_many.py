@@ -12,8 +12,8 @@ from oracles import evidence, rbf
 from scipy.optimize import minimize
 
 import gpjax_lite as gpl
-from gpjax_lite.batch import many
-from gpjax_lite.batch.layout import Schedule, choose_sizes, plan
+from gpjax_lite.batch import fit_many as many
+from gpjax_lite.batch.schedule import Schedule, choose_sizes, plan
 
 GP = gpl.GP(gpl.RBF())
 slow = pytest.mark.slow

@@ -8,11 +8,12 @@ import pytest
 import scipy.linalg
 
 import gpjax_lite as gpl
-from gpjax_lite.linalg.conjugate import AbstractSystem, conjugate_gradients, remaining
-from gpjax_lite.linalg.lattice import Lattice
-from gpjax_lite.linalg.operators import Dense, Diagonal, tiled_product
-from gpjax_lite.linalg.probes import shuffled, signs
-from gpjax_lite.linalg.whitening import Deflation
+from gpjax_lite.inference.matrix_free.grid import Lattice
+from gpjax_lite.inference.matrix_free.iterative import tiled_product
+from gpjax_lite.inference.matrix_free.preconditioners import Deflation
+from gpjax_lite.linalg.cg import AbstractSystem, conjugate_gradients, posterior_covariance
+from gpjax_lite.linalg.operators import Dense, Diagonal
+from gpjax_lite.linalg.sequences import shuffled, signs
 
 solve = eqx.filter_jit(conjugate_gradients)
 
@@ -49,7 +50,11 @@ def test_solves_and_quadrature(matrix, rng):
     np.testing.assert_allclose(solved.solution, np.linalg.solve(matrix, rhs), rtol=1e-7)
     expected = np.diag(rhs.T @ scipy.linalg.logm(matrix) @ rhs)
     np.testing.assert_allclose(solved.log_form, expected, rtol=1e-7)
-    assert solved.shortfall.max() <= 1 < solve(Matrix(matrix, 1e-10, 5), rhs, 1e-10).shortfall.max()
+    assert (
+        solved.residual_over_tolerance.max()
+        <= 1
+        < solve(Matrix(matrix, 1e-10, 5), rhs, 1e-10).residual_over_tolerance.max()
+    )
 
 
 def test_a_good_guess_saves_iterations_and_a_bad_one_costs_few(matrix, rng):
@@ -67,7 +72,7 @@ def test_an_unfinished_solve_is_never_overconfident(matrix, rng):
     cross = rng.normal(size=(40, 6))
     prior = cross.T @ np.linalg.solve(matrix, cross) + 1e-3 * np.eye(6)
     for iterations in (1, 3, 20, 500):
-        left = eqx.filter_jit(remaining)(Matrix(matrix, 1e-6, iterations), cross, prior)
+        left = eqx.filter_jit(posterior_covariance)(Matrix(matrix, 1e-6, iterations), cross, prior)
         assert np.linalg.eigvalsh(left).min() > 1e-3 - 1e-9
     np.testing.assert_allclose(np.diag(left), 1e-3, rtol=0.02)
 
@@ -107,7 +112,11 @@ def test_lattice_against_dense_matrices(shape, rng):
         lattice = Lattice.around(x, shape)
         rows, identity = lattice.interpolation(x, jnp.ones(30)), jnp.eye(lattice.size)
         operators = rows, lattice.circulant(kernel), lattice.square(rows)
-        priors = lattice.cross(kernel, x), lattice.gram(kernel, x), lattice.variances(kernel, x)
+        priors = (
+            lattice.cross(kernel, x),
+            lattice.evaluate_matrix(kernel, x),
+            lattice.evaluate_diagonal(kernel, x),
+        )
         nodes = lattice.nodes + (lattice.origin - lattice.step)[None]
         return nodes, *(operator.times(identity) for operator in operators), *priors
 

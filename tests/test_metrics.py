@@ -7,7 +7,7 @@ from scipy import integrate, stats
 
 import gpjax_lite as gpl
 from gpjax_lite import metrics
-from gpjax_lite.predictions import AbstractPrediction
+from gpjax_lite.model.distributions import AbstractPrediction
 
 MEAN, STD = np.array([0.0, 1.0, -2.0, 5.0]), np.array([1.0, 0.5, 2.0, 0.1])
 Y = np.array([0.3, 2.5, -4.0, 5.0])

@@ -9,12 +9,12 @@ from numpy.testing import assert_allclose
 
 import gpjax_lite as gpl
 from gpjax_lite import metrics
-from gpjax_lite.inference.kronecker import Kronecker
+from gpjax_lite.inference.inducing.collapsed import FITC, SGPR
+from gpjax_lite.inference.inducing.svgp import SVGP
+from gpjax_lite.inference.kronecker.method import Kronecker
 from gpjax_lite.inference.matrix_free.iterative import Iterative
 from gpjax_lite.inference.matrix_free.kiss import KISS
 from gpjax_lite.inference.random_features import RandomFeatures
-from gpjax_lite.inference.sparse.collapsed import FITC, SGPR
-from gpjax_lite.inference.sparse.svgp import SVGP
 from gpjax_lite.inference.state_space.method import StateSpace
 
 RNG, KEY = np.random.default_rng(0), jax.random.key(0)

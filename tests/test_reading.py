@@ -95,7 +95,7 @@ def test_the_gradient_is_the_limit_of_differences(posterior):
     assert_allclose(gradient.variance, np.einsum("mii->mi", gradient.covariance))
 
 
-@pytest.mark.parametrize("rough", [gpl.Matern12(), gpl.Brownian()], ids=lambda k: k.formula())
+@pytest.mark.parametrize("rough", [gpl.Matern12(), gpl.Brownian()], ids=lambda k: k.short_name())
 def test_a_rough_function_has_no_gradient(rough):
     with pytest.raises(ValueError, match="no derivative, so their gradient has no posterior"):
         gpl.GP(gpl.RBF() * rough).condition([1, 2], [0, 1]).predict_gradient([1.5])

@@ -8,7 +8,10 @@ from jax.flatten_util import ravel_pytree
 from scipy import optimize, stats
 
 import gpjax_lite as gpl
-from gpjax_lite.selection import Mixture, average, compare, log_density, uncertainty
+from gpjax_lite.analysis.average import Mixture, average
+from gpjax_lite.analysis.compare import compare
+from gpjax_lite.analysis.log_density import log_density
+from gpjax_lite.analysis.uncertainty import uncertainty
 from gpjax_lite.storage import load, save
 
 _rng = np.random.default_rng(1)

@@ -9,12 +9,12 @@ import pytest
 from scipy.stats import multivariate_normal
 
 import gpjax_lite as gpl
-from gpjax_lite.data import read_data
-from gpjax_lite.inference.sparse.collapsed import FITC, SGPR
-from gpjax_lite.inference.sparse.placement import choose_points
-from gpjax_lite.inference.sparse.svgp import SVGP
-from gpjax_lite.linalg.lowrank import Moments, regress
-from gpjax_lite.linalg.stream import sum_rows
+from gpjax_lite.data.reading import read_data
+from gpjax_lite.inference.inducing.collapsed import FITC, SGPR
+from gpjax_lite.inference.inducing.kmeans import choose_points
+from gpjax_lite.inference.inducing.svgp import SVGP
+from gpjax_lite.linalg.low_rank import Moments, regress
+from gpjax_lite.runtime.chunking import sum_rows
 
 RNG = np.random.default_rng(1)
 X, NEW = RNG.normal(size=(40, 2)), RNG.normal(size=(5, 2))

@@ -6,9 +6,9 @@ import pytest
 from numpy.testing import assert_allclose
 
 import gpjax_lite as gpl
-from gpjax_lite.kernels.frequencies import spectrum
-from gpjax_lite.kernels.spectral import FeatureMap
-from gpjax_lite.linalg.waves import sine
+from gpjax_lite.linalg.fast_sine import sine
+from gpjax_lite.model.kernels.random_features import FeatureMap
+from gpjax_lite.model.kernels.spectra import spectrum
 
 X = np.random.default_rng(0).uniform(0, 2, (10, 2))
 SEED = np.array([0, 1], np.uint32)
@@ -46,7 +46,7 @@ def error(kernel, x, count):
         slow(gpl.Brownian(2.0)),
         slow(gpl.Polynomial(3, [0.5, 2.0], 0.3) * gpl.RBF()),
     ],
-    ids=lambda kernel: kernel.formula(),
+    ids=lambda kernel: kernel.short_name(),
 )
 def test_features_reproduce_the_kernel(kernel):
     assert error(kernel, X, 2**18) < 0.02
@@ -108,7 +108,7 @@ def test_a_kernel_may_bring_its_own_spectrum():
         slow(3 * gpl.RBF([0.5, 2.0]) * gpl.SpectralMixture(1, [[0.3, 0.2]], [[2.0, 1.0]], [1.0])),
         slow(gpl.SpectralMixture(3, [0.1, 0.5, 1], [1, 2, 3], [1, 2, 3]).on(0) + gpl.Matern12()),
     ],
-    ids=lambda kernel: kernel.formula(),
+    ids=lambda kernel: kernel.short_name(),
 )
 def test_a_sample_of_the_spectrum_averages_to_the_kernel(kernel):
     frequencies, variances = gpl.sample_spectrum(kernel, jax.random.key(0), 100_000, 2)

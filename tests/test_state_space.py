@@ -8,8 +8,8 @@ import scipy.linalg
 import scipy.special
 
 import gpjax_lite as gpl
-from gpjax_lite.inference.state_space.markov import Process, expand
 from gpjax_lite.inference.state_space.method import StateSpace
+from gpjax_lite.inference.state_space.process import Process, expand
 
 slow = pytest.mark.slow
 close = functools.partial(np.testing.assert_allclose, rtol=1e-8, atol=1e-9)
@@ -65,7 +65,7 @@ def test_state_space_form_has_the_kernels_covariance(kernel, rng):
         process = Process.of(products, {f.path: 16 for p in products for f in p}, t.dtype)
         weights = jnp.concatenate([term.variances for term in process.still] or [t[:0]])
         features = process.features(t)
-        return process.gram(jnp.array(-np.inf), t, t) + features.T * weights @ features
+        return process.evaluate_matrix(jnp.array(-np.inf), t, t) + features.T * weights @ features
 
     close(covariance(t), kernel(t))
 

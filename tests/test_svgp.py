@@ -5,8 +5,8 @@ import pytest
 from scipy import optimize, special, stats
 
 import gpjax_lite as gpl
-from gpjax_lite.inference.sparse.collapsed import SGPR
-from gpjax_lite.inference.sparse.svgp import SVGP
+from gpjax_lite.inference.inducing.collapsed import SGPR
+from gpjax_lite.inference.inducing.svgp import SVGP
 
 RNG = np.random.default_rng(2)
 X, Z, NEW = RNG.uniform(0, 6, 30), np.linspace(0.5, 5.5, 4), np.array([1.0, 2.2, 7.0])

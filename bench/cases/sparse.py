@@ -39,11 +39,10 @@ def ours_steps(n, m, batch):
     """Rounds of the loop that `fit` runs, each step with its natural gradient."""
     import jax
 
-    from gpjax_lite.compilation import compiled
-    from gpjax_lite.data import read_data
+    from gpjax_lite.data.reading import read_data
     from gpjax_lite.fitting import search
     from gpjax_lite.fitting.options import read_settings
-    from gpjax_lite.linalg.threads import one_blas_thread
+    from gpjax_lite.runtime.jit import compiled
 
     x, y, z, lengthscale = problem(n, m)
     gp, data = our_model("SVGP", z, lengthscale), read_data(x, y)
@@ -53,8 +52,7 @@ def ours_steps(n, m, batch):
 
     def work():
         nonlocal state
-        with one_blas_thread():
-            state = jax.block_until_ready(advance(task, state, np.int32(STEPS), settings))
+        state = jax.block_until_ready(advance(task, state, np.int32(STEPS), settings))
         return {}
 
     return work

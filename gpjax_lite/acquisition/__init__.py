@@ -1,14 +1,14 @@
 """Choose where to evaluate an expensive function next."""
 
-from gpjax_lite.acquisition.scores import (
+from gpjax_lite.acquisition.functions import (
     AbstractAcquisition,
     log_expected_improvement,
     thompson,
     upper_confidence_bound,
     variance_reduction,
 )
-from gpjax_lite.acquisition.search import Maximum, maximize, suggest
-from gpjax_lite.padding import pad
+from gpjax_lite.acquisition.optimize import Maximum, maximize, suggest
+from gpjax_lite.data.padding import pad
 
 __all__ = [
     "AbstractAcquisition",

@@ -19,14 +19,15 @@ from jax.experimental import multihost_utils
 
 from gpjax_lite.batch.datasets import Datasets, Indices
 from gpjax_lite.batch.stacking import take
-from gpjax_lite.compilation import cast, compiled
-from gpjax_lite.files import replacing
+from gpjax_lite.fitting.optimizers import Optax
 from gpjax_lite.fitting.search import Settings
-from gpjax_lite.fitting.steppers import Optax
-from gpjax_lite.gp import GP
-from gpjax_lite.kernels.base import bind
-from gpjax_lite.means import mean_at
-from gpjax_lite.params.module import parameters
+from gpjax_lite.gp.gp import GP
+from gpjax_lite.model.kernels.base import bind
+from gpjax_lite.model.means import mean_at
+from gpjax_lite.parameters.module import parameters
+from gpjax_lite.runtime.files import replacing
+from gpjax_lite.runtime.jit import compiled
+from gpjax_lite.runtime.trees import cast
 
 _VERSION = 1
 
@@ -110,7 +111,7 @@ def _probes(model: GP, data: Datasets, settings: Settings) -> np.ndarray:
 @compiled
 def _outputs(gp: GP, data: Any, settings: Settings) -> jax.Array:
     gp = cast(bind(gp, data), data.x.dtype)
-    outputs = [gp.kernel.gram(data.x, data.x).sum(), mean_at(gp.mean, data.x).sum()]
+    outputs = [gp.kernel.evaluate_matrix(data.x, data.x).sum(), mean_at(gp.mean, data.x).sum()]
     for p in parameters(gp).values():
         if p.spec.prior:
             outputs += [p.spec.prior.distribution.log_prob(p.value * c) for c in (1, 0.9)]

@@ -7,19 +7,11 @@ import equinox as eqx
 import numpy as np
 from jaxtyping import Float, Int
 
-from gpjax_lite.compilation import is_concrete
-from gpjax_lite.data import (
-    Columns,
-    Data,
-    as_inputs,
-    as_numbers,
-    check_alignment,
-    column_names,
-    date_columns,
-    in_order,
-    read_vector,
-    working_dtype,
-)
+from gpjax_lite._typing import ColumnNames
+from gpjax_lite.data.conversion import as_numbers, column_names, date_columns, working_dtype
+from gpjax_lite.data.dataset import Data
+from gpjax_lite.data.reading import as_inputs, check_alignment, in_order, read_vector
+from gpjax_lite.runtime.trees import is_concrete
 
 Indices = Int[np.ndarray, " datasets"]
 
@@ -35,7 +27,7 @@ class Datasets(eqx.Module):
     x: Float[np.ndarray, "_ d"]
     y: Float[np.ndarray, " rows"]
     y_std: Float[np.ndarray, " _"] | None = None
-    columns: Columns = eqx.field(static=True, default=None)
+    columns: ColumnNames = eqx.field(static=True, default=None)
     dates: tuple[int, ...] = eqx.field(static=True, default=())  # the columns that held dates
 
     @staticmethod
@@ -178,8 +170,8 @@ def join_values(values: Any, name: str, ids: np.ndarray | None) -> tuple[np.ndar
 
 
 def join_tables(
-    tables: Sequence[Any], name: str, columns: Columns = None
-) -> tuple[np.ndarray, Indices, Columns]:
+    tables: Sequence[Any], name: str, columns: ColumnNames = None
+) -> tuple[np.ndarray, Indices, ColumnNames]:
     """Inputs for each dataset, end to end, with named columns in one order."""
     columns = columns or next(filter(None, map(column_names, tables)), None)
     labelled = ((table, f"{name}[{i}]") for i, table in enumerate(tables))
@@ -229,7 +221,7 @@ def _plain(value: Any) -> Any:
     return value.item() if isinstance(value, np.generic) else value
 
 
-def _join_inputs(xs: Any, ids: np.ndarray, lengths: Indices) -> tuple[np.ndarray, Columns]:
+def _join_inputs(xs: Any, ids: np.ndarray, lengths: Indices) -> tuple[np.ndarray, ColumnNames]:
     if column_names(xs) or not is_nested(xs):
         x = _rows(as_numbers(xs, "xs"), "xs")
         _match(np.full(len(lengths), len(x)), lengths, ids, "xs")
@@ -274,7 +266,7 @@ def _concatenate(parts: Sequence[np.ndarray]) -> np.ndarray:
 
 
 def _assemble(
-    ids: np.ndarray, lengths: Indices, x: Any, y: Any, y_std: Any, columns: Columns, dates: Any
+    ids: np.ndarray, lengths: Indices, x: Any, y: Any, y_std: Any, columns: ColumnNames, dates: Any
 ) -> Datasets:
     """Bring the arrays to one dtype. Bad values stay, to give their dataset its status."""
     dtype = working_dtype(x, y, y_std if getattr(y_std, "ndim", 0) else None)

@@ -14,14 +14,13 @@ import psutil
 from jax.experimental import multihost_utils
 
 from gpjax_lite.batch.datasets import Datasets, Indices
-from gpjax_lite.batch.layout import Chunk, Layout, Schedule
+from gpjax_lite.batch.schedule import Chunk, Layout, Schedule
 from gpjax_lite.batch.stacking import has_one_covariance, take
-from gpjax_lite.compilation import compiled
-from gpjax_lite.data import Data
-from gpjax_lite.gp import GP, with_part
-from gpjax_lite.linalg.blocks import on_cpu
-from gpjax_lite.linalg.devices import by_rows, over_devices
-from gpjax_lite.linalg.threads import one_blas_thread
+from gpjax_lite.data.dataset import Data
+from gpjax_lite.gp.gp import GP, with_part
+from gpjax_lite.runtime.devices import by_rows, over_devices, platform
+from gpjax_lite.runtime.jit import compiled
+from gpjax_lite.runtime.tuning import tuning
 
 
 class Item(NamedTuple):
@@ -82,7 +81,7 @@ class Batch(NamedTuple):
             raise ValueError(f"schedule is {wanted!r}. Choose 'stream' or 'lockstep'.")
         if self.data.on_one_design and has_one_covariance(self.model, fitted):
             return Schedule.TOGETHER
-        return Schedule(wanted or (Schedule.STREAM if on_cpu() else Schedule.LOCKSTEP))
+        return Schedule(wanted or (Schedule.LOCKSTEP if tuning().lockstep else Schedule.STREAM))
 
     def pack(self, chunk: Chunk) -> Items:
         """The arrays of a chunk, with its datasets dealt out evenly to the devices."""
@@ -102,7 +101,7 @@ class Batch(NamedTuple):
 
 def workers() -> int:
     """How many chunks run at once: enough to give each core one."""
-    if not on_cpu():
+    if platform() != "cpu":
         return 1
     process = psutil.Process()
     cores = len(process.cpu_affinity()) if hasattr(process, "cpu_affinity") else os.cpu_count()
@@ -131,7 +130,7 @@ def execute(
         )
 
     running: collections.deque[Any] = collections.deque()
-    with one_blas_thread(), ThreadPoolExecutor(count := workers()) as pool:
+    with ThreadPoolExecutor(count := workers()) as pool:
         try:
             for chunk in chunks:
                 running.append((chunk, pool.submit(start, chunk)))

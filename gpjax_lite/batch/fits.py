@@ -14,19 +14,20 @@ from jaxtyping import Bool, Float, Int, PRNGKeyArray
 
 from gpjax_lite.batch.datasets import Datasets, position_of
 from gpjax_lite.batch.execute import Batch, Item, Items, Job, collect, execute, workers
-from gpjax_lite.batch.layout import plan
 from gpjax_lite.batch.queries import Query, read_query
+from gpjax_lite.batch.schedule import plan
 from gpjax_lite.batch.stacking import take
-from gpjax_lite.data import read_count
-from gpjax_lite.display import Table, Tabular, describe
+from gpjax_lite.data.reading import read_count
+from gpjax_lite.fitting.fit import Fit, as_fit
 from gpjax_lite.fitting.search import Outcome
-from gpjax_lite.fitting.single import Fit, as_fit
-from gpjax_lite.fitting.status import Status
-from gpjax_lite.gp import GP, condition, prepare
-from gpjax_lite.kernels.base import bind, by_position
-from gpjax_lite.params.module import parameters
-from gpjax_lite.posterior import require_std
-from gpjax_lite.predictions import AbstractPrediction, Normal
+from gpjax_lite.gp.gp import GP, condition, prepare
+from gpjax_lite.gp.posterior import require_std
+from gpjax_lite.inference.status import Status
+from gpjax_lite.model.distributions import AbstractPrediction, Normal
+from gpjax_lite.model.kernels.base import bind, by_position
+from gpjax_lite.parameters.display import describe
+from gpjax_lite.parameters.module import parameters
+from gpjax_lite.runtime.tables import Table, Tabular
 
 
 class Fits(Tabular):

@@ -8,14 +8,14 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from gpjax_lite.batch.execute import Item, Items
-from gpjax_lite.batch.layout import Schedule
-from gpjax_lite.compilation import cast
-from gpjax_lite.data import Data
+from gpjax_lite.batch.schedule import Schedule
+from gpjax_lite.data.dataset import Data
 from gpjax_lite.fitting import search as loop
-from gpjax_lite.fitting.problem import Objective, Problem
-from gpjax_lite.fitting.status import Status
-from gpjax_lite.gp import GP, prepare, with_part
-from gpjax_lite.params.module import log_prior, with_values
+from gpjax_lite.fitting.objective import Objective, Problem
+from gpjax_lite.gp.gp import GP, prepare, with_part
+from gpjax_lite.inference.status import Status
+from gpjax_lite.parameters.module import log_prior, with_values
+from gpjax_lite.runtime.trees import cast
 
 _UNLIMITED = 2**31 - 1
 _ROUND = 4  # evaluations in lockstep, before finished datasets give up their places

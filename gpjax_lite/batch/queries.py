@@ -13,7 +13,9 @@ from gpjax_lite.batch.datasets import (
     join_tables,
     read_noise,
 )
-from gpjax_lite.data import Points, as_numbers, column_names, read_points, read_std
+from gpjax_lite.data.conversion import as_numbers, column_names
+from gpjax_lite.data.dataset import Points
+from gpjax_lite.data.reading import read_points, read_std
 
 
 class Query(NamedTuple):

@@ -6,9 +6,9 @@ import equinox as eqx
 import jax
 import numpy as np
 
-from gpjax_lite.gp import GP
-from gpjax_lite.params.declare import Parameter
-from gpjax_lite.params.module import map_parameters, parameters
+from gpjax_lite.gp.gp import GP
+from gpjax_lite.parameters.declare import Parameter
+from gpjax_lite.parameters.module import map_parameters, parameters
 
 
 def stack(gp: GP, count: int) -> GP:

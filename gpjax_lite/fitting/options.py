@@ -5,14 +5,15 @@ from typing import Any
 import numpy as np
 import optax
 
-from gpjax_lite.compilation import is_concrete
-from gpjax_lite.data import Data, read_count
-from gpjax_lite.fitting.problem import OBJECTIVES
+from gpjax_lite.data.dataset import Data
+from gpjax_lite.data.reading import read_count
+from gpjax_lite.fitting.objective import OBJECTIVES
+from gpjax_lite.fitting.optimizers import LBFGS, Optax, Staged
 from gpjax_lite.fitting.search import Settings
-from gpjax_lite.fitting.steppers import LBFGS, Optax, Staged
-from gpjax_lite.gp import GP
-from gpjax_lite.params.declare import Parameter
-from gpjax_lite.params.module import map_parameters, parameters
+from gpjax_lite.gp.gp import GP
+from gpjax_lite.parameters.declare import Parameter
+from gpjax_lite.parameters.module import map_parameters, parameters
+from gpjax_lite.runtime.trees import is_concrete
 
 
 def read_model(gp: GP) -> GP:

@@ -7,16 +7,15 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
-from gpjax_lite.compilation import select
-from gpjax_lite.data import Data
-from gpjax_lite.fitting.problem import Objective, Problem, Solution
-from gpjax_lite.fitting.space import Vector
+from gpjax_lite._typing import Scalar, Vector
+from gpjax_lite.data.dataset import Data
+from gpjax_lite.fitting.objective import Objective, Problem, Solution
+from gpjax_lite.fitting.optimizers import Evaluation, StepContext, Stepper
 from gpjax_lite.fitting.starts import Starts, choose_starts
-from gpjax_lite.fitting.status import RUNNING, Status
-from gpjax_lite.fitting.steppers import Evaluation, Stepper, Terrain
-from gpjax_lite.gp import GP, with_part
-from gpjax_lite.inference.base import Scalar
-from gpjax_lite.params.module import with_values
+from gpjax_lite.gp.gp import GP, with_part
+from gpjax_lite.inference.status import RUNNING, Status
+from gpjax_lite.parameters.module import with_values
+from gpjax_lite.runtime.trees import select
 
 _SAME_BASIN = 0.5  # A run this close to a better optimum is heading there.
 
@@ -108,9 +107,9 @@ def advance(problem: Problem, search: Search, evaluations: Any, settings: Settin
         error = jnp.where(jnp.isfinite(value), extras[0].error, 0)
         hidden = len(gradient) * error**2 / jnp.maximum(problem.data.count, 1)
         hidden = jnp.maximum(hidden, jnp.minimum(error, 1e-3))
-        terrain = Terrain(*bounds, jnp.maximum(least, hidden), loss, problem.without_scale)
-        terrain = terrain._replace(weights=problem.space.weights, rows=problem.data.count)
-        return record(search, value, gradient, *extras, terrain, settings), left - 1
+        context = StepContext(*bounds, jnp.maximum(least, hidden), loss, problem.without_scale)
+        context = context._replace(weights=problem.space.weights, rows=problem.data.count)
+        return record(search, value, gradient, *extras, context, settings), left - 1
 
     def unfinished(state: tuple[Search, Array]) -> Array:
         return ~state[0].finished & (state[1] > 0)
@@ -159,7 +158,7 @@ def record(
     gradient: Vector,
     solution: Solution,
     method: Any,
-    terrain: Terrain,
+    context: StepContext,
     settings: Settings,
 ) -> Search:
     """Take in the evaluation at `search.z`, and move to the next start if that ends the run."""
@@ -167,7 +166,7 @@ def record(
     finite = jnp.isfinite(loss) & jnp.isfinite(gradient).all()
     gradient, error = (jnp.where(finite, v, 0) for v in (gradient, solution.error))
     new = Evaluation(z, jnp.where(finite, loss, jnp.inf), gradient, error.astype(z.dtype))
-    move = stepper.step(search.stepper, new, terrain)
+    move = stepper.step(search.stepper, new, context)
     method = select(finite, method, search.method)
 
     steps = run.steps + move.stepped
@@ -185,7 +184,7 @@ def record(
             jnp.where(move.stepped, -loss, history[run.start, steps])
         )
 
-    distance = jnp.abs(terrain.effective(run.z - best.z)).max(initial=0)
+    distance = jnp.abs(context.effective(run.z - best.z)).max(initial=0)
     ended = (status != RUNNING) | ((distance < _SAME_BASIN) & (run.loss > best.loss))
     going_on = search._replace(z=move.z, stepper=move.state, run=run)
     z = search.starts[run.start + 1]

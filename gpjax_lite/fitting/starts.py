@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from gpjax_lite.fitting.problem import Problem, Solution
-from gpjax_lite.fitting.space import Axis, Space
+from gpjax_lite.fitting.coordinates import Axis, Space
+from gpjax_lite.fitting.objective import Problem, Solution
 
 _APART = 0.2  # Candidates closer than this share of the ranges count as one basin.
 _MARGIN = 1.0  # For two dimensions: how far, in log likelihood, a start may trail the best.

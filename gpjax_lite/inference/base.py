@@ -9,14 +9,13 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from gpjax_lite.data import Data
-from gpjax_lite.kernels.base import AbstractKernel
-from gpjax_lite.likelihoods.gaussian import Gaussian
-from gpjax_lite.means import Mean, mean_at
-from gpjax_lite.params.module import Parametrised
-from gpjax_lite.params.ranges import Range, Summary
-
-Scalar = Float[Array, ""]
+from gpjax_lite._typing import Scalar
+from gpjax_lite.data.dataset import Data
+from gpjax_lite.model.kernels.base import AbstractKernel
+from gpjax_lite.model.likelihoods.gaussian import Gaussian
+from gpjax_lite.model.means import Mean, mean_at
+from gpjax_lite.parameters.module import Parametrised
+from gpjax_lite.parameters.search_ranges import DataScales, SearchRange
 
 
 class ConvergenceWarning(UserWarning):
@@ -43,7 +42,7 @@ class Evidence(NamedTuple):
     rest: Any = 0.0  # any further term
     shift: Any = 0.0  # the constant that was added to the mean, if the method was asked to
     error: Any = 0.0  # the standard error of `total`, if it is a random estimate
-    shortfall: Any = 0.0  # the largest residual of its solves over the tolerance: above 1 is a miss
+    residual_over_tolerance: Any = 0.0  # of its solves: above 1 is a miss
 
     def total(self, scale: Any = 1.0) -> Scalar:
         """Its value, had K been `scale` times larger."""
@@ -60,7 +59,7 @@ class AbstractState(eqx.Module):
     @abc.abstractmethod
     def predict(
         self, model: Model, data: Data, x: Float[Array, "m d"], full_cov: bool
-    ) -> tuple[Float[Array, " m"], Float[Array, "m *m"]]:
+    ) -> tuple[Float[Array, " m"], Float[Array, " m *m"]]:
         """The posterior mean less the prior mean, and the variances or the covariance."""
 
     def check(self) -> None:
@@ -72,8 +71,8 @@ class AbstractInference(Parametrised):
 
     # Whether multiplying the kernel and the noise by c acts as `Evidence.total(c)` says, and
     # whether `evidence` can choose a shift. `fit` then solves for both in closed form.
-    solves_scale: ClassVar[bool] = False
-    solves_level: ClassVar[bool] = False
+    profiles_scale: ClassVar[bool] = False
+    profiles_mean: ClassVar[bool] = False
     pads: ClassVar[bool] = False  # whether a single fit may add rows, to share compiled code
 
     @abc.abstractmethod
@@ -95,11 +94,11 @@ class AbstractInference(Parametrised):
         require_gaussian(self, model)
         return self
 
-    def ranges(self, summary: Summary) -> dict[str, Range]:
+    def search_ranges(self, scales: DataScales) -> dict[str, SearchRange]:
         """The scale of each parameter of the method itself."""
         return {}
 
-    def narrow(self, model: Model, ranges: dict[str, Range]) -> dict[str, Range]:
+    def narrow(self, model: Model, ranges: dict[str, SearchRange]) -> dict[str, SearchRange]:
         """The ranges of the model's parameters, cut to the values that this method can serve."""
         return ranges
 
@@ -158,7 +157,11 @@ def observed_kernel(model: Model) -> AbstractKernel:
 
 def row_noise(model: Model, data: Data) -> Float[Array, " n"]:
     """Each row's independent variance: the likelihood's, any `White` term's and `y_std`²."""
-    return model.likelihood.noise(data.x) + model.kernel.white(data.x) + data.known_noise
+    return (
+        model.likelihood.noise_variance_at(data.x)
+        + model.kernel.evaluate_white(data.x)
+        + data.known_noise
+    )
 
 
 def residual(model: Model, data: Data) -> Float[Array, " n"]:
@@ -168,6 +171,6 @@ def residual(model: Model, data: Data) -> Float[Array, " n"]:
 
 def prior_spread(
     kernel: AbstractKernel, x: Float[Array, "m d"], full_cov: bool
-) -> Float[Array, "m *m"]:
+) -> Float[Array, " m *m"]:
     """The prior covariance at `x`, or only its diagonal."""
-    return kernel.gram(x, x) if full_cov else kernel.variances(x)
+    return kernel.evaluate_matrix(x, x) if full_cov else kernel.evaluate_diagonal(x)

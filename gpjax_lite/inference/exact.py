@@ -7,26 +7,28 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from gpjax_lite.data import Data
-from gpjax_lite.inference.advice import alternatives
+from gpjax_lite._typing import Scalar
+from gpjax_lite.data.dataset import Data
+from gpjax_lite.gp.advice import alternatives
 from gpjax_lite.inference.base import (
     AbstractInference,
     AbstractState,
     Evidence,
     Model,
-    Scalar,
     observed_kernel,
     prior_spread,
     require_gaussian,
     residual,
     row_noise,
 )
-from gpjax_lite.kernels.features import unwarped
-from gpjax_lite.linalg.blocks import map_rows, matmul, require_memory, rows_at_once
 from gpjax_lite.linalg.cholesky import add_diagonal, cholesky, plain_cholesky, solve_lower, solver
-from gpjax_lite.linalg.conditioning import conditional, precision, solve_both, solve_observed
-from gpjax_lite.linalg.sweep import gaussian_terms
+from gpjax_lite.linalg.gaussian import conditional, precision, solve_both, solve_observed
+from gpjax_lite.linalg.products import matmul
+from gpjax_lite.linalg.tiled_logpdf import gaussian_terms
 from gpjax_lite.linalg.tiles import Tiling
+from gpjax_lite.model.kernels.warped import unwarped
+from gpjax_lite.runtime.chunking import map_rows, rows_at_once
+from gpjax_lite.runtime.memory import require_memory
 
 
 class ExactState(AbstractState):
@@ -39,12 +41,12 @@ class ExactState(AbstractState):
 
     def predict(
         self, model: Model, data: Data, x: Float[Array, "m d"], full_cov: bool
-    ) -> tuple[Float[Array, " m"], Float[Array, "m *m"]]:
+    ) -> tuple[Float[Array, " m"], Float[Array, " m *m"]]:
         kernel, whiten = model.kernel, solver(self.factor, len(x))
 
         def given_data(x: Array) -> tuple[Array, Array]:
             prior = prior_spread(kernel, x, full_cov)
-            cross = jnp.where(data.observed[:, None], kernel.gram(data.x, x), 0)
+            cross = jnp.where(data.observed[:, None], kernel.evaluate_matrix(data.x, x), 0)
             return conditional(prior, cross, whiten(cross), self.weights)
 
         if full_cov:
@@ -78,7 +80,9 @@ class ExactState(AbstractState):
 
         Its evidence is NaN if the new rows need more jitter than the old ones had.
         """
-        cross = _masked(observed_kernel(model).gram(data.x, new.x), data.observed, new.observed)
+        cross = _masked(
+            observed_kernel(model).evaluate_matrix(data.x, new.x), data.observed, new.observed
+        )
         white = solve_lower(self.factor, cross)
         prior = _covariance(model, new, self.jitter)
         expected, covariance = conditional(prior, cross, white, self.weights)
@@ -101,8 +105,8 @@ class ExactState(AbstractState):
 class Exact(AbstractInference):
     """Any kernel, in O(n³) time and O(n²) memory."""
 
-    solves_scale: ClassVar[bool] = True
-    solves_level: ClassVar[bool] = True
+    profiles_scale: ClassVar[bool] = True
+    profiles_mean: ClassVar[bool] = True
     pads: ClassVar[bool] = True
 
     def resolve(self, model: Model, data: Data) -> Self:
@@ -120,7 +124,7 @@ class Exact(AbstractInference):
         noise = tiling.split(noise, constant_values=1)
 
         def tile(i: Array, j: Array) -> Array:
-            covariance = _masked(kernel.tile(x[i], x[j]), observed[i], observed[j])
+            covariance = _masked(kernel.evaluate_block(x[i], x[j]), observed[i], observed[j])
             return add_diagonal(covariance, jnp.where(i == j, noise[i], 0))
 
         log_determinant, quadratic, shifts = gaussian_terms(
@@ -143,7 +147,7 @@ class Exact(AbstractInference):
 
 def _covariance(model: Model, data: Data, jitter: Any = 0) -> Float[Array, "n n"]:
     """K, with a row of the identity for each row that was not observed."""
-    covariance = observed_kernel(model).gram(data.x, data.x)
+    covariance = observed_kernel(model).evaluate_matrix(data.x, data.x)
     diagonal = _diagonals(model, data)[0] + jnp.where(data.observed, jitter, 0)
     return add_diagonal(_masked(covariance, data.observed, data.observed), diagonal)
 
@@ -158,5 +162,7 @@ def _diagonals(model: Model, data: Data) -> tuple[Float[Array, " n"], Scalar]:
     The scale leaves out `y_std`, so that one huge error bar does not blur the other rows.
     """
     noise = row_noise(model, data)
-    scale = data.average(model.kernel.variances(data.x) + model.likelihood.noise(data.x))
+    scale = data.average(
+        model.kernel.evaluate_diagonal(data.x) + model.likelihood.noise_variance_at(data.x)
+    )
     return jnp.where(data.observed, noise, 1), jnp.where(scale > 0, scale, 1)

@@ -5,20 +5,20 @@ import abc
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from gpjax_lite.data import Data
+from gpjax_lite._typing import Inputs
+from gpjax_lite.data.dataset import Data
 from gpjax_lite.inference.base import AbstractState, Model
-from gpjax_lite.kernels.base import AbstractKernel
-from gpjax_lite.likelihoods.base import Latent
 from gpjax_lite.linalg.cholesky import add_diagonal
-from gpjax_lite.means import mean_at
-from gpjax_lite.predictions import AbstractPrediction, Normal, draw
+from gpjax_lite.model.distributions import AbstractPrediction, Normal, draw
+from gpjax_lite.model.kernels.base import AbstractKernel
+from gpjax_lite.model.likelihoods.base import Latent
+from gpjax_lite.model.means import mean_at
 
-Inputs = Float[Array, "m d"]
-Columns = Float[Array, "m latents"]
+PerLatent = Float[Array, "m latents"]
 
 
 def latents_of(model: Model) -> tuple[Latent, ...]:
-    return model.likelihood.latents(model.kernel, model.mean)
+    return model.likelihood.latent_priors(model.kernel, model.mean)
 
 
 def kernels_of(model: Model) -> tuple[AbstractKernel, ...]:
@@ -26,17 +26,17 @@ def kernels_of(model: Model) -> tuple[AbstractKernel, ...]:
     return tuple(latent.kernel for latent in latents_of(model))[: model.likelihood.scores or None]
 
 
-def prior_means(model: Model, x: Inputs) -> Columns:
+def prior_means(model: Model, x: Inputs) -> PerLatent:
     return jnp.stack([mean_at(latent.mean, x) for latent in latents_of(model)], axis=1)
 
 
-def prior_variances(model: Model, x: Inputs) -> Columns:
-    return jnp.stack([latent.kernel.variances(x) for latent in latents_of(model)], axis=1)
+def prior_variances(model: Model, x: Inputs) -> PerLatent:
+    return jnp.stack([latent.kernel.evaluate_diagonal(x) for latent in latents_of(model)], axis=1)
 
 
-def row_variances(model: Model, x: Inputs, known: Float[Array, "#m"] | float) -> Columns:
+def row_variances(model: Model, x: Inputs, known: Float[Array, "#m"] | float) -> PerLatent:
     """What each row adds to each latent value: `White` terms and, to the first, `known` noise."""
-    white = jnp.stack([latent.kernel.white(x) for latent in latents_of(model)], axis=1)
+    white = jnp.stack([latent.kernel.evaluate_white(x) for latent in latents_of(model)], axis=1)
     return white.at[:, 0].add(known)
 
 
@@ -46,7 +46,7 @@ class AbstractLatentState(AbstractState):
     @abc.abstractmethod
     def predict_latents(
         self, model: Model, data: Data, x: Inputs, full_cov: bool
-    ) -> tuple[Columns, Float[Array, "m latents *m latents"]]:
+    ) -> tuple[PerLatent, Float[Array, "m latents *m latents"]]:
         """The posterior means less the prior means, and a covariance.
 
         That is between the latent functions at each point or, with `full_cov`, between all values.
@@ -54,7 +54,7 @@ class AbstractLatentState(AbstractState):
 
     def predict(
         self, model: Model, data: Data, x: Inputs, full_cov: bool
-    ) -> tuple[Float[Array, " m"], Float[Array, "m *m"]]:
+    ) -> tuple[Float[Array, " m"], Float[Array, " m *m"]]:
         change, covariance = self.predict_latents(model, data, x, full_cov)
         return change[:, 0], covariance[:, 0, ..., 0]
 

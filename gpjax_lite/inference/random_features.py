@@ -7,22 +7,18 @@ import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from gpjax_lite.data import Data, read_count
-from gpjax_lite.inference.base import (
-    AbstractState,
-    Evidence,
-    Model,
-    Scalar,
-    require_gaussian,
-    row_noise,
-)
+from gpjax_lite._typing import Scalar
+from gpjax_lite.data.dataset import Data
+from gpjax_lite.data.reading import read_count
+from gpjax_lite.inference.base import AbstractState, Evidence, Model, require_gaussian, row_noise
+from gpjax_lite.inference.inducing.collapsed import RegressionRows
 from gpjax_lite.inference.seeded import AbstractSeeded
-from gpjax_lite.inference.sparse.collapsed import Rows
-from gpjax_lite.kernels.spectral import FeatureMap
-from gpjax_lite.linalg.blocks import map_rows, matmul, require_memory, rows_at_once
-from gpjax_lite.linalg.conditioning import solve_both
-from gpjax_lite.linalg.lowrank import Moments, Weights, regress
-from gpjax_lite.linalg.stream import sum_rows
+from gpjax_lite.linalg.gaussian import solve_both
+from gpjax_lite.linalg.low_rank import Moments, Weights, regress
+from gpjax_lite.linalg.products import matmul
+from gpjax_lite.model.kernels.random_features import FeatureMap
+from gpjax_lite.runtime.chunking import map_rows, rows_at_once, sum_rows
+from gpjax_lite.runtime.memory import require_memory
 
 
 class FeatureState(AbstractState):
@@ -35,19 +31,19 @@ class FeatureState(AbstractState):
 
     def predict(
         self, model: Model, data: Data, x: Float[Array, "m d"], full_cov: bool
-    ) -> tuple[Float[Array, " m"], Float[Array, "m *m"]]:
+    ) -> tuple[Float[Array, " m"], Float[Array, " m *m"]]:
         return self.project(lambda x: self.features(model.kernel, x), x, full_cov)
 
     def project(
         self, features: Callable[[Array], Array], x: Float[Array, "m _"], full_cov: bool
-    ) -> tuple[Float[Array, " m"], Float[Array, "m *m"]]:
+    ) -> tuple[Float[Array, " m"], Float[Array, " m *m"]]:
         """The mean and spread of `features(x) @ weights`."""
         size = len(x) if full_cov else self._rows
         return map_rows(lambda x: self.weights.predict(features(x), full_cov), x, size=size)
 
     def solve(self, model: Model, data: Data, rhs: Float[Array, "n k"]) -> Float[Array, "n k"]:
         """`K⁻¹ rhs`: what a regression on each column leaves of it, over the noise."""
-        noise, factor = Rows.of(model, data).noise[:, None], self.weights.factor
+        noise, factor = RegressionRows.of(model, data).noise[:, None], self.weights.factor
 
         def overlap(shared: Any, rows: Any, observed: Array) -> Array:
             (features, kernel), (x, values) = shared, rows
@@ -62,7 +58,7 @@ class FeatureState(AbstractState):
 
     def precisions(self, model: Model, data: Data) -> Float[Array, " n"]:
         """The diagonal of `K⁻¹`."""
-        noise = Rows.of(model, data).noise
+        noise = RegressionRows.of(model, data).noise
         leverage = self.predict(model, data, data.x, False)[1] / noise
         return jnp.maximum(1 - leverage, jnp.finfo(noise.dtype).eps) / noise
 
@@ -77,20 +73,20 @@ class RandomFeatures(AbstractSeeded):
     The features depend on `key` alone, so every result is deterministic.
     """
 
-    solves_scale: ClassVar[bool] = True
-    solves_level: ClassVar[bool] = True
+    profiles_scale: ClassVar[bool] = True
+    profiles_mean: ClassVar[bool] = True
 
     count: int = eqx.field(static=True, default=512)
 
     def __check_init__(self) -> None:
         read_count(self.count, "RandomFeatures.count", least=1)
 
-    def formula(self) -> str:
+    def short_name(self) -> str:
         return f"RandomFeatures({self.count})"
 
     def resolve(self, model: Model, data: Data) -> Self:
         require_gaussian(self, model)
-        require_memory(6 * self.count**2, data.y.dtype, self.formula(), "Use fewer features.")
+        require_memory(6 * self.count**2, data.y.dtype, self.short_name(), "Use fewer features.")
         return self
 
     def evidence(self, model: Model, data: Data, shift: bool = False) -> Evidence:
@@ -99,11 +95,11 @@ class RandomFeatures(AbstractSeeded):
     def condition(self, model: Model, data: Data, shift: bool = False) -> FeatureState:
         features = FeatureMap.of(jnp.tile(self.seed, 2), self.count, data)
 
-        def moments(shared: Any, rows: Rows, observed: Array) -> Moments:
+        def moments(shared: Any, rows: RegressionRows, observed: Array) -> Moments:
             features, kernel = shared
             return Moments.of(features(kernel, rows.x), rows.residual, rows.noise, observed)
 
-        shared, rows = (features, model.kernel), Rows.of(model, data)
+        shared, rows = (features, model.kernel), RegressionRows.of(model, data)
         fit = regress(
             sum_rows(moments, shared, rows, data.observed, rows_at_once(self.count)), shift
         )

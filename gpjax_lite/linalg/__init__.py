@@ -1,1 +1,1 @@
-"""Linear algebra that knows nothing of kernels or models."""
+"""Linear algebra on arrays. It knows no kernels or models."""

@@ -2,21 +2,20 @@
 
 import math
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
-from gpjax_lite.linalg.blocks import matmul, on_cpu
-
-T = TypeVar("T")
+from gpjax_lite.linalg.products import matmul
+from gpjax_lite.runtime.tuning import tuning
 
 _MAX_JITTER = 2e-2  # Rounding cannot explain more: the matrix is not a covariance.
 
 
-def with_jitter(
+def with_jitter[T](
     attempt: Callable[[Float[Array, ""]], tuple[T, Bool[Array, ""]]], size: int, dtype: Any
 ) -> tuple[T, Float[Array, ""]]:
     """Call `attempt(jitter)` with 0, then ever more, until it reports success."""
@@ -78,8 +77,8 @@ def add_diagonal(matrix: Float[Array, "... n n"], values: Any) -> Float[Array, "
 
 
 def solve_lower(
-    factor: Float[Array, "n n"], rhs: Float[Array, "n *m"], transpose: bool = False
-) -> Float[Array, "n *m"]:
+    factor: Float[Array, "n n"], rhs: Float[Array, " n *m"], transpose: bool = False
+) -> Float[Array, " n *m"]:
     """`factor⁻¹ rhs`, or `factor⁻ᵀ rhs`."""
     return jax.scipy.linalg.solve_triangular(factor, rhs, lower=True, trans=int(transpose))
 
@@ -87,7 +86,7 @@ def solve_lower(
 def invert_lower(factor: Float[Array, "n n"], halvings: int = 3) -> Float[Array, "n n"]:
     """`factor⁻¹`. On a CPU, working by halves skips the zeros and runs as matrix products."""
     half = len(factor) // 2
-    if halvings == 0 or half < 192 or not on_cpu():
+    if halvings == 0 or half < tuning().inverse_block:
         return solve_lower(factor, jnp.eye(len(factor), dtype=factor.dtype))
     top = invert_lower(factor[:half, :half], halvings - 1)
     bottom = invert_lower(factor[half:, half:], halvings - 1)
@@ -101,7 +100,7 @@ def solver(factor: Float[Array, "n n"], columns: int) -> Callable[[Array], Array
     On a CPU, inverting the diagonal blocks turns a large solve into matrix products, which
     XLA runs much faster than LAPACK's substitution.
     """
-    if not on_cpu() or len(factor) < 512 or columns < 256:
+    if len(factor) < tuning().blocked_solve or columns < 256:
         return lambda rhs: solve_lower(factor, rhs)
     return _by_halves(factor, 2 if len(factor) < 1536 else 3)
 

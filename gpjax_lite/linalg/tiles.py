@@ -9,8 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from gpjax_lite.linalg.blocks import on_cpu, split_rows
 from gpjax_lite.linalg.cholesky import add_diagonal
+from gpjax_lite.runtime.chunking import split_rows
+from gpjax_lite.runtime.tuning import tuning
 
 
 class Tiling(NamedTuple):
@@ -22,7 +23,8 @@ class Tiling(NamedTuple):
     @staticmethod
     def for_rows(n: int) -> "Tiling":
         """Tiles that fit a CPU's cache, or fill a GPU, yet are few enough to loop over."""
-        size = max(128, min(n // 8, 256), n // 16) if on_cpu() else max(2048, n // 8)
+        sizes = tuning()
+        size = max(sizes.least_tile, min(n // 8, sizes.usual_tile), n // sizes.most_tiles)
         if n < 2 * size:
             return Tiling(1, n)
         count = math.ceil(n / size - 0.25)

@@ -13,7 +13,7 @@ from typing import IO, Any
 import jax
 import numpy as np
 
-from gpjax_lite.files import replacing
+from gpjax_lite.runtime.files import replacing
 from gpjax_lite.storage.names import supplied
 from gpjax_lite.storage.reader import Mismatch, Reader
 from gpjax_lite.storage.writer import Writer

@@ -14,11 +14,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from gpjax_lite.batch.datasets import Datasets
-from gpjax_lite.data import Data, as_inputs
-from gpjax_lite.gp import condition
-from gpjax_lite.params.declare import Domain, Prior, Spec
-from gpjax_lite.params.module import Parametrised
-from gpjax_lite.posterior import Posterior
+from gpjax_lite.data.dataset import Data
+from gpjax_lite.data.reading import as_inputs
+from gpjax_lite.gp.gp import condition
+from gpjax_lite.gp.posterior import Posterior
+from gpjax_lite.parameters.declare import Domain, Prior, Spec
+from gpjax_lite.parameters.module import Parametrised
 from gpjax_lite.storage.registry import PREFIX, built_in
 from gpjax_lite.storage.writer import COLLECTIONS, DECLARATIONS, TEXTS, Node
 

@@ -11,27 +11,37 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 
-from gpjax_lite.acquisition.scores import (
+from gpjax_lite.acquisition.functions import (
     LogExpectedImprovement,
     Thompson,
     UpperConfidenceBound,
     VarianceReduction,
 )
-from gpjax_lite.acquisition.search import Maximum
+from gpjax_lite.acquisition.optimize import Maximum
+from gpjax_lite.analysis.average import Averaged, Mixture
+from gpjax_lite.analysis.compare import Comparison
+from gpjax_lite.analysis.diagnose import Diagnosis
+from gpjax_lite.analysis.linear_regression import LinearPosterior
+from gpjax_lite.analysis.uncertainty import Uncertainty
 from gpjax_lite.batch.datasets import Datasets
 from gpjax_lite.batch.fits import Fits
-from gpjax_lite.conditioned.functions import FeatureSums, Functions
-from gpjax_lite.conditioned.reading import EvidenceParts
-from gpjax_lite.data import Data
-from gpjax_lite.fitting.single import Fit
-from gpjax_lite.fitting.status import Status
-from gpjax_lite.gp import GP
+from gpjax_lite.data.dataset import Data
+from gpjax_lite.fitting.fit import Fit
+from gpjax_lite.gp.decomposition import EvidenceParts
+from gpjax_lite.gp.function_samples import FeatureSums, Functions
+from gpjax_lite.gp.gp import GP
+from gpjax_lite.gp.posterior import Posterior
 from gpjax_lite.inference.base import Evidence
 from gpjax_lite.inference.exact import Exact, ExactState
-from gpjax_lite.inference.kronecker import Kronecker, KroneckerState
+from gpjax_lite.inference.inducing.base import Basis
+from gpjax_lite.inference.inducing.collapsed import FITC, SGPR, SparseState
+from gpjax_lite.inference.inducing.svgp import SVGP, VariationalState
+from gpjax_lite.inference.kronecker.algebra import KroneckerMatrix
+from gpjax_lite.inference.kronecker.method import Kronecker, KroneckerState
 from gpjax_lite.inference.laplace.method import Laplace, LaplaceState
-from gpjax_lite.inference.laplace.mode import Mode
+from gpjax_lite.inference.laplace.newton import Mode
 from gpjax_lite.inference.laplace.sites import Sites
+from gpjax_lite.inference.matrix_free.grid import Circulant, Lattice
 from gpjax_lite.inference.matrix_free.iterative import Iterative, IterativeState, TiledCovariance
 from gpjax_lite.inference.matrix_free.kiss import (
     KISS,
@@ -40,23 +50,24 @@ from gpjax_lite.inference.matrix_free.kiss import (
     KISSState,
     WeightedColumns,
 )
+from gpjax_lite.inference.matrix_free.preconditioners import Deflation
 from gpjax_lite.inference.random_features import FeatureState, RandomFeatures
-from gpjax_lite.inference.sparse.collapsed import FITC, SGPR, SparseState
-from gpjax_lite.inference.sparse.inducing import Basis
-from gpjax_lite.inference.sparse.svgp import SVGP, VariationalState
-from gpjax_lite.inference.state_space.kalman import Piece
-from gpjax_lite.inference.state_space.lanes import RowSmoother
+from gpjax_lite.inference.state_space.block_kalman import Piece
+from gpjax_lite.inference.state_space.block_smoother import Ends, Smoother
 from gpjax_lite.inference.state_space.method import StateSpace, StateSpaceState
-from gpjax_lite.inference.state_space.smoother import Ends, Smoother
-from gpjax_lite.kernels.base import Constant, OnColumns, Product, Sum
-from gpjax_lite.kernels.coregion import Coregion
-from gpjax_lite.kernels.diagnostics import Diagnosis
-from gpjax_lite.kernels.features import BasisFunctions, Warped
-from gpjax_lite.kernels.gradients import WithGradients
-from gpjax_lite.kernels.mixture import SpectralMixture
-from gpjax_lite.kernels.nonstationary import Brownian, Linear, Polynomial, White
-from gpjax_lite.kernels.spectral import FeatureMap
-from gpjax_lite.kernels.stationary import (
+from gpjax_lite.inference.state_space.row_kalman import RowSmoother
+from gpjax_lite.inference.state_space.scan import Segment
+from gpjax_lite.inference.status import Status
+from gpjax_lite.linalg.low_rank import Weights
+from gpjax_lite.linalg.operators import Dense, NormalMatrix, Sparse
+from gpjax_lite.model.distributions import Normal
+from gpjax_lite.model.kernels.base import Constant, OnColumns, Product, Sum
+from gpjax_lite.model.kernels.coregion import Coregion
+from gpjax_lite.model.kernels.derivatives import WithGradients
+from gpjax_lite.model.kernels.nonstationary import Brownian, Linear, Polynomial, White
+from gpjax_lite.model.kernels.random_features import FeatureMap
+from gpjax_lite.model.kernels.spectral_mixture import SpectralMixture
+from gpjax_lite.model.kernels.stationary import (
     RBF,
     Matern12,
     Matern32,
@@ -65,27 +76,16 @@ from gpjax_lite.kernels.stationary import (
     PoweredExponential,
     RationalQuadratic,
 )
-from gpjax_lite.likelihoods.classes import Bernoulli, Categorical
-from gpjax_lite.likelihoods.gaussian import Gaussian
-from gpjax_lite.likelihoods.heteroscedastic import Heteroscedastic
-from gpjax_lite.likelihoods.poisson import Poisson
-from gpjax_lite.likelihoods.predictive import Compound
-from gpjax_lite.likelihoods.student_t import StudentT
-from gpjax_lite.linalg.kronecker import KroneckerMatrix
-from gpjax_lite.linalg.lattice import Circulant, Lattice
-from gpjax_lite.linalg.lowrank import Weights
-from gpjax_lite.linalg.operators import Dense, NormalMatrix, Sparse
-from gpjax_lite.linalg.segments import Segment
-from gpjax_lite.linalg.whitening import Deflation
-from gpjax_lite.means import ConstantMean, LinearMean, ZeroMean
-from gpjax_lite.outputs import GradientMean, OutputMean, OutputNoise, SameOutput
-from gpjax_lite.params.declare import Domain, Parameter, Spec
-from gpjax_lite.posterior import Posterior
-from gpjax_lite.predictions import Normal
-from gpjax_lite.selection.averaging import Averaged, Mixture
-from gpjax_lite.selection.comparison import Comparison
-from gpjax_lite.selection.curvature import Uncertainty
-from gpjax_lite.weight_space import LinearPosterior
+from gpjax_lite.model.kernels.warped import BasisFunctions, Warped
+from gpjax_lite.model.likelihoods.classes import Bernoulli, Categorical
+from gpjax_lite.model.likelihoods.gaussian import Gaussian
+from gpjax_lite.model.likelihoods.heteroscedastic import Heteroscedastic
+from gpjax_lite.model.likelihoods.poisson import Poisson
+from gpjax_lite.model.likelihoods.predictive import Predictive
+from gpjax_lite.model.likelihoods.student_t import StudentT
+from gpjax_lite.model.means import ConstantMean, LinearMean, ZeroMean
+from gpjax_lite.model.multioutput import GradientMean, OutputMean, OutputNoise, SameOutput
+from gpjax_lite.parameters.declare import Domain, Parameter, Spec
 
 PREFIX = "gpjax_lite."
 
@@ -148,7 +148,7 @@ _RESULTS = {
     "Evidence": Evidence,
     "EvidenceParts": EvidenceParts,
     "Normal": Normal,
-    "Compound": Compound,
+    "Compound": Predictive,
     "Mixture": Mixture,
     "Functions": Functions,
     "FeatureMap": FeatureMap,

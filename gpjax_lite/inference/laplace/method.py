@@ -7,25 +7,27 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from gpjax_lite.data import Data
-from gpjax_lite.inference.base import AbstractInference, Evidence, Model, Scalar
+from gpjax_lite._typing import Inputs, Scalar
+from gpjax_lite.data.dataset import Data
+from gpjax_lite.inference.base import AbstractInference, Evidence, Model
 from gpjax_lite.inference.exact import Exact
-from gpjax_lite.inference.laplace.joint import Covariance, Observations, locate
-from gpjax_lite.inference.laplace.mode import Mode
-from gpjax_lite.inference.laplace.sites import Rows, Sites, each
+from gpjax_lite.inference.laplace.newton import Mode
+from gpjax_lite.inference.laplace.objective import Observations, TiledPrior, locate
+from gpjax_lite.inference.laplace.sites import LatentValues, Sites, map_latents
 from gpjax_lite.inference.latents import (
     AbstractLatentState,
-    Columns,
-    Inputs,
+    PerLatent,
     kernels_of,
     prior_means,
     prior_variances,
     row_variances,
 )
-from gpjax_lite.likelihoods.gaussian import Gaussian
-from gpjax_lite.linalg.blocks import map_rows, matmul, require_memory, rows_at_once
 from gpjax_lite.linalg.cholesky import add_diagonal
-from gpjax_lite.predictions import AbstractPrediction, Normal
+from gpjax_lite.linalg.products import matmul
+from gpjax_lite.model.distributions import AbstractPrediction, Normal
+from gpjax_lite.model.likelihoods.gaussian import Gaussian
+from gpjax_lite.runtime.chunking import map_rows, rows_at_once
+from gpjax_lite.runtime.memory import require_memory
 
 
 class LaplaceState(AbstractLatentState):
@@ -38,7 +40,7 @@ class LaplaceState(AbstractLatentState):
 
     def predict_latents(
         self, model: Model, data: Data, x: Inputs, full_cov: bool
-    ) -> tuple[Columns, Float[Array, "m latents *m latents"]]:
+    ) -> tuple[PerLatent, Float[Array, "m latents *m latents"]]:
         def given_data(x: Inputs) -> tuple[Array, Array]:
             prior = _grams(model, x, x) if full_cov else prior_variances(model, x).T
             return self._project(data, prior, _grams(model, data.x, x))
@@ -76,9 +78,11 @@ class LaplaceState(AbstractLatentState):
                 stacklevel=3,
             )
 
-    def _project(self, data: Data, prior: Array, cross: Array) -> tuple[Columns, Array]:
+    def _project(self, data: Data, prior: Array, cross: Array) -> tuple[PerLatent, Array]:
         cross = jnp.where(data.observed[None, :, None], cross, 0)
-        return each(matmul, self.mode.weights, cross).T, self.sites.remaining(prior, cross)
+        return map_latents(matmul, self.mode.weights, cross).T, self.sites.posterior_covariance(
+            prior, cross
+        )
 
 
 class Laplace(AbstractInference):
@@ -96,7 +100,7 @@ class Laplace(AbstractInference):
         return self
 
     def condition(self, model: Model, data: Data) -> LaplaceState:
-        prior = Covariance.of(model, data)
+        prior = TiledPrior.of(model, data)
         rows, mode = locate(Observations.of(model, data), prior, None)
         sites = Sites.of(prior.dense(), rows.curvature(mode.f), model.likelihood.scores)
         evidence = rows.evidence(mode, sites.log_determinant)
@@ -107,15 +111,15 @@ class Laplace(AbstractInference):
 
     def start_training(
         self, model: Model, data: Data, batch_size: int | None, key: PRNGKeyArray
-    ) -> Rows | None:
+    ) -> LatentValues | None:
         """Each search for the mode starts from the last, unless that could change its result."""
         shape = (model.likelihood.latent_count, len(data.y))
         return jnp.zeros(shape, data.y.dtype) if model.likelihood.log_concave else None
 
     def training_step(
-        self, model: Model, data: Data, state: Rows | None, shift: bool
-    ) -> tuple[Evidence, Rows | None]:
-        prior = Covariance.of(model, data)
+        self, model: Model, data: Data, state: LatentValues | None, shift: bool
+    ) -> tuple[Evidence, LatentValues | None]:
+        prior = TiledPrior.of(model, data)
         rows, mode = locate(Observations.of(model, data), prior, state)
         precisions = rows.curvature(mode.f)
         if model.likelihood.scores:
@@ -126,4 +130,4 @@ class Laplace(AbstractInference):
 
 
 def _grams(model: Model, x1: Inputs, x2: Inputs) -> Float[Array, "#latents n m"]:
-    return jnp.stack([kernel.gram(x1, x2) for kernel in kernels_of(model)])
+    return jnp.stack([kernel.evaluate_matrix(x1, x2) for kernel in kernels_of(model)])

@@ -11,17 +11,16 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from gpjax_lite.inference.base import Scalar
-from gpjax_lite.linalg.blocks import matmul
+from gpjax_lite._typing import Matrix, Scalar
 from gpjax_lite.linalg.cholesky import add_diagonal, cholesky, log_determinant, solve_lower, solver
-from gpjax_lite.linalg.conditioning import precision, solve_both
+from gpjax_lite.linalg.gaussian import precision, solve_both
+from gpjax_lite.linalg.products import matmul
 
-Rows = Float[Array, "latents n"]
-Square = Float[Array, "n n"]
-Matrices = Float[Array, "#latents n n"]  # one for each latent function, or one that all share
+LatentValues = Float[Array, "latents n"]
+LatentMatrices = Float[Array, "#latents n n"]  # one for each latent function, or one that all share
 
 
-def each(function: Callable[..., Any], *arrays: Array) -> Any:
+def map_latents(function: Callable[..., Any], *arrays: Array) -> Any:
     """Map over latent functions. An array of length 1 is shared."""
     axes = tuple(None if len(array) == 1 else 0 for array in arrays)
     arrays = tuple(array[0] if len(array) == 1 else array for array in arrays)
@@ -30,7 +29,7 @@ def each(function: Callable[..., Any], *arrays: Array) -> Any:
     return jax.tree.map(lambda result: result[None], function(*arrays))
 
 
-def site_noise(precisions: Rows) -> Rows:
+def site_noise(precisions: LatentValues) -> LatentValues:
     """1 / W, by way of a logarithm: the derivative of a tiny W's reciprocal would overflow."""
     return jnp.exp(-jnp.log(precisions))
 
@@ -38,18 +37,20 @@ def site_noise(precisions: Rows) -> Rows:
 class Sites(NamedTuple):
     """The factors of C = K + 1 / W and, for class scores, of the sum of their inverses."""
 
-    precisions: Rows  # W
-    uppers: Matrices  # Lᵀ, which is L in LAPACK's own layout
-    coupling: Square | None
+    precisions: LatentValues  # W
+    uppers: LatentMatrices  # Lᵀ, which is L in LAPACK's own layout
+    coupling: Matrix | None
     log_determinant: Scalar  # log|I + W K|
     jitter: Scalar
 
     @staticmethod
-    def of(covariances: Matrices, precisions: Rows, coupled: bool) -> "Sites":
-        def factorise(covariance: Square, noise: Array) -> tuple[Any, ...]:
+    def of(covariances: LatentMatrices, precisions: LatentValues, coupled: bool) -> "Sites":
+        def factorise(covariance: Matrix, noise: Array) -> tuple[Any, ...]:
             return _factorise(add_diagonal(covariance, noise), jnp.diagonal(covariance))
 
-        uppers, inverses, logs, jitters = each(factorise, covariances, site_noise(precisions))
+        uppers, inverses, logs, jitters = map_latents(
+            factorise, covariances, site_noise(precisions)
+        )
         coupling, total_log = None, logs.sum() + jnp.log(precisions).sum()
         if coupled:
             total = inverses.sum(0)
@@ -57,30 +58,32 @@ class Sites(NamedTuple):
             total_log += more
         return Sites(precisions, uppers, coupling, total_log, jitters.max())
 
-    def solve(self, rhs: Rows) -> Rows:
+    def solve(self, rhs: LatentValues) -> LatentValues:
         """`(I + W K)⁻¹ rhs`. For class scores, `rhs` must sum to 0 over the classes."""
-        solved = each(_solve, self.uppers, rhs / self.precisions)
+        solved = map_latents(_solve, self.uppers, rhs / self.precisions)
         if self.coupling is None:
             return solved
-        return solved - each(_solve, self.uppers, _solve(self.coupling, solved.sum(0))[None])
+        return solved - map_latents(_solve, self.uppers, _solve(self.coupling, solved.sum(0))[None])
 
-    def remaining(
+    def posterior_covariance(
         self, prior: Float[Array, "#latents m *m"], cross: Float[Array, "#latents n m"]
     ) -> Float[Array, "m latents *m latents"]:
         """What is left of some latent values' `prior` variances or covariances."""
         joint, identity = prior.ndim == 3, jnp.eye(len(self.uppers), dtype=prior.dtype)
-        white = each(lambda upper, k: solver(upper.T, k.shape[1])(k), self.uppers, cross)
+        white = map_latents(lambda upper, k: solver(upper.T, k.shape[1])(k), self.uppers, cross)
         own = prior - (matmul(white.mT, white) if joint else (white**2).sum(1))
         covariance = jnp.einsum("ci...,cd->ic...d", own, identity, precision="highest")
         if self.coupling is None:
             return covariance
-        solved = each(lambda upper, v: solve_lower(upper.T, v, transpose=True), self.uppers, white)
+        solved = map_latents(
+            lambda upper, v: solve_lower(upper.T, v, transpose=True), self.uppers, white
+        )
         root = jax.vmap(solve_lower, (None, 0))(self.coupling.T, solved)
         pairs = "cni,dnj->icjd" if joint else "cni,dni->icd"
         return covariance + jnp.einsum(pairs, root, root, precision="highest")
 
 
-def unexplained(covariance: Square, precisions: Float[Array, " n"]) -> Float[Array, " n"]:
+def residual_share(covariance: Matrix, precisions: Float[Array, " n"]) -> Float[Array, " n"]:
     """One less each row's leverage: the share of its noise that stays in its residual."""
     noise = site_noise(precisions)
     matrix = add_diagonal(covariance, noise)
@@ -88,11 +91,11 @@ def unexplained(covariance: Square, precisions: Float[Array, " n"]) -> Float[Arr
     return noise * precision(matrix, factor)[1]
 
 
-def _solve(upper: Square, rhs: Array) -> Array:
+def _solve(upper: Matrix, rhs: Array) -> Array:
     return solve_both(upper.T, rhs)
 
 
-def _factorise(matrix: Square, scale: Array) -> tuple[Square, Square, Scalar, Scalar]:
+def _factorise(matrix: Matrix, scale: Array) -> tuple[Matrix, Matrix, Scalar, Scalar]:
     """The upper factor, inverse, log determinant and jitter. What is not used is not computed."""
     factor, jitter = cholesky(matrix, scale)
     frozen = jax.lax.stop_gradient(factor)
@@ -101,7 +104,7 @@ def _factorise(matrix: Square, scale: Array) -> tuple[Square, Square, Scalar, Sc
 
 
 @jax.custom_jvp
-def _log_determinant(matrix: Square, factor: Square) -> Scalar:
+def _log_determinant(matrix: Matrix, factor: Matrix) -> Scalar:
     return log_determinant(factor)
 
 
@@ -110,6 +113,6 @@ def _log_determinant_jvp(primals: Any, tangents: Any) -> Any:
     return _log_determinant(*primals), (precision(*primals)[0] * tangents[0]).sum()
 
 
-def times(covariances: Matrices, vectors: Rows) -> Rows:
+def covariance_times(covariances: LatentMatrices, vectors: LatentValues) -> LatentValues:
     """`K v` for each latent function."""
-    return each(matmul, covariances, vectors)
+    return map_latents(matmul, covariances, vectors)

@@ -11,33 +11,31 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
-from gpjax_lite.data import Data, read_count
+from gpjax_lite._typing import Covariance, Inputs, Matrix, Scalar
+from gpjax_lite.data.dataset import Data
+from gpjax_lite.data.reading import read_count
 from gpjax_lite.inference.base import (
     AbstractState,
     ConvergenceWarning,
     Evidence,
     Model,
-    Scalar,
     observed_kernel,
     residual,
     row_noise,
 )
 from gpjax_lite.inference.seeded import AbstractSeeded
-from gpjax_lite.kernels.base import AbstractKernel, Inputs
-from gpjax_lite.linalg.blocks import map_rows, rows_at_once
-from gpjax_lite.linalg.conditioning import best_shift
-from gpjax_lite.linalg.conjugate import (
+from gpjax_lite.linalg.cg import (
     AbstractSystem,
-    Solved,
+    CGResult,
     conjugate_gradients,
-    differentiable,
     estimated_terms,
     inverse_form,
+    with_solve_derivatives,
 )
-from gpjax_lite.linalg.operators import Columns
-from gpjax_lite.linalg.probes import shuffled, signs
-
-Spread = Float[Array, "m *m"]
+from gpjax_lite.linalg.gaussian import best_intercept
+from gpjax_lite.linalg.sequences import shuffled, signs
+from gpjax_lite.model.kernels.base import AbstractKernel
+from gpjax_lite.runtime.chunking import map_rows, rows_at_once
 
 _PROBES = 1 / 2  # This power of `tolerance` serves them: quadrature errs by the residual's square.
 
@@ -50,7 +48,7 @@ class AbstractCovariance(AbstractSystem):
     @abc.abstractmethod
     def predict(
         self, kernel: AbstractKernel, weights: Float[Array, " n"], x: Inputs, full_cov: bool
-    ) -> tuple[Float[Array, " m"], Spread]:
+    ) -> tuple[Float[Array, " m"], Covariance]:
         """The change in the mean given `K⁻¹ r`, and the variances or the covariance."""
 
 
@@ -66,7 +64,7 @@ class MatrixFreeState(AbstractState):
     Attributes:
         iterations: How many products with the covariance the solve took.
         evidence: Its `error` is the standard error of the log marginal likelihood, and its
-            `shortfall` the largest residual as a multiple of the tolerance.
+            `residual_over_tolerance` the largest residual as a multiple of the tolerance.
     """
 
     covariance: AbstractCovariance
@@ -79,11 +77,11 @@ class MatrixFreeState(AbstractState):
     @property
     def converged(self) -> Bool[Array, ""]:
         """Whether every solve met its tolerance."""
-        return self.evidence.shortfall <= 1
+        return self.evidence.residual_over_tolerance <= 1
 
     def predict(
         self, model: Model, data: Data, x: Inputs, full_cov: bool
-    ) -> tuple[Float[Array, " m"], Spread]:
+    ) -> tuple[Float[Array, " m"], Covariance]:
         return self.covariance.predict(model.kernel, self.ordered_weights, x, full_cov)
 
     def check(self) -> None:
@@ -102,8 +100,8 @@ class Whitened(NamedTuple):
 class AbstractMatrixFree(AbstractSeeded):
     """Preconditioned conjugate gradients, with a stochastic Lanczos log determinant."""
 
-    solves_scale: ClassVar[bool] = True
-    solves_level: ClassVar[bool] = True
+    profiles_scale: ClassVar[bool] = True
+    profiles_mean: ClassVar[bool] = True
     state_type: ClassVar[type[MatrixFreeState]] = MatrixFreeState
     training_power: ClassVar[float] = _PROBES  # of `tolerance`, for the steps of a fit
     floor_power: ClassVar[float] = 1.0  # of ε, for the least noise over the prior variance
@@ -130,7 +128,7 @@ class AbstractMatrixFree(AbstractSeeded):
     def condition(self, model: Model, data: Data) -> MatrixFreeState:
         system, order, targets, jitter = problem = self.whitened(model, data)
         evidence, solved = self._estimate(problem, data, shift=False)
-        solution = differentiable(system, targets[:, :1], solved.solution[:, :1])
+        solution = with_solve_derivatives(system, targets[:, :1], solved.solution[:, :1])
         return self.state_type(
             covariance=system,
             order=order,
@@ -148,20 +146,20 @@ class AbstractMatrixFree(AbstractSeeded):
 
     def start_training(
         self, model: Model, data: Data, batch_size: int | None, key: PRNGKeyArray
-    ) -> Columns:
+    ) -> Matrix:
         """The last step's solutions, from which the next step's solves start."""
         return jnp.zeros((len(data.y), 2), data.y.dtype)
 
     def training_step(
-        self, model: Model, data: Data, state: Columns, shift: bool
-    ) -> tuple[Evidence, Columns]:
+        self, model: Model, data: Data, state: Matrix, shift: bool
+    ) -> tuple[Evidence, Matrix]:
         evidence, solved = self._estimate(self.whitened(model, data), data, shift, guess=state)
         return evidence, solved.solution[:, :2]
 
     def whitened(self, model: Model, data: Data) -> Whitened:
         """Shuffle the rows, and build their covariance with its preconditioner."""
         order, kernel = shuffled(data.observed, self.seed), observed_kernel(model)
-        noise, prior = row_noise(model, data), kernel.variances(data.x)
+        noise, prior = row_noise(model, data), kernel.evaluate_diagonal(data.x)
         prior = jnp.where(prior > 0, prior, data.average(prior))
         # Below this, rounding in the products would make the matrix indefinite.
         eps = float(jnp.finfo(noise.dtype).eps)
@@ -175,8 +173,8 @@ class AbstractMatrixFree(AbstractSeeded):
         return Whitened(covariance, order, covariance.whitener.times(targets), added.max())
 
     def _estimate(
-        self, problem: Whitened, data: Data, shift: bool, guess: Columns | None = None
-    ) -> tuple[Evidence, Solved]:
+        self, problem: Whitened, data: Data, shift: bool, guess: Matrix | None = None
+    ) -> tuple[Evidence, CGResult]:
         """Solve for the targets and the probes together. Only a step of a fit has a `guess`."""
         system, order, targets, _ = problem
         probes = signs(data.observed[order], self.probes, self.seed).astype(targets.dtype)
@@ -188,7 +186,7 @@ class AbstractMatrixFree(AbstractSeeded):
         solved = conjugate_gradients(system, rhs, tolerances, guess=guess)
 
         form = inverse_form(*(v[:, :2] for v in (rhs, solved.solution, solved.residual)))
-        level = jax.lax.stop_gradient(best_shift(form))
+        level = jax.lax.stop_gradient(best_intercept(form))
         white, solution, left = (
             v[:, :1] - level * v[:, 1:2] for v in (rhs, solved.solution, solved.residual)
         )
@@ -204,21 +202,21 @@ class AbstractMatrixFree(AbstractSeeded):
             data.count,
             shift=level,
             error=_standard_error(solved),
-            shortfall=solved.shortfall.max(),
+            residual_over_tolerance=solved.residual_over_tolerance.max(),
         )
         return evidence, solved
 
 
-def _standard_error(solved: Solved) -> Scalar:
+def _standard_error(solved: CGResult) -> Scalar:
     """Of the evidence: the scatter of the probes, and a bound on what stopping early left out."""
     forms, left = solved.log_form[2:], (solved.residual**2).sum(0)
     return (forms.std(ddof=1) * len(forms) ** -0.5 + left[2:].mean()) / 2
 
 
 def _warn_if_missed(evidence: Evidence) -> None:
-    if (shortfall := np.max(evidence.shortfall)) > 1:
+    if (residual_over_tolerance := np.max(evidence.residual_over_tolerance)) > 1:
         warnings.warn(
-            f"Conjugate gradients missed their tolerance by a factor of {shortfall:.2g}, so the "
+            f"Conjugate gradients missed their tolerance by a factor of {residual_over_tolerance:.2g}, so the "
             "mean and the log marginal likelihood are inexact. Raise max_iterations or rank, or "
             "give the likelihood more noise.",
             ConvergenceWarning,

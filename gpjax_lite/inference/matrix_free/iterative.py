@@ -1,28 +1,40 @@
 """Exact inference without the matrix."""
 
-from typing import ClassVar, Self
+import math
+from typing import Any, ClassVar, Self
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float
 
-from gpjax_lite.compilation import frozen
-from gpjax_lite.data import Data, read_count
-from gpjax_lite.inference.base import Evidence, Model, Scalar, prior_spread, require_gaussian
+from gpjax_lite._typing import Covariance, Inputs, Matrix, Scalar
+from gpjax_lite.data.dataset import Data
+from gpjax_lite.data.reading import read_count
+from gpjax_lite.inference.base import Evidence, Model, prior_spread, require_gaussian
 from gpjax_lite.inference.matrix_free.base import (
     AbstractCovariance,
     AbstractMatrixFree,
     MatrixFreeState,
-    Spread,
     in_batches,
 )
-from gpjax_lite.kernels.base import AbstractKernel, Inputs
-from gpjax_lite.linalg.blocks import matmul, require_memory
-from gpjax_lite.linalg.conditioning import best_shift
-from gpjax_lite.linalg.conjugate import remaining, solve
-from gpjax_lite.linalg.operators import Chain, Columns, Dense, Sparse, tiled_product
-from gpjax_lite.linalg.products import outer_sum
-from gpjax_lite.linalg.whitening import Deflation, earlier_neighbours, local_regression, low_rank
+from gpjax_lite.inference.matrix_free.preconditioners import (
+    Deflation,
+    earlier_neighbours,
+    nystrom_factor,
+    vecchia_factor,
+)
+from gpjax_lite.linalg.cg import posterior_covariance, solve
+from gpjax_lite.linalg.gaussian import best_intercept
+from gpjax_lite.linalg.operators import Chain, Dense, Sparse
+from gpjax_lite.linalg.products import matmul, outer_sum
+from gpjax_lite.model.kernels.base import AbstractKernel
+from gpjax_lite.runtime.chunking import split_rows
+from gpjax_lite.runtime.devices import over_devices
+from gpjax_lite.runtime.memory import require_memory
+from gpjax_lite.runtime.trees import stop_gradient
+from gpjax_lite.runtime.tuning import tuning
 
 
 class TiledCovariance(AbstractCovariance):
@@ -41,16 +53,16 @@ class TiledCovariance(AbstractCovariance):
     def whitener(self) -> Chain:
         return Chain(self.deflation, self.local)
 
-    def covariance_times(self, v: Columns) -> Columns:
+    def covariance_times(self, v: Matrix) -> Matrix:
         return tiled_product(self.kernel, self.x, v) + self.noise[:, None] * v
 
     def predict(
         self, kernel: AbstractKernel, weights: Float[Array, " n"], x: Inputs, full_cov: bool
-    ) -> tuple[Float[Array, " m"], Spread]:
+    ) -> tuple[Float[Array, " m"], Covariance]:
         def predict(x: Inputs) -> tuple[Array, Array]:
-            cross = kernel.gram(self.x, x)
+            cross = kernel.evaluate_matrix(self.x, x)
             prior = prior_spread(kernel, x, full_cov)
-            return matmul(weights, cross), remaining(self, cross, prior)
+            return matmul(weights, cross), posterior_covariance(self, cross, prior)
 
         return in_batches(predict, x, len(self.x), full_cov)
 
@@ -58,7 +70,7 @@ class TiledCovariance(AbstractCovariance):
 class IterativeState(MatrixFreeState):
     """It solves with the model's own covariance, which every reading of a posterior can use."""
 
-    def solve(self, model: Model, data: Data, rhs: Columns) -> Columns:
+    def solve(self, model: Model, data: Data, rhs: Matrix) -> Matrix:
         """`K⁻¹ rhs`, and zero in rows that were not observed."""
         solution = solve(self.covariance, rhs[self.order], self.covariance.tolerance)
         return solution[jnp.argsort(self.order)]
@@ -69,7 +81,7 @@ class IterativeState(MatrixFreeState):
 
         def some(rows: Array) -> Array:
             units = (self.order[:, None] == rows[None]).astype(dtype)
-            return -remaining(system, units, jnp.zeros(len(rows), dtype))
+            return -posterior_covariance(system, units, jnp.zeros(len(rows), dtype))
 
         return in_batches(some, jnp.arange(len(data.y)), len(data.y), full_cov=False)
 
@@ -105,9 +117,11 @@ class Iterative(AbstractMatrixFree):
     def covariance(
         self, kernel: AbstractKernel, x: Inputs, noise: Float[Array, " n"], observed: Array
     ) -> TiledCovariance:
-        factor = low_rank(kernel, x, x[: self.rank], observed[: self.rank])
-        neighbours = earlier_neighbours(*frozen((kernel, x, noise)), min(self.neighbours, len(x)))
-        local = local_regression(kernel, x, noise, factor, neighbours)
+        factor = nystrom_factor(kernel, x, x[: self.rank], observed[: self.rank])
+        neighbours = earlier_neighbours(
+            *stop_gradient((kernel, x, noise)), min(self.neighbours, len(x))
+        )
+        local = vecchia_factor(kernel, x, noise, factor, neighbours)
         diagonal = jnp.where(observed, local.entries[0], 1)
         local = Sparse(local.indices, jnp.where(observed[None], local.entries, 0), local.width)
         basis = local.times(factor)
@@ -123,9 +137,39 @@ class Iterative(AbstractMatrixFree):
             max_iterations=self.max_iterations,
         )
 
-    def screen(self, model: Model, data: Data, state: Columns, shift: bool) -> Evidence:
+    def screen(self, model: Model, data: Data, state: Matrix, shift: bool) -> Evidence:
         """The evidence of the preconditioner, which is close and needs no solve."""
         covariance, _, white, _ = self.whitened(model, data)
-        level = best_shift(matmul(white.T, white)) * shift
+        level = best_intercept(matmul(white.T, white)) * shift
         quadratic = ((white[:, 0] - level * white[:, 1]) ** 2).sum()
         return Evidence(quadratic, covariance.log_determinant, data.count, shift=level)
+
+
+def tiled_product(kernel: Any, x: Float[Array, "n d"], v: Matrix) -> Matrix:
+    """`kernel.evaluate_matrix(x, x) @ v`, one tile at a time, in derivatives too.
+
+    Block i meets block i + k, cyclically, for k up to half their number. Each tile then serves
+    for its transpose as well, and the devices get equal shares of the rows.
+    """
+    n, devices = len(x), jax.device_count()
+    count = devices * math.ceil(n / tuning().product_tile / devices)
+    size = math.ceil(n / count)
+    x, v = split_rows(x, count, size, mode="edge"), split_rows(v, count, size)
+
+    def products(kernel: Any, blocks: Any) -> tuple[Array, Array]:
+        def both_ways(block: Any) -> tuple[Array, Array]:
+            x1, v1, x2, v2 = block
+            tile = kernel.evaluate_block(x1, x2)
+            return matmul(tile, v2), matmul(v1.T, tile).T
+
+        return jax.lax.map(jax.checkpoint(both_ways, prevent_cse=False), blocks)
+
+    def add(total: Array, k: Array) -> tuple[Array, None]:
+        others = (jnp.roll(blocks, -k, axis=0) for blocks in (x, v))
+        own, theirs = over_devices(products, kernel, (x, v, *others))
+        met_twice = (k == 0) | (2 * k == count)
+        return total + (own + jnp.roll(theirs, k, axis=0)) * jnp.where(met_twice, 0.5, 1), None
+
+    step = jax.checkpoint(add, prevent_cse=False)
+    total, _ = jax.lax.scan(step, jnp.zeros_like(v), np.arange(count // 2 + 1))
+    return total.reshape(count * size, v.shape[-1])[:n]

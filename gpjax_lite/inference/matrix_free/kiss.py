@@ -10,35 +10,41 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
-from gpjax_lite.compilation import cast, compiled, dense_jvp, frozen, is_concrete
-from gpjax_lite.data import Data, read_count
-from gpjax_lite.inference.base import Model, Scalar, observed_kernel, require_gaussian
+from gpjax_lite._typing import Covariance, Inputs, Matrix, Scalar
+from gpjax_lite.data.dataset import Data
+from gpjax_lite.data.reading import read_count
+from gpjax_lite.inference.base import Model, observed_kernel, require_gaussian
 from gpjax_lite.inference.matrix_free.base import (
     AbstractCovariance,
     AbstractMatrixFree,
     MatrixFreeState,
-    Spread,
     in_batches,
 )
-from gpjax_lite.kernels.base import AbstractKernel, Inputs
-from gpjax_lite.kernels.coregion import Coregion
-from gpjax_lite.kernels.features import BasisFunctions
-from gpjax_lite.kernels.gradients import WithGradients, parts_of
-from gpjax_lite.kernels.nonstationary import Brownian, Linear, Polynomial
-from gpjax_lite.linalg.blocks import matmul, require_memory
-from gpjax_lite.linalg.conjugate import AbstractSystem, remaining
-from gpjax_lite.linalg.lattice import STENCIL, Circulant, Lattice
+from gpjax_lite.inference.matrix_free.grid import STENCIL, Circulant, Lattice
+from gpjax_lite.inference.matrix_free.preconditioners import (
+    Deflation,
+    greedy_pivots,
+    nystrom_factor,
+)
+from gpjax_lite.linalg.cg import AbstractSystem, posterior_covariance
 from gpjax_lite.linalg.operators import (
     AbstractOperator,
     Chain,
-    Columns,
     Dense,
     Diagonal,
     NormalMatrix,
     Sparse,
 )
-from gpjax_lite.linalg.probes import shuffled
-from gpjax_lite.linalg.whitening import Deflation, greedy_pivots, low_rank
+from gpjax_lite.linalg.products import matmul
+from gpjax_lite.linalg.sequences import shuffled
+from gpjax_lite.model.kernels.base import AbstractKernel
+from gpjax_lite.model.kernels.coregion import Coregion
+from gpjax_lite.model.kernels.derivatives import WithGradients, parts_of
+from gpjax_lite.model.kernels.nonstationary import Brownian, Linear, Polynomial
+from gpjax_lite.model.kernels.warped import BasisFunctions
+from gpjax_lite.runtime.jit import compiled
+from gpjax_lite.runtime.memory import require_memory
+from gpjax_lite.runtime.trees import cast, is_concrete, jvp_with_zeros, stop_gradient
 
 _MOST_COLUMNS = 3
 _CANDIDATES = 4096  # Pivots are chosen among this many nodes,
@@ -53,10 +59,10 @@ class WeightedColumns(AbstractOperator):
     matrix: Float[Array, "size r"]
     measured: Float[Array, "size r"]  # H L
 
-    def times(self, v: Columns) -> Columns:
+    def times(self, v: Matrix) -> Matrix:
         return matmul(self.matrix, v)
 
-    def transposed(self, v: Columns) -> Columns:
+    def transposed(self, v: Matrix) -> Matrix:
         return matmul(v.T, self.measured).T
 
 
@@ -73,10 +79,10 @@ class GridSystem(AbstractSystem):
     def whitener(self) -> Deflation:
         return self.deflation
 
-    def covariance_times(self, v: Columns) -> Columns:
+    def covariance_times(self, v: Matrix) -> Matrix:
         return v + self.prior.times(self.metric(v))
 
-    def metric(self, v: Columns) -> Columns:
+    def metric(self, v: Matrix) -> Matrix:
         return self.information.times(v)
 
 
@@ -103,36 +109,40 @@ class InterpolatedCovariance(AbstractCovariance):
     def interpolation(self) -> AbstractOperator:
         return Chain(Diagonal(self.deviation), self.rows)
 
-    def covariance_times(self, v: Columns) -> Columns:
+    def covariance_times(self, v: Matrix) -> Matrix:
         smooth = Chain(self.interpolation, self.grid.prior).times(self.interpolation.transposed(v))
         return smooth + self.deviation[:, None] ** 2 * v
 
     def predict(
         self, kernel: AbstractKernel, weights: Float[Array, " n"], x: Inputs, full_cov: bool
-    ) -> tuple[Float[Array, " m"], Spread]:
+    ) -> tuple[Float[Array, " m"], Covariance]:
         lattice, on_grid = self.lattice, self.interpolation.transposed(weights[:, None])[:, 0]
 
         def predict(x: Inputs) -> tuple[Array, Array]:
             cross = lattice.cross(kernel, x)
-            prior = lattice.gram(kernel, x) if full_cov else lattice.variances(kernel, x)
+            prior = (
+                lattice.evaluate_matrix(kernel, x)
+                if full_cov
+                else lattice.evaluate_diagonal(kernel, x)
+            )
             return matmul(on_grid, cross), _remaining(self, cross, prior)
 
         return in_batches(predict, x, 2 ** x.shape[1] * lattice.size, full_cov)
 
 
 @eqx.filter_custom_jvp
-def _remaining(system: InterpolatedCovariance, cross: Columns, prior: Spread) -> Spread:
-    return remaining(system.grid, cross, prior)
+def _remaining(system: InterpolatedCovariance, cross: Matrix, prior: Covariance) -> Covariance:
+    return posterior_covariance(system.grid, cross, prior)
 
 
 @_remaining.def_jvp
 def _remaining_jvp(primals: Any, tangents: Any) -> Any:
     """Derivatives solve for vectors of other forms than `W c`, so they work on the rows."""
 
-    def on_rows(system: InterpolatedCovariance, cross: Columns, prior: Spread) -> Spread:
-        return remaining(system, system.interpolation.times(cross), prior)
+    def on_rows(system: InterpolatedCovariance, cross: Matrix, prior: Covariance) -> Covariance:
+        return posterior_covariance(system, system.interpolation.times(cross), prior)
 
-    return dense_jvp(on_rows, primals, tangents)
+    return jvp_with_zeros(on_rows, primals, tangents)
 
 
 class KISSState(MatrixFreeState):
@@ -191,7 +201,7 @@ class KISS(AbstractMatrixFree):
             stationary = bool(found)
         if not stationary:
             raise ValueError(
-                f"KISS needs a stationary kernel, and {kernel.formula()} is not one. Use "
+                f"KISS needs a stationary kernel, and {kernel.short_name()} is not one. Use "
                 "inference=Iterative() or SGPR(inducing), or move a trend into the mean."
             )
         return self
@@ -209,16 +219,16 @@ class KISS(AbstractMatrixFree):
         measured = information.times(factor)
         deflation = Deflation.of(WeightedColumns(factor, measured), matmul(factor.T, measured))
         prior, some = lattice.circulant(kernel), x[:_CHECKED]
-        exact = kernel.variances(some)
-        lost = (exact - lattice.variances(kernel, some) - noise[:_CHECKED]) / exact
+        exact = kernel.evaluate_diagonal(some)
+        lost = (exact - lattice.evaluate_diagonal(kernel, some) - noise[:_CHECKED]) / exact
         return InterpolatedCovariance(
             lattice=lattice,
             rows=rows,
             deviation=noise**0.5,
             # A traced kernel cannot be refused in advance.
-            scale=jnp.where(_is_stationary(*frozen((kernel, x))), scale, jnp.nan),
+            scale=jnp.where(_is_stationary(*stop_gradient((kernel, x))), scale, jnp.nan),
             grid=GridSystem(prior=prior, information=information, deflation=deflation, **limits),
-            lost=frozen(jnp.mean(lost, where=observed[:_CHECKED])),
+            lost=stop_gradient(jnp.mean(lost, where=observed[:_CHECKED])),
             log_determinant=deflation.log_determinant + jnp.log(noise).sum(),
             **limits,
         )
@@ -230,8 +240,10 @@ class KISS(AbstractMatrixFree):
         rank, nodes = self._rank(lattice.size), lattice.nodes
         chosen = shuffled(weight > 0, self.seed)[: max(_CANDIDATES, 2 * rank)]
         if rank < len(chosen):
-            chosen = chosen[greedy_pivots(*frozen((kernel, nodes[chosen], weight[chosen])), rank)]
-        return low_rank(kernel, nodes, nodes[chosen], jnp.ones(rank, bool))
+            chosen = chosen[
+                greedy_pivots(*stop_gradient((kernel, nodes[chosen], weight[chosen])), rank)
+            ]
+        return nystrom_factor(kernel, nodes, nodes[chosen], jnp.ones(rank, bool))
 
     def _rank(self, size: int) -> int:
         return min(self.rank, size, max(_FACTOR_ENTRIES // size, 32))
@@ -256,8 +268,8 @@ def _is_stationary(kernel: AbstractKernel, x: Inputs) -> Bool[Array, ""]:
 
     def compare(start: Array) -> Array:
         ends = start[None] + lags
-        at_origin = kernel.tile(jnp.zeros_like(start)[None], ends - start[None])[0]
-        error = jnp.abs(kernel.tile(start[None], ends)[0] - at_origin)
+        at_origin = kernel.evaluate_block(jnp.zeros_like(start)[None], ends - start[None])[0]
+        error = jnp.abs(kernel.evaluate_block(start[None], ends)[0] - at_origin)
         return (error > jnp.finfo(x.dtype).eps ** (1 / 4) * at_origin[0]).any()
 
     return ~jax.vmap(compare)(starts).any()

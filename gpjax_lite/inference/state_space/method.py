@@ -12,35 +12,37 @@ import scipy.optimize
 import scipy.special
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
-from gpjax_lite.compilation import is_concrete
-from gpjax_lite.data import Data, read_count
+from gpjax_lite._typing import Scalar
+from gpjax_lite.data.dataset import Data
+from gpjax_lite.data.reading import read_count
 from gpjax_lite.inference.base import (
     AbstractInference,
     AbstractState,
     Evidence,
     Model,
-    Scalar,
     require_gaussian,
     residual,
 )
-from gpjax_lite.inference.state_space import kalman, lanes
-from gpjax_lite.inference.state_space.lanes import RowSmoother
-from gpjax_lite.inference.state_space.markov import Factor, Process, expand, time_column
-from gpjax_lite.inference.state_space.smoother import Smoother
-from gpjax_lite.kernels.base import Constant
-from gpjax_lite.kernels.stationary import Periodic
-from gpjax_lite.linalg.blocks import map_rows, on_cpu, require_memory
-from gpjax_lite.linalg.conditioning import best_shift
-from gpjax_lite.linalg.segments import Segment, accumulate
+from gpjax_lite.inference.state_space import block_kalman, row_kalman
+from gpjax_lite.inference.state_space.block_smoother import Smoother
+from gpjax_lite.inference.state_space.process import Factor, Process, expand, time_column
+from gpjax_lite.inference.state_space.row_kalman import RowSmoother
+from gpjax_lite.inference.state_space.scan import Segment, accumulate
+from gpjax_lite.linalg.gaussian import best_intercept
 from gpjax_lite.linalg.sorting import sort_order
-from gpjax_lite.params.module import parameters
-from gpjax_lite.params.ranges import Range
-from gpjax_lite.predictions import Normal
+from gpjax_lite.model.distributions import Normal
+from gpjax_lite.model.kernels.base import Constant
+from gpjax_lite.model.kernels.stationary import Periodic
+from gpjax_lite.parameters.module import parameters
+from gpjax_lite.parameters.search_ranges import SearchRange
+from gpjax_lite.runtime.chunking import map_rows
+from gpjax_lite.runtime.memory import require_memory
+from gpjax_lite.runtime.trees import is_concrete
+from gpjax_lite.runtime.tuning import tuning
 
 _TOLERANCE = 1e-6  # the share of a Periodic's variance that its series may leave out
 _ALONE, _IN_PRODUCT, _MOST = 32, 16, 1024  # harmonics
 _WIDEST = 5000  # states and features
-_KEPT = 4  # states: a posterior has room for two such matrices at every row
 
 
 class StateSpaceState(AbstractState):
@@ -56,7 +58,7 @@ class StateSpaceState(AbstractState):
 
     def predict(
         self, model: Model, data: Data, x: Float[Array, "m d"], full_cov: bool
-    ) -> tuple[Float[Array, " m"], Float[Array, "m *m"]]:
+    ) -> tuple[Float[Array, " m"], Float[Array, " m *m"]]:
         process, column = self.method.process(model, data)
         method = self.smoother.joint if full_cov else (self.by_rows or self.smoother).marginals
         return method(process, x[:, column])
@@ -96,8 +98,8 @@ class StateSpace(AbstractInference):
         parallel: Whether to filter in logarithmic depth. By default, on any device but a CPU.
     """
 
-    solves_scale: ClassVar[bool] = True
-    solves_level: ClassVar[bool] = True
+    profiles_scale: ClassVar[bool] = True
+    profiles_mean: ClassVar[bool] = True
 
     harmonics: int | None = eqx.field(static=True, default=None)
     parallel: bool | None = eqx.field(static=True, default=None)
@@ -120,7 +122,7 @@ class StateSpace(AbstractInference):
                 counts[factor.path] = min(count, counts.get(factor.path, count))
         return type(self)(self.harmonics, self.parallel, tuple(counts.items()))
 
-    def narrow(self, model: Model, ranges: dict[str, Range]) -> dict[str, Range]:
+    def narrow(self, model: Model, ranges: dict[str, SearchRange]) -> dict[str, SearchRange]:
         limits = {f"{path}.lengthscale": _shortest(count) for path, count in self.counts}
         return {
             name: r._replace(lower=jnp.maximum(r.lower, limits[name])) if name in limits else r
@@ -145,7 +147,9 @@ class StateSpace(AbstractInference):
     def condition(self, model: Model, data: Data) -> StateSpaceState:
         order, values = self.start_training(model, data), residual(model, data)[:, None]
         process, blocks, _ = self._cut(model, data, values, order, by_rows=False)
-        _, pieces, narrow = self._cut(model, data, values, order, process.size <= _KEPT)
+        _, pieces, narrow = self._cut(
+            model, data, values, order, process.size <= tuning().smoothed_state
+        )
         smoother = Smoother.of(process, blocks, self._parallel, once=narrow)
         cramped = {path: room < 1.001 for path, room in self._room(model).items()}
         return StateSpaceState(
@@ -164,33 +168,33 @@ class StateSpace(AbstractInference):
         process = Process.of(products, dict(self.counts), dtype)
         _require_narrow(process, data)
         accurate = jnp.array([room > 0.999 for room in self._room(model).values()], bool).all()
-        first, *others = process.moving
+        first, *others = process.dynamic
         first = first._replace(variances=first.variances + jnp.where(accurate, 0, np.nan))
-        return process._replace(moving=[first, *others]), time_column(products)
+        return process._replace(dynamic=[first, *others]), time_column(products)
 
     def filter(self, model: Model, data: Data, values: Array, order: Array) -> Segment:
         """`valuesᵀ K⁻¹ values` and `log|K|`."""
         process, pieces, by_rows = self._cut(model, data, values, order, values.shape[1] < 3)
         total, _ = accumulate(
-            lambda piece: piece if by_rows else kalman.Block.of(process, piece).segment,
-            lanes.segments(process, pieces) if by_rows else pieces,
-            kalman.beginning(process, pieces),
+            lambda piece: piece if by_rows else block_kalman.Block.of(process, piece).segment,
+            row_kalman.segments(process, pieces) if by_rows else pieces,
+            block_kalman.beginning(process, pieces),
             parallel=self._parallel,
         )
-        return kalman.integrate_weights(process, total)
+        return block_kalman.integrate_weights(process, total)
 
     def _cut(
         self, model: Model, data: Data, values: Array, order: Array, by_rows: bool
-    ) -> tuple[Process, kalman.Piece, bool]:
+    ) -> tuple[Process, block_kalman.Piece, bool]:
         process, column = self.process(model, data)
-        lane_count = by_rows and lanes.lane_count(process, len(order), self._parallel)
-        count = lane_count or kalman.block_count(process, len(order))
-        pieces = kalman.cut(model, data, data.x[:, column], values, order, count)
+        lane_count = by_rows and row_kalman.lane_count(process, len(order), self._parallel)
+        count = lane_count or block_kalman.block_count(process, len(order))
+        pieces = block_kalman.cut(model, data, data.x[:, column], values, order, count)
         return process, pieces, bool(lane_count)
 
     @property
     def _parallel(self) -> bool:
-        return not on_cpu() if self.parallel is None else self.parallel
+        return tuning().parallel_scan if self.parallel is None else self.parallel
 
     def _room(self, model: Any) -> dict[str, Scalar]:
         """Each periodic lengthscale, over the shortest that its series serves."""
@@ -225,7 +229,7 @@ def _evidence(total: Segment, data: Data) -> Evidence:
     inner = total.information
     if len(inner) == 1:
         return Evidence(inner[0, 0], total.log_determinant, data.count)
-    shift = best_shift(inner)
+    shift = best_intercept(inner)
     quadratic = inner[0, 0] - shift * inner[0, 1]
     return Evidence(quadratic, total.log_determinant, data.count, shift=shift)
 
@@ -236,7 +240,7 @@ def _require_narrow(process: Process, data: Data) -> None:
     advice = "Use fewer harmonics or products, or inference=Iterative() or SGPR(inducing)."
     if width > _WIDEST:
         raise ValueError(f"{task} is past the limit of {_WIDEST:,}. {advice}")
-    entries = 4 * kalman.block_count(process, rows) * process.size * width
+    entries = 4 * block_kalman.block_count(process, rows) * process.size * width
     require_memory(entries, data.y.dtype, task, advice)
 
 

@@ -1,0 +1,194 @@
+"""Acquisition functions: pytrees that score points, where higher is always better."""
+
+import abc
+import math
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import PRNGKeyArray
+
+from gpjax_lite._typing import Inputs, Scalar, Vector
+from gpjax_lite.data.conversion import as_numbers
+from gpjax_lite.data.reading import read_points, read_std
+from gpjax_lite.gp.posterior import Posterior, require_joint, require_std
+from gpjax_lite.model.kernels.base import bind
+from gpjax_lite.model.likelihoods.gaussian import Gaussian
+from gpjax_lite.runtime.chunking import map_rows
+from gpjax_lite.runtime.jit import compiled
+from gpjax_lite.runtime.trees import cast, is_concrete
+
+_TAIL = 4.0  # Beyond this many deviations, the two terms of the improvement nearly cancel.
+_DEPTH = 32  # of the continued fraction that takes over there
+
+
+class AbstractAcquisition(eqx.Module):
+    """Call it on points for their scores. A subclass writes `score`."""
+
+    posterior: Posterior
+
+    @abc.abstractmethod
+    def score(self, x: Inputs) -> Vector:
+        """One value for each row of inputs that have been checked."""
+
+    def __call__(self, x: Any) -> Vector:
+        points = read_points(x, like=self.posterior.data)
+        bind(self.posterior.model.kernel, points)
+        return _score(self, points.x)
+
+
+@compiled
+def _score(acquisition: AbstractAcquisition, x: Inputs) -> Vector:
+    return acquisition.score(x).astype(x.dtype)
+
+
+class LogExpectedImprovement(AbstractAcquisition):
+    sign: Scalar
+    best: Scalar
+
+    def score(self, x: Inputs) -> Vector:
+        latent = self.posterior.predict_f(x)
+        std = jnp.sqrt(latent.variance + _rounding(self.posterior, x))
+        z = self.sign * (latent.mean - self.best) / std
+        return jnp.log(std) + log_improvement(z.astype(x.dtype))
+
+
+class UpperConfidenceBound(AbstractAcquisition):
+    sign: Scalar
+    deviations: Scalar
+
+    def score(self, x: Inputs) -> Vector:
+        latent = self.posterior.predict_f(x)
+        return self.sign * latent.mean + self.deviations * latent.std
+
+
+class Thompson(AbstractAcquisition):
+    sign: Scalar
+    function: Any
+
+    def score(self, x: Inputs) -> Vector:
+        return self.sign * self.function(x)[0]
+
+
+class VarianceReduction(AbstractAcquisition):
+    reference: Inputs
+    y_std: Scalar
+
+    def score(self, x: Inputs) -> Vector:
+        model, count = cast(self.posterior.model, x.dtype), len(self.reference)
+
+        def reduction(x: Inputs) -> Vector:
+            joint = self.posterior.predict_f(jnp.concatenate([self.reference, x]), full_cov=True)
+            assert joint.covariance is not None
+            noise = (
+                model.likelihood.noise_variance_at(x)
+                + model.kernel.evaluate_white(x)
+                + self.y_std**2
+            )
+            variance = joint.variance[count:] + noise + _rounding(self.posterior, x)
+            return (joint.covariance[:count, count:] ** 2).mean(0) / variance
+
+        return map_rows(reduction, x, size=max(count, 128))
+
+
+def log_expected_improvement(
+    posterior: Posterior, *, minimize: bool, best: Any = None
+) -> AbstractAcquisition:
+    """The log of the expected improvement on `best`, with useful gradients however small that is.
+
+    By default, `best` is the best posterior mean at the observed inputs, which noise cannot fool.
+    """
+    sign = _sign(posterior, minimize)
+    best = incumbent(posterior, sign) if best is None else _number(best, "best")
+    return LogExpectedImprovement(posterior, sign, best)
+
+
+def upper_confidence_bound(
+    posterior: Posterior, *, minimize: bool, deviations: Any = 2.0
+) -> AbstractAcquisition:
+    """`mean + deviations * std`. To minimise, it is `-mean + deviations * std`."""
+    sign = _sign(posterior, minimize)
+    return UpperConfidenceBound(posterior, sign, _number(deviations, "deviations"))
+
+
+def thompson(posterior: Posterior, key: PRNGKeyArray, *, minimize: bool) -> AbstractAcquisition:
+    """One function drawn from the posterior, negated to minimise."""
+    return Thompson(posterior, _sign(posterior, minimize), posterior.sample_functions(key, 1))
+
+
+def variance_reduction(
+    posterior: Posterior, reference: Any, y_std: Any = None
+) -> AbstractAcquisition:
+    """How much one observation would lower the mean posterior variance at `reference` points."""
+    _check(posterior)
+    likelihood = posterior.model.likelihood
+    if not isinstance(likelihood, Gaussian) or likelihood.kernel is not None:
+        raise ValueError(
+            "variance_reduction needs independent Gaussian noise. For this model, maximise the "
+            "uncertainty itself: lambda x: posterior.predict_f(x).variance."
+        )
+    require_std(posterior.data, y_std)
+    points = read_points(reference, "reference", like=posterior.data)
+    if not len(points.x):
+        raise ValueError("reference is empty. Pass the points at which the variance matters.")
+    bind(posterior.model.kernel, points)
+    require_joint(points.x)
+    std = read_std(0.0 if y_std is None else y_std, 1, points.x.dtype)
+    return VarianceReduction(posterior, points.x, std[0])
+
+
+def log_improvement(z: Vector) -> Vector:
+    """log E max(z + ε, 0) = log(φ(z) + z Φ(z)), for a standard normal ε."""
+    near, t = jnp.where(z > -_TAIL, z, 0), jnp.where(z > -_TAIL, _TAIL, -z)
+    direct = jnp.log(jax.scipy.stats.norm.pdf(near) + near * jax.scipy.special.ndtr(near))
+    # Φ(-t) / φ(t) = 1 / (t + c), with c = 1 / (t + 2 / (t + 3 / ...)), so nothing cancels.
+    terms = jnp.arange(_DEPTH, 0, -1, dtype=z.dtype)
+    c, _ = jax.lax.scan(lambda c, k: (k / (t + c), None), jnp.zeros_like(t), terms)
+    tail = -(t**2 + math.log(2 * math.pi)) / 2 + jnp.log(c) - jnp.log(t + c)
+    return jnp.where(z > -_TAIL, direct, tail)
+
+
+@compiled
+def incumbent(posterior: Posterior, sign: Scalar) -> Scalar:
+    """The best posterior mean at the observed inputs; with none, the prior mean."""
+    data = posterior.data
+    means = sign * posterior.predict_f(data.x).mean
+    return sign * jnp.where(data.observed | (data.count == 0), means, -jnp.inf).max()
+
+
+def _rounding(posterior: Posterior, x: Inputs) -> Vector:
+    """The error with which a posterior variance is computed, which also keeps it above 0."""
+    info = jnp.finfo(x.dtype)
+    return info.eps * cast(posterior.model.kernel, x.dtype).evaluate_diagonal(x) + info.tiny**0.9
+
+
+def _check(posterior: Any) -> None:
+    if not isinstance(posterior, Posterior):
+        raise TypeError(
+            f"posterior is a {type(posterior).__name__}. Pass fit.posterior, or gp.condition(x, y)."
+        )
+    if posterior.model.likelihood.scores:
+        raise ValueError(
+            f"{type(posterior.model.likelihood).__name__} has a latent function for each class, "
+            "and an acquisition needs one. Pass maximize a function of your own."
+        )
+
+
+def read_direction(minimize: Any) -> float:
+    if not isinstance(minimize, bool | np.bool_):
+        raise TypeError(f"minimize is {minimize!r}. Pass True, or False to maximise.")
+    return -1.0 if minimize else 1.0
+
+
+def _sign(posterior: Any, minimize: Any) -> Any:
+    _check(posterior)
+    return np.asarray(read_direction(minimize), posterior.data.y.dtype)
+
+
+def _number(value: Any, name: str) -> Any:
+    value = as_numbers(value, name)
+    if value.shape != () or (is_concrete(value) and not np.isfinite(value)):
+        raise ValueError(f"{name} is {value}, but must be one finite number.")
+    return value * 1.0

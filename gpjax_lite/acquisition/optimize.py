@@ -1,0 +1,232 @@
+"""Maximise an acquisition function within a box."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from gpjax_lite._typing import Inputs, Point, Scalar, Vector
+from gpjax_lite.acquisition import functions
+from gpjax_lite.acquisition.functions import AbstractAcquisition
+from gpjax_lite.data.conversion import as_numbers, working_dtype
+from gpjax_lite.data.dataset import Data
+from gpjax_lite.data.padding import pad
+from gpjax_lite.data.reading import read_count, read_data
+from gpjax_lite.fitting.fit import fit
+from gpjax_lite.fitting.optimizers import LBFGS, Evaluation, StepContext
+from gpjax_lite.fitting.options import read_model
+from gpjax_lite.gp.gp import GP
+from gpjax_lite.inference.status import RUNNING
+from gpjax_lite.model.kernels.base import bind
+from gpjax_lite.runtime.jit import compiled
+from gpjax_lite.runtime.trees import is_concrete, select, stop_gradient
+
+_SIDE = 10.0  # of the box, in L-BFGS's units: its first step has length 1
+_EVALUATIONS = 100  # the most for one climb
+_REFERENCE = 256  # points over which `suggest` averages a variance reduction
+_ACQUISITIONS = (
+    "log_expected_improvement",
+    "upper_confidence_bound",
+    "thompson",
+    "variance_reduction",
+)
+
+
+class Maximum(NamedTuple):
+    x: Point
+    value: Scalar
+
+
+def maximize(
+    acquisition: Callable[[Inputs], Vector],
+    lower: Any,
+    upper: Any,
+    *,
+    key: PRNGKeyArray | None = None,
+    candidates: int = 2048,
+    starts: int = 10,
+) -> Maximum:
+    """The best point of a box: screen `candidates`, then climb by L-BFGS from the best `starts`.
+
+    Args:
+        acquisition: Any differentiable function from points `(m, d)` to scores `(m,)`.
+        lower: The box's least value in each column. One number serves for all.
+        upper: Its greatest. A column whose two ends are equal stays there.
+        key: Varies the candidates. Without it, the result is deterministic.
+        candidates: How many points to screen.
+        starts: How many of them to climb from.
+    """
+    if not callable(acquisition):
+        raise TypeError(f"acquisition is {acquisition!r}. Pass a function of points.")
+    data = acquisition.posterior.data if isinstance(acquisition, AbstractAcquisition) else None
+    box, starts = _read_box(lower, upper, data), read_count(starts, "starts", least=1)
+    if isinstance(acquisition, AbstractAcquisition):
+        bind(acquisition.posterior.model.kernel, Data(box, box[:, 0]))
+    spread = _spread(read_count(candidates, "candidates", least=starts), box.shape[1])
+    found = _maximize(acquisition, box, spread, key, starts)
+    if is_concrete(found) and not np.isfinite(found.value):
+        raise FloatingPointError(
+            "acquisition is not finite at any candidate. Check the model and the box."
+        )
+    return found
+
+
+def suggest(
+    gp: GP,
+    x: Any,
+    y: Any,
+    lower: Any,
+    upper: Any,
+    *,
+    minimize: bool,
+    acquisition: str = "log_expected_improvement",
+    y_std: Any = None,
+    key: PRNGKeyArray | None = None,
+    **options: Any,
+) -> Float[np.ndarray, " d"]:
+    """Where to evaluate next: `pad`, `fit` with `options`, and `maximize` the named acquisition.
+
+    The key is combined with the number of rows, so one key serves a whole run.
+    """
+    if acquisition not in _ACQUISITIONS:
+        raise ValueError(f"acquisition is {acquisition!r}. Choose from {list(_ACQUISITIONS)}.")
+    functions.read_direction(minimize)
+    data = read_data(x, y, y_std)
+    box = _read_box(lower, upper, data)
+    keys = _keys(jax.random.key(0) if key is None else key, np.uint32(len(x)))
+    if data.missing.sum() >= len(data.y) - 1:  # One value shows no scale to model.
+        return np.asarray(_scatter(keys[0], box, _spread(1, box.shape[1])))[0]
+    x, y, *std = pad(data.x, data.y, data.y_std)
+    posterior = fit(
+        bind(read_model(gp), data), x, y, y_std=next(iter(std), None), **options
+    ).posterior
+    if acquisition == "variance_reduction":
+        reference = _scatter(keys[0], box, _spread(_REFERENCE, box.shape[1]))
+        typical = None if data.y_std is None else np.median(data.y_std[~data.missing])
+        score = functions.variance_reduction(posterior, reference, typical)
+    elif acquisition == "thompson":
+        score = functions.thompson(posterior, keys[0], minimize=minimize)
+    else:
+        score = getattr(functions, acquisition)(posterior, minimize=minimize)
+    return np.asarray(maximize(score, *box, key=keys[1]).x)
+
+
+def _read_box(lower: Any, upper: Any, data: Data | None) -> Any:
+    """The two corners, with shape `(2, d)`."""
+    ends = {"lower": lower, "upper": upper}
+    if data is not None and data.columns:  # A dict or a pandas row gives its ends by name.
+        for name, end in ends.items():
+            if hasattr(end, "keys") and set(end.keys()) != set(data.columns):
+                raise ValueError(f"{name} has {list(end.keys())}, but x has {list(data.columns)}.")
+            ends[name] = [end[c] for c in data.columns] if hasattr(end, "keys") else end
+    lower, upper = (as_numbers(end, name) for name, end in ends.items())
+    width = max(lower.size, upper.size, 1) if data is None else data.x.shape[1]
+    if not {lower.shape, upper.shape} <= {(), (width,)}:
+        raise ValueError(
+            f"lower has shape {lower.shape} and upper {upper.shape}. For each, pass one number, "
+            f"or one for each of the {width} column(s)."
+        )
+    dtype = working_dtype(lower, upper) if data is None else data.x.dtype
+    if not is_concrete(lower, upper):
+        return jnp.stack([jnp.full(width, end, dtype) for end in (lower, upper)])
+    box = np.stack([np.full(width, end, dtype) for end in (lower, upper)])
+    if not (np.isfinite(box).all() and (box[0] <= box[1]).all()):
+        raise ValueError(f"lower is {lower} and upper {upper}. Pass finite ends, the lower first.")
+    return box
+
+
+@functools.cache
+def _spread(count: int, width: int) -> Float[np.ndarray, "count d"]:
+    """Sobol points in the unit cube."""
+    from scipy.stats import qmc  # Slow to import, and needed only here.
+
+    return qmc.Sobol(width, seed=0).random_base2((count - 1).bit_length())[:count]
+
+
+@compiled
+def _keys(key: PRNGKeyArray, rows: Array) -> tuple[PRNGKeyArray, ...]:
+    return tuple(jax.random.split(jax.random.fold_in(key, rows)))
+
+
+def _place(box: Inputs, shares: Inputs) -> Inputs:
+    """Points of the box, with the derivatives of its inside on its faces too."""
+    x = box[:1] + shares * (box[1:] - box[:1])
+    return jnp.where(x > box[1:], box[1:], x)
+
+
+def _shifted(key: PRNGKeyArray, spread: Inputs, dtype: Any) -> Inputs:
+    return (spread.astype(dtype) + jax.random.uniform(key, (1, spread.shape[1]), dtype)) % 1
+
+
+@compiled
+def _scatter(key: PRNGKeyArray, box: Inputs, spread: Inputs) -> Inputs:
+    return _place(box, _shifted(key, spread, box.dtype))
+
+
+@compiled
+def _maximize(acquisition: Any, box: Inputs, spread: Inputs, key: Any, starts: int) -> Maximum:
+    (acquisition, box), key = (
+        stop_gradient((acquisition, box)),
+        jax.random.key(0) if key is None else key,
+    )
+
+    def score(shares: Inputs) -> Vector:
+        values = jnp.asarray(acquisition(_place(box, shares)), box.dtype)
+        if values.size != len(shares):
+            raise ValueError(
+                f"acquisition returned shape {values.shape} for points of shape {shares.shape}. "
+                "It must return one score for each row."
+            )
+        return jnp.where(jnp.isnan(values), -jnp.inf, values).reshape(-1)
+
+    groups = [_shifted(key, spread, box.dtype)]
+    if isinstance(acquisition, AbstractAcquisition) and starts > 1:
+        groups.append(_near_data(jax.random.fold_in(key, 1), acquisition, box, len(spread)))
+    values = score(jnp.concatenate(groups)).reshape(len(groups), -1)
+    # Each group has starts of its own, so that one sharp peak does not take them all.
+    tops, chosen = jax.lax.top_k(values, -(-starts // len(groups)))
+    first = jnp.take_along_axis(jnp.stack(groups), chosen[..., None], axis=1)
+    best = tops.max()
+    scale = best - jnp.where(jnp.isfinite(tops), tops, best).min(1).max()
+    scale = jnp.where(scale > 0, scale, jnp.where(best == 0, 1, jnp.abs(best)))
+    resolution = jnp.maximum(1e-7, 4 * jnp.finfo(box.dtype).eps * jnp.abs(best) / scale)
+
+    def loss(z: Point) -> Scalar:
+        return (best - score(z[None] / _SIDE)[0]) / scale
+
+    climb = functools.partial(_climb, loss, resolution)
+    ends = jax.vmap(climb)(first.reshape(-1, box.shape[1]) * _SIDE)
+    winner = jnp.argmin(ends.loss)
+    return Maximum(_place(box, ends.z[winner][None] / _SIDE)[0], best - ends.loss[winner] * scale)
+
+
+def _near_data(key: PRNGKeyArray, acquisition: Any, box: Inputs, count: int) -> Inputs:
+    """Points beside observed inputs, near and far, where late peaks are too narrow to be hit."""
+    data, (rows, directions, distances) = acquisition.posterior.data, jax.random.split(key, 3)
+    weights = data.observed / jnp.maximum(data.count, 1) + (data.count == 0)
+    centres = jax.random.choice(rows, data.x, (count,), p=weights)
+    shares = (centres - box[:1]) / jnp.where(box[1:] > box[:1], box[1:] - box[:1], 1)
+    reach = 10 ** jax.random.uniform(distances, (count, 1), box.dtype, -3, -0.5)
+    return jnp.clip(shares + reach * jax.random.normal(directions, shares.shape, box.dtype), 0, 1)
+
+
+def _climb(loss: Callable[[Point], Scalar], resolution: Scalar, z: Point) -> Evaluation:
+    """The lowest point that L-BFGS meets from `z`."""
+    stepper, context = LBFGS(), StepContext(jnp.zeros_like(z), jnp.full_like(z, _SIDE), resolution)
+
+    def step(state: tuple[Any, ...]) -> tuple[Any, ...]:
+        line, z, best, left = state
+        value, gradient = jax.value_and_grad(loss)(z)
+        value = jnp.where(jnp.isfinite(value), value, jnp.inf)
+        new = Evaluation(z, value, jnp.where(jnp.isfinite(gradient), gradient, 0))
+        move = stepper.step(line, new, context)
+        left = jnp.where(move.status == RUNNING, left - 1, 0)
+        return move.state, move.z, select(new.loss < best.loss, new, best), left
+
+    nothing = Evaluation(z, jnp.full((), jnp.inf, z.dtype), jnp.zeros_like(z))
+    start = stepper.start(z), z, nothing, _EVALUATIONS
+    return jax.lax.while_loop(lambda state: state[3] > 0, step, start)[2]

@@ -1,0 +1,1 @@
+"""Tools that compare, examine and average models."""

@@ -1,0 +1,125 @@
+"""Fit several models to the same data, and rank them."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import equinox as eqx
+import numpy as np
+import scipy.special
+from jaxtyping import Float, Int
+
+from gpjax_lite.analysis.log_density import holding_inference
+from gpjax_lite.data.reading import read_data
+from gpjax_lite.fitting.fit import Fit, fit
+from gpjax_lite.gp.gp import GP, prepare
+from gpjax_lite.parameters.display import short_name
+from gpjax_lite.parameters.module import parameters
+from gpjax_lite.runtime.tables import Table, Tabular, number
+
+PerModel = Float[np.ndarray, " models"]
+
+_SCORES = ("parameters", "log_marginal_likelihood", "evidence", "loo", "probability")
+_PARTS = ("kernel", "mean", "likelihood", "inference")
+
+
+class Comparison(Tabular):
+    """The result of `compare`, with the best model first.
+
+    Attributes:
+        names: Each model's key, or else its formula.
+        fits: Each model's `Fit`.
+        parameters: How many hyperparameters each fitted.
+        log_marginal_likelihood: At the fitted values.
+        evidence: That, less `parameters / 2 * log(rows)`: the Schwarz (BIC) approximation.
+        loo: The summed leave-one-out log density of the observations.
+        probability: The posterior probability of each model, from equal prior odds.
+    """
+
+    names: tuple[Any, ...] = eqx.field(static=True)
+    fits: tuple[Fit, ...]
+    parameters: Int[np.ndarray, " models"]
+    log_marginal_likelihood: PerModel
+    evidence: PerModel
+    loo: PerModel
+    probability: PerModel
+
+    @property
+    def best(self) -> Fit:
+        return self.fits[0]
+
+    def by_name(self, name: Any) -> Fit:
+        if name not in self.names:
+            raise KeyError(f"No model is named {name!r}. Choose from {list(self.names)}.")
+        return self.fits[self.names.index(name)]
+
+    def to_columns(self) -> dict[str, Any]:
+        """One row for each model, for `pandas.DataFrame`."""
+        return {"model": list(self.names)} | {name: getattr(self, name) for name in _SCORES}
+
+    def _table(self) -> Table:
+        columns = self.to_columns()
+        rows = zip(*columns.values(), strict=True)
+        body = [(str(name), *map(number, scores)) for name, *scores in rows]
+        return Table(["Comparison, best first"], [tuple(columns), *body])
+
+
+def compare(
+    models: Iterable[GP] | Mapping[Any, GP],
+    x: Any,
+    y: Any,
+    *,
+    y_std: Any = None,
+    by: str = "evidence",
+    **options: Any,
+) -> Comparison:
+    """Fit each model, with `fit`'s `options`, and rank them `by` "evidence" or "loo"."""
+    if by not in ("evidence", "loo"):
+        raise ValueError(f"by is {by!r}. Choose from ['evidence', 'loo'].")
+    named, data = _read_models(models), read_data(x, y, y_std)
+    observed = ~data.missing
+    if not observed.any():
+        raise ValueError("y has no observed value, so nothing tells the models apart.")
+    for gp in named.values():  # A model that cannot serve is refused before any time is spent.
+        prepare(gp, data)
+    fits = [fit(gp, x, y, y_std=y_std, **options) for gp in named.values()]
+    counts = np.array([_count(result.model) for result in fits])
+    likelihood = np.array([result.log_marginal_likelihood for result in fits], float)
+    evidence = likelihood - counts / 2 * np.log(observed.sum())
+    held_out = np.array([result.posterior.loo().log_prob(data.y) for result in fits], float)
+    loo = held_out[:, observed].sum(1)
+    order = np.argsort(-(evidence if by == "evidence" else loo), kind="stable")
+    scores = counts, likelihood, evidence, loo, scipy.special.softmax(evidence)
+    names = list(named)
+    return Comparison(
+        tuple(names[i] for i in order), tuple(fits[i] for i in order), *(s[order] for s in scores)
+    )
+
+
+def _count(gp: GP) -> int:
+    declared = parameters(holding_inference(gp)).values()
+    return sum(np.size(p.value) for p in declared if not p.spec.fixed)
+
+
+def _read_models(models: Any) -> dict[Any, GP]:
+    named = isinstance(models, Mapping)
+    if not named and not isinstance(models, Iterable):
+        raise TypeError(f"models is a {type(models).__name__}. Pass a list or a dict of models.")
+    models = dict(models if named else enumerate(models))
+    if not models:
+        raise ValueError("models is empty. Pass some, such as [GP(RBF()), GP(Matern12())].")
+    for key, gp in models.items():
+        if not isinstance(gp, GP):
+            raise TypeError(
+                f"models[{key!r}] is a {type(gp).__name__}. Pass models, such as GP(Matern52())."
+            )
+    return (
+        models if named else dict(zip(_names(list(models.values())), models.values(), strict=True))
+    )
+
+
+def _names(models: list[GP]) -> list[str]:
+    """The kernel and whichever other parts differ, with a position if that is not enough."""
+    parts = [[short_name(getattr(gp, part)) for gp in models] for part in _PARTS]
+    shown = parts[:1] + [texts for texts in parts[1:] if len(set(texts)) > 1]
+    names = [", ".join(texts) for texts in zip(*shown, strict=True)]
+    return [name if names.count(name) == 1 else f"{name} [{i}]" for i, name in enumerate(names)]

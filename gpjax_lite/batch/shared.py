@@ -1,0 +1,151 @@
+"""Parameters that all datasets share, fitted on the summed objective.
+
+Each evaluation fits every dataset's own parameters with the shared ones held. At those optima the
+gradient in the shared parameters is simply the partial one, so memory stays that of a chunk.
+"""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+from gpjax_lite._typing import Vector
+from gpjax_lite.batch.datasets import Indices
+from gpjax_lite.batch.execute import Item, Items
+from gpjax_lite.batch.jobs import Result
+from gpjax_lite.batch.stacking import take
+from gpjax_lite.fitting import search as loop
+from gpjax_lite.fitting.coordinates import Axis, Space
+from gpjax_lite.fitting.objective import Solution
+from gpjax_lite.fitting.optimizers import LBFGS, StepContext
+from gpjax_lite.fitting.starts import Candidates
+from gpjax_lite.gp.gp import GP, prepare
+from gpjax_lite.parameters.declare import Parameter
+from gpjax_lite.parameters.module import log_prior, map_parameters, parameters, with_values
+from gpjax_lite.runtime.jit import compiled
+
+NamedValues = dict[str, Array]
+
+
+class SharedFit(NamedTuple):
+    values: NamedValues
+    on_bound: dict[str, Array]
+    status: Array
+
+
+def shared_names(gp: GP) -> list[str]:
+    return [name for name, p in parameters(gp).items() if p.spec.shared and not p.spec.fixed]
+
+
+def holding(model: GP, values: NamedValues, fixed: bool = True) -> GP:
+    """A stacked model with these values for every dataset."""
+
+    def visit(name: str, p: Parameter) -> Parameter:
+        if name not in values:
+            return p
+        shape = (len(p.value), *values[name].shape)
+        return p.replace(np.broadcast_to(values[name], shape), fixed=fixed)
+
+    return map_parameters(visit, model)
+
+
+def shared_axes(items: Items, _: None) -> dict[str, Axis]:
+    """What each dataset says about the scale of the shared parameters."""
+
+    def axes(item: Item) -> dict[str, Axis]:
+        gp = prepare(item.gp, item.data)
+        found = Space.of(gp, item.data).axes
+        return {name: found[name] for name in shared_names(gp) if name in found}
+
+    return items.map(axes)
+
+
+def pooled_space(model: GP, axes: dict[str, Axis]) -> Space:
+    """One space from many datasets' axes: their medians, within the widest bounds."""
+
+    def pool(axis: Axis) -> Axis:
+        usable = np.isfinite(np.asarray(axis.typical)).reshape(len(axis.typical), -1).all(1)
+        axis = jax.tree.map(lambda leaf: leaf[usable | ~usable.any()], axis)
+        middle = jax.tree.map(lambda leaf: np.median(leaf, axis=0), axis)
+        bounds = axis.bounds[0].min(0), axis.bounds[1].max(0)
+        if (choices := axis.choices) is not None:  # Each dataset's best, then its second best...
+            choices = np.swapaxes(choices, 0, 1).reshape(-1, *choices.shape[2:])[: choices.shape[1]]
+        return dataclasses.replace(middle, bounds=bounds, choices=choices)
+
+    single = map_parameters(lambda name, p: p.replace(fixed=name not in axes), take(model, 0))
+    return Space(single, {name: pool(axis) for name, axis in axes.items()})
+
+
+def fit_shared(
+    space: Space,
+    evaluate: Callable[[NamedValues, Indices | None], Result],
+    sample: Indices,
+    resolution: float,
+    settings: loop.Settings,
+    key: Any,
+) -> SharedFit:
+    """Screen starts on a sample of the datasets, then search on them all."""
+    settings = dataclasses.replace(settings, stepper=LBFGS(), history=False)
+
+    def summed(z: Vector, indices: Indices | None) -> tuple[Any, NamedValues]:
+        result = evaluate(_values(space, z), indices)
+        counted = result.counted
+        gradient = jax.tree.map(lambda g: g[counted].sum(0), result.gradient)
+        return result.outcome.objective[counted].sum() if counted.any() else -np.inf, gradient
+
+    z = _candidates(space, settings.restarts, key).z
+    losses = np.array([_loss(space, point, *summed(point, sample))[0] for point in np.asarray(z)])
+    search = _start(space, losses, key, settings)
+    while not search.finished:
+        search = _record(space, search, *summed(search.z, None), resolution, settings)
+    values = _values(space, search.best.z)
+    on_bound = {name: space.axes[name].on_bound(value) for name, value in values.items()}
+    return SharedFit(values, on_bound, search.best.status)
+
+
+_candidates = compiled(Candidates.of)
+
+
+@compiled
+def _values(space: Space, z: Vector) -> NamedValues:
+    return {name: jnp.clip(v, *space.axes[name].bounds) for name, v in space.values(z).items()}
+
+
+@compiled
+def _loss(space: Space, z: Vector, score: Array, slopes: NamedValues) -> tuple[Array, Vector]:
+    """The loss and its gradient, from the datasets' summed score and its slopes."""
+
+    def linearised(z: Vector) -> Array:
+        values = space.values(z)
+        change = sum(jnp.sum(slopes[n] * (v - jax.lax.stop_gradient(v))) for n, v in values.items())
+        return -score - change - log_prior(with_values(space.model, values))
+
+    loss, gradient = jax.value_and_grad(linearised)(z)
+    return jnp.where(jnp.isfinite(loss), loss, jnp.inf), gradient
+
+
+@compiled
+def _start(space: Space, losses: Array, key: Any, settings: loop.Settings) -> loop.Search:
+    candidates = Candidates.of(space, settings.restarts, key)
+    rows = None if settings.restarts is not None else 1000
+    return loop.new_search(
+        candidates.pick(losses, Solution(None, None, jnp.zeros_like(losses)), rows), None, settings
+    )
+
+
+@compiled
+def _record(
+    space: Space,
+    search: loop.Search,
+    score: Array,
+    slopes: NamedValues,
+    resolution: Array,
+    settings: loop.Settings,
+) -> loop.Search:
+    loss, gradient = _loss(space, search.z, score, slopes)
+    context = StepContext(*space.bounds, resolution)
+    return loop.record(search, loss, gradient, search.run.solution, None, context, settings)

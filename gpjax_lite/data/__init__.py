@@ -1,0 +1,1 @@
+"""Checked data, and how users' arrays and tables become it."""

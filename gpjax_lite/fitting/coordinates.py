@@ -1,0 +1,190 @@
+"""The trained parameters as one vector, in units that the data set.
+
+A positive parameter is searched as log(value / typical) and a real one as its distance from a
+typical value, each in steps that matter. The search therefore never sees the user's units.
+"""
+
+import math
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import equinox as eqx
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+from gpjax_lite._typing import Vector
+from gpjax_lite.data.dataset import Data
+from gpjax_lite.gp.gp import GP
+from gpjax_lite.model.means import AbstractMean, mean_at
+from gpjax_lite.parameters.declare import REAL, Parameter
+from gpjax_lite.parameters.module import map_parameters, parameters, with_values
+from gpjax_lite.parameters.search_ranges import DataScales, SearchRange, nested
+from gpjax_lite.runtime.trees import cast
+
+
+class Axis(eqx.Module):
+    """One parameter's part of the vector."""
+
+    typical: Array
+    step: Array
+    bounds: tuple[Array, Array]  # these three in the user's units
+    starts: tuple[Array, Array]
+    given: Array | None
+    choices: Array | None
+    positive: bool = eqx.field(static=True)
+    varies: bool = eqx.field(static=True)  # whether it has more than one start
+    weight: bool = eqx.field(static=True)
+
+    def value(self, z: Array) -> Array:
+        change = self.step * z.reshape(self.typical.shape)
+        return self.typical * jnp.exp(change) if self.positive else self.typical + change
+
+    def coordinate(self, value: Array) -> Array:
+        change = jnp.log(value / self.typical) if self.positive else value - self.typical
+        return (change / self.step).ravel()
+
+    def on_bound(self, value: Array) -> Array:
+        lower, upper = map(self.coordinate, self.bounds)
+        z = self.coordinate(value)
+        return (jnp.minimum(z - lower, upper - z) < 1e-4).any()
+
+
+class Space(eqx.Module):
+    """A model, and an axis for each of its trained parameters."""
+
+    model: GP
+    axes: dict[str, Axis]
+
+    @staticmethod
+    def of(gp: GP, data: Data) -> "Space":
+        ranges = _ranges(gp, data)
+        axes = {}
+
+        def visit(name: str, parameter: Parameter) -> Parameter:
+            if parameter.spec.fixed:
+                return parameter
+            found = ranges.get(name)
+            axis = _axis(parameter, found)
+            hold = found is not None and found.hold
+            if not hold:
+                axes[name] = axis
+            return parameter.replace(axis.typical if axis.given is None else axis.given, fixed=hold)
+
+        return Space(map_parameters(visit, gp), dict(sorted(axes.items())))
+
+    @property
+    def bounds(self) -> tuple[Vector, Vector]:
+        lower, upper = ({n: axis.bounds[i] for n, axis in self.axes.items()} for i in (0, 1))
+        return self.vector(lower), self.vector(upper)
+
+    @property
+    def weights(self) -> np.ndarray:
+        """Which coordinates are inducing points or a network's."""
+        return self.mask([name for name, axis in self.axes.items() if axis.weight])
+
+    def mask(self, names: Collection[str]) -> np.ndarray:
+        """Which coordinates belong to these parameters."""
+        sizes = np.array([axis.typical.size for axis in self.axes.values()], int)
+        return np.array([name in names for name in self.axes], bool).repeat(sizes)
+
+    def vector(self, values: Mapping[str, Array]) -> Vector:
+        parts = [axis.coordinate(values[name]) for name, axis in self.axes.items()]
+        return jnp.concatenate([jnp.zeros(0), *parts])
+
+    def values(self, z: Vector) -> dict[str, Array]:
+        ends = np.cumsum([axis.typical.size for axis in self.axes.values()], dtype=int)
+        parts = zip(self.axes.items(), jnp.split(z, ends), strict=False)
+        return {name: axis.value(part) for (name, axis), part in parts}
+
+
+def _ranges(gp: GP, data: Data) -> dict[str, SearchRange]:
+    """Ask the mean first, and then the other parts about what the mean leaves."""
+    gp = cast(gp, data.y.dtype)
+    scales = gp.likelihood.latent_scales(DataScales.of(data))
+    mean, ranges, has_level = gp.mean, {}, False
+    if isinstance(mean, AbstractMean):
+        declared, ranges = parameters(mean), mean.search_ranges(scales)
+        has_level = mean.intercept_name is not None and not declared[mean.intercept_name].spec.fixed
+        left_out = [name for name in ranges if declared[name].spec.left_out]
+        mean = with_values(mean, {name: ranges[name].start_min for name in left_out})
+    if not any(p.spec.weight for name, p in parameters(gp).items() if name.startswith("mean")):
+        scales = scales.with_targets(scales.data.y - mean_at(mean, data.x))
+    if not has_level:  # The kernel has to explain the offset too.
+        scales = scales._replace(variance=scales.variance + scales.y_centre**2)
+    ranges = nested("mean", ranges)
+    for part in ("kernel", "likelihood", "inference"):
+        ranges |= nested(part, getattr(gp, part).search_ranges(scales))
+    return gp.inference.narrow(gp, ranges)
+
+
+def _axis(parameter: Parameter, found: SearchRange | None) -> Axis:
+    """Combine what the user declared with what the data suggest."""
+    spec, value = parameter.spec, jnp.asarray(parameter.value, float)
+    positive, domain = spec.positive, spec.domain or REAL
+    where = found or _range_near(parameter)
+    per_column = spec.left_out and where.per_column and jnp.size(where.start_min) > 1
+    shape = jnp.shape(where.start_min) if per_column else value.shape
+    shape = jnp.broadcast_shapes(shape, *map(jnp.shape, parameter.limits))
+
+    def fitted(entries: Any, leading: tuple[int, ...] = ()) -> Array:
+        """`entries` in the parameter's shape, averaged if they are for columns that share it."""
+        entries = jnp.asarray(entries, float)
+        own = entries.shape[len(leading) :]
+        if own and own != shape[len(shape) - len(own) :]:
+            flat = entries.reshape(*leading, -1)
+            entries = jnp.exp(jnp.log(flat).mean(-1)) if positive else flat.mean(-1)
+            own = ()
+        entries = entries.reshape(leading + (1,) * (len(shape) - len(own)) + own)
+        return jnp.broadcast_to(entries, leading + shape)
+
+    least = where.lower if not positive else jnp.maximum(where.lower, jnp.finfo(float).tiny)
+    lower, upper, low, high = map(fitted, (least, where.upper, where.start_min, where.start_max))
+    given = None if spec.left_out else fitted(value)
+    if given is not None:  # The default bounds make room for a given value, unless it is 0.
+        usable = given > domain.lower
+        lower, upper = (
+            jnp.where(usable, jnp.minimum(lower, given), lower),
+            jnp.maximum(upper, given),
+        )
+    upper = jnp.minimum(upper, domain.upper)
+    if parameter.bounds is not None:
+        own_lower, own_upper = map(fitted, parameter.bounds)
+        if positive:
+            lower, upper = jnp.minimum(lower, own_upper / 1e3), jnp.maximum(upper, own_lower * 1e3)
+        lower = jnp.where(own_lower > domain.lower, own_lower, lower)
+        upper = jnp.minimum(jnp.where(own_upper < math.inf, own_upper, upper), domain.upper)
+    low, high = (jnp.clip(end, lower, upper) for end in (low, high))
+    given = None if given is None else jnp.clip(given, lower, upper)
+    typical = jnp.sqrt(low) * jnp.sqrt(high) if positive else low + (high - low) / 2
+    choices = None if where.choices is None else fitted(where.choices, (len(where.choices),))
+    return Axis(
+        given if spec.weight and given is not None else typical,
+        fitted(where.step),
+        (lower, upper),
+        (low, high),
+        given,
+        choices,
+        positive,
+        varies=where.varies and not spec.weight,
+        weight=spec.weight,
+    )
+
+
+def _range_near(parameter: Parameter) -> SearchRange:
+    """For a parameter of which the data say nothing: between its bounds, or near its value."""
+    value = jnp.asarray(parameter.value, float)
+    if parameter.spec.weight:
+        return SearchRange.around(value, 1.0)
+    if parameter.spec.positive:
+        near = SearchRange.relative(jnp.where(value > 0, value, 1), 0.1, 10.0, 1e12)
+    else:
+        size = jnp.maximum(jnp.abs(value), 1)
+        near = SearchRange(value - size, value + size, step=size)
+    if parameter.bounds is None:
+        return near
+    lower, upper = parameter.bounds
+    bounded = (lower > (parameter.spec.domain or REAL).lower) & (upper < math.inf)
+    step = 1.0 if parameter.spec.positive else jnp.where(bounded, (upper - lower) / 4, near.step)
+    low, high = jnp.where(bounded, lower, near.start_min), jnp.where(bounded, upper, near.start_max)
+    return near._replace(start_min=low, start_max=high, step=step)

@@ -1,0 +1,1 @@
+"""The model and its posterior, as users call them."""

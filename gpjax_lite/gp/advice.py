@@ -1,0 +1,28 @@
+"""Which methods to offer for data that are too large for `Exact`."""
+
+import contextlib
+
+from gpjax_lite.data.dataset import Data
+from gpjax_lite.inference.base import Model
+from gpjax_lite.inference.inducing.collapsed import SGPR
+from gpjax_lite.inference.kronecker.method import Kronecker
+from gpjax_lite.inference.matrix_free.iterative import Iterative
+from gpjax_lite.inference.matrix_free.kiss import KISS
+from gpjax_lite.inference.state_space.method import StateSpace
+
+
+def alternatives(model: Model, data: Data) -> str:
+    """A sentence that names the methods which accept this model and these data."""
+    candidates = {
+        "StateSpace() (exact)": StateSpace(),
+        "Kronecker() (exact)": Kronecker(),
+        "SGPR(inducing)": SGPR(data.x[:1]),  # ty: ignore[missing-argument]
+        "KISS(grid_size)": KISS(8),
+        "Iterative() (exact, in O(n²) time)": Iterative(),
+    }
+    suited = []
+    for name, method in candidates.items():
+        with contextlib.suppress(ValueError, MemoryError):
+            method.resolve(model, data)
+            suited.append(name)
+    return f"Use inference={' or '.join(suited)}." if suited else "Use fewer rows."

@@ -1,0 +1,166 @@
+"""What the methods with inducing points share: the points, and the features that they give."""
+
+import math
+import numbers
+from typing import Any, NamedTuple, Self
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from gpjax_lite._typing import ColumnNames, Inputs, Scalar
+from gpjax_lite.data.conversion import column_names
+from gpjax_lite.data.dataset import Data
+from gpjax_lite.data.reading import read_count, read_points
+from gpjax_lite.inference.base import AbstractInference, Model, prior_spread
+from gpjax_lite.inference.inducing.kmeans import choose_points, golden
+from gpjax_lite.linalg.cholesky import add_diagonal, cholesky, invert_lower
+from gpjax_lite.linalg.low_rank import Features, Weights
+from gpjax_lite.linalg.products import matmul, squares
+from gpjax_lite.model.kernels.base import AbstractKernel
+from gpjax_lite.parameters.declare import REAL, Parameter, Spec, declared
+from gpjax_lite.parameters.module import map_parameters
+from gpjax_lite.parameters.search_ranges import DataScales, SearchRange
+from gpjax_lite.runtime.chunking import map_rows, rows_at_once
+from gpjax_lite.runtime.memory import require_memory
+from gpjax_lite.runtime.trees import is_concrete
+
+_MATRICES = 16  # of m × m entries, alive at once in a gradient
+_WIDTH = 3.0  # of the data, in standard deviations
+
+
+class Basis(NamedTuple):
+    """Features φ(x) = L⁻¹ k(Z, x), where LLᵀ = k(Z, Z), whose weights are N(0, I) a priori."""
+
+    points: Inputs
+    factor: Float[Array, "m m"]
+    inverse: Float[Array, "m m"]  # Products with it are faster than solves with `factor`.
+    jitter: Scalar
+
+    @staticmethod
+    def of(kernel: AbstractKernel, points: Inputs) -> "Basis":
+        # In sorted order, early points would extrapolate to later ones, and `inverse` lose digits.
+        points = points[np.argsort(golden(len(points)))]
+        covariance = kernel.evaluate_matrix(points, points)
+        scale = usable_scale(jnp.diagonal(covariance))
+        # Rounded down, the matrix would let φ explain more than the prior variance, and a fit
+        # would chase that error. So its diagonal is rounded up.
+        margin = 4 * math.sqrt(len(points)) * float(jnp.finfo(points.dtype).eps)
+        factor, inverse, jitter = _factorise(add_diagonal(covariance, margin * scale), scale)
+        return Basis(points, factor, inverse, jitter * scale.max())
+
+    def features(self, kernel: AbstractKernel, x: Inputs) -> Features:
+        return matmul(self.inverse, kernel.evaluate_block(self.points, x)).T
+
+    def predict(
+        self, kernel: AbstractKernel, weights: Weights, x: Inputs, full_cov: bool
+    ) -> tuple[Float[Array, " n"], Float[Array, " n *n"]]:
+        """The function's change from its prior mean, and its variances or covariance."""
+
+        def at(x: Inputs) -> tuple[Array, Array]:
+            features = self.features(kernel, x)
+            mean, spread = weights.predict(features, full_cov)
+            prior = prior_spread(kernel, x, full_cov)
+            return mean, prior - squares(features.T, full_cov) + spread
+
+        return at(x) if full_cov else map_rows(at, x, size=rows_at_once(len(self.points)))
+
+
+@jax.custom_jvp
+def _factorise(matrix: Float[Array, "m m"], scale: Array) -> tuple[Array, Array, Scalar]:
+    """The Cholesky factor, its inverse and the jitter."""
+    factor, jitter = cholesky(matrix, scale)
+    return factor, invert_lower(factor, halvings=0), jitter
+
+
+@_factorise.defjvp
+def _factorise_jvp(primals: Any, tangents: Any) -> Any:
+    """With the inverse at hand, products take the place of solves."""
+    factor, inverse, jitter = results = _factorise(*primals)
+    change = add_diagonal(tangents[0], jitter * tangents[1])
+    ones = jnp.ones_like(factor)
+    turn = matmul(inverse, matmul(change, inverse.T)) * add_diagonal(jnp.tril(ones), -0.5)
+    return results, (matmul(factor, turn), -matmul(turn, inverse), jnp.zeros_like(jitter))
+
+
+def usable_scale(variances: Float[Array, " n"], counted: Any = True) -> Float[Array, " n"]:
+    """The variances, with the largest in place of any that is zero."""
+    largest = jnp.where(counted, variances, 0).max()
+    return jnp.where(variances > 0, variances, jnp.where(largest > 0, largest, 1))
+
+
+def unexplained(kernel: AbstractKernel, x: Inputs, features: Features) -> Float[Array, " n"]:
+    """The variance of the function at `x`, given its values at the inducing points."""
+    return jnp.maximum(kernel.evaluate_diagonal(x) - squares(features.T, False), 0)
+
+
+class AbstractInducing(AbstractInference):
+    """A method that sees the function through its values at some points."""
+
+    inducing: Any  # shape (m,) or (m, d), or None until a count has met the data
+    count: int | None = eqx.field(static=True, repr=False)
+    held: bool = eqx.field(static=True, repr=False)  # whether the count was `fixed`
+    columns: ColumnNames = eqx.field(static=True, repr=False)
+
+    def __init__(self, inducing: Any):
+        """Take how many points to choose from the data, or the points. `fixed` holds either."""
+        given = declared(inducing)
+        self.held, self.columns = given.spec.fixed, column_names(given.value)
+        if given.value is None or isinstance(given.value, numbers.Number):
+            self.inducing, self.count = None, read_count(given.value, "inducing", least=1)
+            return
+        points = given.value
+        if given.spec.each_ndim is None:
+            points = _read(points)
+        self.inducing, self.count = given.replace(points, domain=REAL, weight=True), None
+
+    def resolve(self, model: Model, data: Data) -> Self:
+        m = min(self.count, len(data.y)) if self.count else len(self.points)
+        task = f"{type(self).__name__} with {m:,} inducing points"
+        entries = _MATRICES * model.likelihood.latent_count * m**2
+        require_memory(entries, data.y.dtype, task, "Use fewer, or inference=Iterative().")
+        if self.count:
+            spec = Spec(fixed=self.held)
+            return type(self)(Parameter(choose_points(data, m), spec=spec))
+        method = self._matched(data.columns) if self.columns and data.columns else self
+        if method.points.shape[1] != data.x.shape[1]:
+            raise ValueError(
+                f"inducing has shape {jnp.shape(self.inducing)}, which does not match x of shape "
+                f"{data.x.shape}. Pass a count, or points of shape (m, {data.x.shape[1]})."
+            )
+        if is_concrete(method.inducing):
+            model.kernel.check_inputs(np.asarray(method.inducing).reshape(m, -1))
+        return method
+
+    @property
+    def points(self) -> Inputs:
+        """The inducing points, one to a row."""
+        return self.inducing.reshape(len(self.inducing), -1)
+
+    def search_ranges(self, scales: DataScales) -> dict[str, SearchRange]:
+        m, d = self.points.shape
+        return {
+            "inducing": SearchRange.around(self.inducing, _WIDTH * scales.spread * m ** (-1 / d))
+        }
+
+    def _matched(self, names: tuple[Any, ...]) -> Self:
+        """The method with the columns of its table of points in the order of `names`."""
+        own = self.columns or ()
+        if missing := [name for name in names if name not in own]:
+            raise ValueError(f"inducing lacks the columns {missing} of x: it has {list(own)}.")
+        index = np.array([own.index(name) for name in names])
+        method = map_parameters(lambda _, p: p.replace(p.value[:, index]), self)
+        object.__setattr__(method, "columns", None)
+        return method
+
+
+def _read(points: Any) -> Any:
+    """Checked points, in the shape in which they were given."""
+    rows = read_points(points, "inducing").x
+    if len(rows) == 0 or np.ndim(points) == 0:
+        raise ValueError(
+            f"inducing has shape {np.shape(points)}. Pass an int, or one or more points, one a row."
+        )
+    return rows.reshape(np.shape(points))

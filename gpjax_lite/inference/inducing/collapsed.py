@@ -1,0 +1,193 @@
+"""SGPR and FITC: Gaussian regression on the features of inducing points, in O(nm²) time."""
+
+from typing import Any, ClassVar, NamedTuple, Self
+
+import equinox as eqx
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float
+
+from gpjax_lite._typing import Inputs, Scalar
+from gpjax_lite.data.dataset import Data
+from gpjax_lite.inference.base import (
+    AbstractState,
+    Evidence,
+    Model,
+    require_gaussian,
+    residual,
+    row_noise,
+)
+from gpjax_lite.inference.inducing.base import AbstractInducing, Basis, unexplained, usable_scale
+from gpjax_lite.linalg.low_rank import Moments, Weights, regress, standardise
+from gpjax_lite.linalg.products import lower_times, matmul
+from gpjax_lite.model.distributions import Normal
+from gpjax_lite.model.kernels.base import AbstractKernel
+from gpjax_lite.model.means import mean_at
+from gpjax_lite.runtime.chunking import map_rows, rows_at_once, sum_rows
+from gpjax_lite.runtime.trees import jvp_with_zeros
+
+_Shared = tuple[AbstractKernel, Basis]
+
+
+class RegressionRows(NamedTuple):
+    """What Gaussian regression needs of each row."""
+
+    x: Inputs
+    residual: Float[Array, " n"]
+    noise: Float[Array, " n"]
+
+    @staticmethod
+    def of(model: Model, data: Data) -> "RegressionRows":
+        """A low-rank covariance is singular, so the noise has a floor near rounding error."""
+        floor = float(jnp.finfo(data.y.dtype).eps) ** (2 / 3)
+        floor *= usable_scale(model.kernel.evaluate_diagonal(data.x), data.observed)
+        return RegressionRows(
+            data.x, residual(model, data), jnp.maximum(row_noise(model, data), floor)
+        )
+
+
+class SparseState(AbstractState):
+    """The features of the inducing points, and the posterior of their weights."""
+
+    basis: Basis
+    weights: Weights
+    evidence: Evidence
+    jitter: Scalar
+    inflated: bool = eqx.field(static=True)  # whether unexplained variance counted as noise
+
+    def predict(
+        self, model: Model, data: Data, x: Inputs, full_cov: bool
+    ) -> tuple[Float[Array, " m"], Float[Array, " m *m"]]:
+        return self.basis.predict(model.kernel, self.weights, x, full_cov)
+
+    def leave_one_out(self, model: Model, data: Data) -> Normal:
+        """What conditioning without each row would predict, with the same inducing points."""
+
+        def held_out(x: Inputs, residual: Array, noise: Array, seen: Array) -> tuple[Array, Array]:
+            features = self.basis.features(model.kernel, x)
+            mean, variance = self.weights.predict(features)
+            rest = unexplained(model.kernel, x, features)
+            leverage = seen * variance / (noise + self.inflated * rest)
+            kept = jnp.maximum(1 - leverage, jnp.finfo(x.dtype).eps)
+            return residual - (residual - mean) / kept, variance / kept + rest + noise
+
+        size = rows_at_once(len(self.basis.points))
+        change, variance = map_rows(
+            held_out, *RegressionRows.of(model, data), data.observed, size=size
+        )
+        return Normal(mean_at(model.mean, data.x) + change, variance)
+
+
+def collapse(
+    model: Model, data: Data, points: Inputs, inflated: bool = False, shift: bool = False
+) -> SparseState:
+    """Regress on the points' features. What they cannot explain is a penalty, or more noise."""
+    basis, rows = Basis.of(model.kernel, points), RegressionRows.of(model, data)
+    shared, size, penalty = (model.kernel, basis), rows_at_once(len(points)), 0.0
+    if inflated:
+        moments = sum_rows(_inflated_block, shared, rows, data.observed, size)
+    else:
+        moments = _moments(shared, rows, data.observed)
+        prior = jnp.where(
+            data.observed, model.kernel.evaluate_diagonal(data.x) / rows.noise, 0
+        ).sum()
+        penalty = jnp.maximum(prior - jnp.trace(moments.gram), 0) / 2
+    fitted = regress(moments, shift)
+    raised = jnp.where(data.observed, rows.noise - row_noise(model, data), 0).max()
+    return SparseState(
+        basis=basis,
+        weights=fitted.weights,
+        evidence=Evidence(
+            fitted.quadratic, fitted.log_determinant, data.count, -penalty, fitted.shift
+        ),
+        jitter=jnp.maximum(basis.jitter, raised),
+        inflated=inflated,
+    )
+
+
+def _inflated_block(shared: _Shared, rows: RegressionRows, observed: Bool[Array, " b"]) -> Moments:
+    kernel, basis = shared
+    features = basis.features(kernel, rows.x)
+    noise = rows.noise + unexplained(kernel, rows.x, features)
+    return Moments.of(features, rows.residual, noise, observed)
+
+
+def _covariances(shared: _Shared, rows: RegressionRows, observed: Bool[Array, " b"]) -> Any:
+    """`standardise`, with k(Z, x) in place of the features."""
+    kernel, basis = shared
+    return standardise(
+        kernel.evaluate_block(basis.points, rows.x).T, rows.residual, rows.noise, observed
+    )
+
+
+@eqx.filter_custom_jvp
+def _moments(shared: _Shared, rows: RegressionRows, observed: Bool[Array, " n"]) -> Moments:
+    def block(shared: _Shared, rows: RegressionRows, observed: Array) -> Moments:
+        covariances, *rest = _covariances(shared, rows, observed)
+        return Moments.of_standardised(lower_times(shared[1].inverse, covariances), *rest)
+
+    return sum_rows(block, shared, rows, observed, rows_at_once(len(shared[1].points)))
+
+
+@_moments.def_jvp
+def _moments_jvp(primals: Any, tangents: Any) -> Any:
+    """With A = L⁻¹U, dA = L⁻¹(dU - dL A), in which L⁻¹ and dL can wait until after the sum.
+
+    That leaves two large products in a gradient, where autodiff needs five.
+    """
+    shared, rows, observed = primals
+    basis, d_factor = shared[1], tangents[0][1].factor
+
+    def block(shared: Any, rows: Any, observed: Array) -> tuple[Array, Array, Moments]:
+        (u, t, _), (du, dt, d_log) = jvp_with_zeros(
+            lambda shared, rows: _covariances(shared, rows, observed),
+            *zip(shared, rows, strict=True),
+        )
+        features, square = lower_times(shared[0][1].inverse, u), matmul(dt, t.T)
+        direct = Moments(jnp.zeros_like(d_log), matmul(features, dt.T), square + square.T, d_log)
+        return matmul(du, features.T), matmul(du, t.T), direct
+
+    total, size = _moments(*primals), rows_at_once(len(basis.points))
+    *raw, direct = sum_rows(block, (shared, tangents[0]), (rows, tangents[1]), observed, size)
+
+    def whitened(change: Array, value: Array) -> Array:
+        moved = 0 if d_factor is None else matmul(d_factor, value)
+        return matmul(basis.inverse, change - moved)
+
+    half, cross = map(whitened, raw, (total.gram, total.cross))
+    return total, direct._replace(gram=half + half.T, cross=direct.cross + cross)
+
+
+class _AbstractCollapsed(AbstractInducing):
+    """Integrates the inducing values out in closed form."""
+
+    profiles_scale: ClassVar[bool] = True
+    profiles_mean: ClassVar[bool] = True
+    inflated: eqx.AbstractClassVar[bool]
+
+    def resolve(self, model: Model, data: Data) -> Self:
+        require_gaussian(self, model)
+        return AbstractInducing.resolve(self, model, data)
+
+    def evidence(self, model: Model, data: Data, shift: bool = False) -> Evidence:
+        return collapse(model, data, self.points, self.inflated, shift).evidence
+
+    def condition(self, model: Model, data: Data) -> SparseState:
+        return collapse(model, data, self.points, self.inflated)
+
+
+class SGPR(_AbstractCollapsed):
+    """Titsias's lower bound on the evidence, which more points can only tighten.
+
+    `inducing` is a count or the points. `fit` learns them, unless they are `fixed`.
+    """
+
+    inflated: ClassVar[bool] = False
+
+
+class FITC(_AbstractCollapsed):
+    """A model whose rows are independent given the inducing values. Its evidence is no bound.
+
+    `inducing` is a count or the points. `fit` learns them, unless they are `fixed`.
+    """
+
+    inflated: ClassVar[bool] = True

@@ -1,0 +1,1 @@
+"""`Kronecker`: exact inference on a full grid."""

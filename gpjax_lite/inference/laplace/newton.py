@@ -1,0 +1,188 @@
+"""The most probable latent values, by Newton's method, and their implicit derivatives.
+
+The unknowns are weights a, which move the latent values by f = K a from their prior mean. The
+mode is where a equals the likelihood's gradient. Each Newton system has the likelihood's exact
+Hessian, and is solved by conjugate gradients from a factorisation that is renewed only when the
+curvature has changed much.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int
+
+from gpjax_lite._typing import Scalar
+from gpjax_lite.inference.laplace.sites import LatentMatrices, LatentValues, Sites, covariance_times
+from gpjax_lite.runtime.trees import select
+
+MAX_STEPS = 200
+_LENGTHS = np.array([0, 2, 1.4, 1, 0.7, 0.5, *0.25 ** np.arange(1, 22)])
+_NEAR = 1e-3  # Below this Newton decrement, full steps are safe and their gain is hard to measure.
+_STALE = 1.0  # the change in log curvature at which a new factorisation pays
+
+
+class LogPosterior(NamedTuple):
+    """A log posterior, over the distance f of the latent values from their prior mean."""
+
+    log_probs: Callable[[LatentValues], Float[Array, " n"]]
+    curvature: Callable[[LatentValues], LatentValues]
+    covariances: LatentMatrices
+    coupled: bool
+
+    def gradient(self, f: LatentValues) -> LatentValues:
+        return jax.grad(lambda f: self.log_probs(f).sum())(f)
+
+
+class Mode(NamedTuple):
+    weights: LatentValues
+    f: LatentValues
+    converged: Bool[Array, ""]
+
+
+class _NewtonState(NamedTuple):
+    weights: LatentValues
+    f: LatentValues
+    anchor: LatentValues  # where to expand the likelihood: `f`, except at a warm start
+    decrement: Scalar  # twice the gain that the last step promised
+    done: Bool[Array, ""]
+    steps: Int[Array, ""]
+
+
+def find_mode(log_posterior: LogPosterior, start: LatentValues) -> tuple[Mode, Sites]:
+    """The mode, and a factorisation near it. Nothing here may carry a derivative."""
+    variances = jnp.diagonal(log_posterior.covariances, axis1=1, axis2=2)
+
+    def going(newton: _NewtonState) -> Array:
+        return ~newton.done & (newton.steps < MAX_STEPS)
+
+    def stage(state: tuple[_NewtonState, Any]) -> tuple[_NewtonState, Sites]:
+        precisions = log_posterior.curvature(state[0].anchor)
+        sites = Sites.of(log_posterior.covariances, precisions, log_posterior.coupled)
+
+        def fresh(newton: _NewtonState) -> Array:
+            now, then = (
+                w * variances + 0.1 for w in (log_posterior.curvature(newton.anchor), precisions)
+            )
+            return going(newton) & ~(jnp.abs(jnp.log(now / then)) > _STALE).any()
+
+        return jax.lax.while_loop(fresh, lambda c: _step(log_posterior, sites, c), state[0]), sites
+
+    zero, infinity = jnp.zeros_like(start), jnp.full((), jnp.inf, start.dtype)
+    newton = _NewtonState(zero, zero, start, infinity, jnp.zeros((), bool), jnp.zeros((), int))
+    shapes = jax.eval_shape(
+        lambda: Sites.of(log_posterior.covariances, start, log_posterior.coupled)
+    )
+    blank = jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), shapes)
+    newton, sites = jax.lax.while_loop(lambda state: going(state[0]), stage, (newton, blank))
+    weights = jnp.where(
+        jnp.isfinite(log_posterior.log_probs(newton.f)).all(), newton.weights, jnp.nan
+    )
+    return Mode(weights, newton.f, newton.decrement < 10 * _NEAR), sites
+
+
+def with_implicit_derivatives(
+    mode: Mode,
+    sites: Sites,
+    constant: LogPosterior,
+    gradient: Callable[[LatentValues], LatentValues],
+    product: Callable[[LatentValues], LatentValues],
+) -> Mode:
+    """`mode`, with derivatives of every order from the condition that defines it.
+
+    `gradient` and `product`, which is `a -> K a`, depend on the parameters; `constant` does not.
+    """
+    rounding = mode.f - jax.lax.stop_gradient(product(mode.weights))
+    _, hessian = jax.linearize(constant.gradient, mode.f)
+    tolerance = float(jnp.finfo(mode.f.dtype).eps) ** 0.6
+
+    def solve(rhs: LatentValues) -> tuple[LatentValues, LatentValues]:
+        return _conjugate_gradients(constant.covariances, hessian, sites, rhs, tolerance, 200)
+
+    def tangent_solve(
+        linear: Callable[[LatentValues], LatentValues], rhs: LatentValues
+    ) -> LatentValues:
+        return jax.lax.custom_linear_solve(
+            linear, rhs, lambda _, v: solve(v)[0], lambda _, v: v + solve(hessian(v))[1]
+        )
+
+    def excess(weights: LatentValues) -> LatentValues:
+        return weights - gradient(product(weights) + rounding)
+
+    weights = jax.lax.custom_root(excess, mode.weights, lambda _, found: found, tangent_solve)
+    return Mode(weights, product(weights) + rounding, mode.converged)
+
+
+def _dot(a: LatentValues, b: LatentValues) -> Scalar:
+    return (a * b).sum()  # `vdot` would lose precision in the derivative rules of a GPU program.
+
+
+def _step(log_posterior: LogPosterior, sites: Sites, newton: _NewtonState) -> _NewtonState:
+    """One Newton step, of the best among many lengths."""
+    weights, f, dtype = newton.weights, newton.f, newton.f.dtype
+    gradient, hessian = jax.linearize(log_posterior.gradient, newton.anchor)
+    slope = gradient + hessian(f - newton.anchor) - weights
+    tolerance = jnp.clip(jnp.abs(newton.decrement) ** 0.5 / 10, 1e-4, 0.1)
+    turn, move = _conjugate_gradients(
+        log_posterior.covariances, hessian, sites, slope, tolerance, 30
+    )
+    decrement = jnp.where((newton.anchor == f).all(), _dot(slope, move), jnp.inf)
+
+    lengths = jnp.asarray(_LENGTHS, dtype)
+    values = jax.vmap(lambda length: log_posterior.log_probs(f + length * move))(lengths)
+    prior = lengths * _dot(weights, move) + lengths**2 * _dot(turn, move) / 2
+    gains = (values - values[:1]).sum(1) - prior
+    length = lengths[jnp.argmax(jnp.where(jnp.isnan(gains), -jnp.inf, gains))]
+    length = jnp.where(decrement < _NEAR, 1, length)
+    weights, f = select(length > 0, (weights + length * turn, f + length * move), (weights, f))
+
+    stalled = (length == 0) | ((decrement < _NEAR) & (decrement > 0.9 * newton.decrement))
+    done = ~(decrement > jnp.finfo(dtype).eps ** 0.6) | (stalled & (decrement < jnp.inf))
+    return _NewtonState(weights, f, f, decrement, done, newton.steps + 1)
+
+
+class _Iterate(NamedTuple):
+    solution: Float[Array, "2 latents n"]  # x and K x
+    direction: Float[Array, "2 latents n"]
+    residual: LatentValues
+    size: Scalar  # of the last residual, in the preconditioner's norm
+    first: Scalar
+    going: Bool[Array, ""]
+    count: Int[Array, ""]
+
+
+def _conjugate_gradients(
+    covariances: LatentMatrices,
+    hessian: Callable[[LatentValues], LatentValues],
+    sites: Sites,
+    rhs: LatentValues,
+    tolerance: Any,
+    limit: int,
+) -> tuple[LatentValues, LatentValues]:
+    """`x` and `K x`, where `x - hessian(K x) = rhs`. The system is symmetric in `K x`.
+
+    It stops short where the log posterior curves upwards, so the result always leads uphill.
+    """
+
+    def iterate(state: _Iterate) -> _Iterate:
+        solved, begins = sites.solve(state.residual), state.count == 0
+        steepest = jnp.stack([solved, covariance_times(covariances, solved)])
+        size = _dot(state.residual, steepest[1])
+        direction = steepest + size / state.size * state.direction
+        image = direction[0] - hessian(direction[1])
+        bend = _dot(direction[1], image)
+        concave = (bend > 0) & (size > 0)
+        length = jnp.where(concave, size / bend, begins)
+        residual, first = state.residual - length * image, jnp.where(begins, size, state.first)
+        # The new residual's size would cost another solve. Leaving out the prior bounds it.
+        bound = (residual**2 / sites.precisions).sum()
+        going = concave & (jnp.minimum(size, bound) > tolerance**2 * first)
+        solution = state.solution + length * direction
+        return _Iterate(solution, direction, residual, size, first, going, state.count + 1)
+
+    zeros, one = jnp.zeros((2, *rhs.shape), rhs.dtype), jnp.ones((), rhs.dtype)
+    state = _Iterate(zeros, zeros, rhs, one, one, jnp.ones((), bool), jnp.zeros((), int))
+    solution = jax.lax.while_loop(lambda s: s.going & (s.count < limit), iterate, state).solution
+    return solution[0], solution[1]

@@ -1,0 +1,134 @@
+"""Preconditioners: matrices G for which `G K Gᵀ` is near the identity, with a known determinant.
+
+A low-rank part of K, taken from some pivots, carries what is smooth and reaches far. Regressing
+each row on a few earlier neighbours, as in Vecchia's approximation, can then remove what is local.
+"""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int
+
+from gpjax_lite._typing import Inputs, Matrix
+from gpjax_lite.linalg.cholesky import (
+    add_diagonal,
+    cholesky,
+    invert_lower,
+    log_determinant,
+    solve_lower,
+)
+from gpjax_lite.linalg.operators import AbstractOperator, Sparse
+from gpjax_lite.linalg.products import matmul, outer_sum
+from gpjax_lite.runtime.chunking import map_rows, rows_at_once, split_rows
+from gpjax_lite.runtime.devices import over_devices
+from gpjax_lite.runtime.tuning import tuning
+
+
+class Deflation(AbstractOperator):
+    """Andrews's square root S of `(I + U Uᵀ)⁻¹`, as `Sᵀ`. It needs no eigenvectors."""
+
+    basis: AbstractOperator  # U
+    core: Float[Array, "r r"]  # Sᵀ = I - U core Uᵀ
+    log_determinant: Float[Array, ""]  # of I + U Uᵀ
+
+    @staticmethod
+    def of(basis: AbstractOperator, gram: Float[Array, "r r"]) -> "Deflation":
+        """From U and `Uᵀ U`."""
+        gram = add_diagonal(gram, 1)
+        factor, _ = cholesky(gram, jnp.diagonal(gram))
+        inverse = invert_lower(factor)
+        core = solve_lower(add_diagonal(factor, 1), inverse, transpose=True)
+        return Deflation(basis, core, log_determinant(factor))
+
+    def times(self, v: Matrix) -> Matrix:
+        return v - self.basis.times(matmul(self.core, self.basis.transposed(v)))
+
+    def transposed(self, v: Matrix) -> Matrix:
+        return v - self.basis.times(matmul(self.core.T, self.basis.transposed(v)))
+
+
+def greedy_pivots(
+    kernel: Any, x: Inputs, weight: Float[Array, " n"], count: int
+) -> Int[Array, " r"]:
+    """Pivoted Cholesky: take in turn the row with the most weighted variance left unexplained."""
+    prior = kernel.evaluate_diagonal(x)
+    floor = _rounding(count, x.dtype) * prior.max() + jnp.finfo(x.dtype).tiny
+
+    def take(state: tuple[Array, Array], i: Array) -> tuple[tuple[Array, Array], Array]:
+        factor, left = state
+        pivot = jnp.argmax(jnp.where(weight > 0, weight * left, -jnp.inf))
+        column = kernel.evaluate_block(x[pivot][None], x)[0] - matmul(factor[:, pivot], factor)
+        column = column / jnp.sqrt(jnp.maximum(left[pivot], 0) + floor)
+        return (factor.at[i].set(column), (left - column**2).at[pivot].set(-floor)), pivot
+
+    start = jnp.zeros((count, len(x)), x.dtype), prior
+    return jax.lax.scan(take, start, jnp.arange(count))[1]
+
+
+def nystrom_factor(
+    kernel: Any, x: Inputs, pivots: Float[Array, "r d"], used: Bool[Array, " r"]
+) -> Float[Array, "n r"]:
+    """Nyström's factor L, for which `evaluate_matrix(x, x) - L Lᵀ` is still a covariance."""
+    among = jnp.where(used[:, None] & used[None], kernel.evaluate_block(pivots, pivots), 0)
+    scale = jnp.where(jnp.diagonal(among) > 0, jnp.diagonal(among), 1)
+    factor, _ = cholesky(add_diagonal(among, _rounding(len(used), x.dtype) * scale), scale)
+    return solve_lower(factor, jnp.where(used[None], kernel.evaluate_matrix(x, pivots), 0).T).T
+
+
+def earlier_neighbours(
+    kernel: Any, x: Inputs, noise: Float[Array, " n"], count: int
+) -> Int[Array, "n count"]:
+    """For each row, the earlier rows that alone explain most of it; later ones if too few."""
+    n, devices, variance = len(x), jax.device_count(), kernel.evaluate_diagonal(x)
+
+    def search(shared: Any, rows: Array) -> Array:
+        kernel, x, variance, noise = shared
+
+        def best(rows: Array) -> Array:
+            share = (
+                kernel.evaluate_block(x[rows], x) ** 2
+                / (variance + noise)[None]
+                / variance[rows, None]
+            )
+            score = jnp.where(jnp.isfinite(share), share - 1, -2).astype(jnp.float32)
+            earlier = jnp.arange(n)[None] < rows[:, None]
+            return jax.lax.top_k(jnp.where(earlier, score, -3), count)[1]
+
+        return map_rows(best, rows, size=rows_at_once(n, least=16))
+
+    rows = split_rows(jnp.arange(n), devices, math.ceil(n / devices)).ravel()
+    return over_devices(search, (kernel, x, variance, noise), rows)[:n]
+
+
+def vecchia_factor(
+    kernel: Any,
+    x: Inputs,
+    noise: Float[Array, " n"],
+    factor: Float[Array, "n r"],
+    neighbours: Int[Array, "n m"],
+) -> Sparse:
+    """A triangular B with `Bᵀ B ≈ (K - L Lᵀ)⁻¹`, whose diagonal is its first row of entries."""
+    own = jnp.arange(len(x), dtype=neighbours.dtype)[:, None]
+    groups, size = jnp.hstack([own, neighbours]), neighbours.shape[1] + 1
+
+    def regress(group: Array) -> Array:
+        used = (group < group[0]).at[0].set(True)
+        points, features = x[group], factor[group]
+        prior = kernel.evaluate_block(points, points)
+        rounding = _rounding(size, x.dtype) * jnp.diagonal(prior)
+        block = jnp.where(used[:, None] & used[None], prior - outer_sum(features), 0)
+        block = add_diagonal(block, noise[group] + rounding)
+        scale = jax.lax.stop_gradient(block[0, 0])
+        first = jnp.eye(size, dtype=x.dtype)[0]
+        precision = jax.scipy.linalg.solve(block / scale, first, assume_a="pos")
+        return precision * jax.lax.rsqrt(precision[0] * scale)
+
+    rows = max(len(x) // 64, tuning().neighbour_chunk)
+    return Sparse(groups.T, map_rows(jax.vmap(regress), groups, size=rows).T, len(x))
+
+
+def _rounding(size: int, dtype: Any) -> float:
+    """Safely above the relative error in factorising a matrix of this size."""
+    return 8 * math.sqrt(size) * float(jnp.finfo(dtype).eps)

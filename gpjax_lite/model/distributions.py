@@ -1,0 +1,230 @@
+"""Predictive distributions."""
+
+import abc
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from gpjax_lite.data.conversion import as_numbers, working_dtype
+from gpjax_lite.data.reading import read_count, read_vector
+from gpjax_lite.linalg.cholesky import add_diagonal, cholesky, solve_lower
+from gpjax_lite.linalg.gaussian import conditional, solve_observed
+from gpjax_lite.linalg.products import matmul
+from gpjax_lite.runtime.jit import compiled
+from gpjax_lite.runtime.tables import number
+from gpjax_lite.runtime.trees import is_concrete
+
+Values = Float[Array, "*batch n"]
+
+
+@jax.jit
+def root(variance: Array) -> Array:
+    """A square root whose derivative at 0 is 0."""
+    zero = variance <= 0
+    return jnp.where(zero, 0, jnp.sqrt(jnp.where(zero, 1, variance)))
+
+
+class AbstractPrediction(eqx.Module):
+    """A distribution at each of some points."""
+
+    mean: eqx.AbstractVar[Values]
+    variance: eqx.AbstractVar[Values]
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}(mean={number(self.mean)}, variance={number(self.variance)})"
+
+    @property
+    def std(self) -> Values:
+        """The standard deviation. Where it is 0, so is its derivative."""
+        return root(self.variance)
+
+    def interval(self, level: float = 0.95) -> tuple[Values, Values]:
+        """The central `(lower, upper)` that holds this share of the probability."""
+        if is_concrete(level) and not 0 < level < 1:
+            raise ValueError(f"level is {level}, but must lie between 0 and 1, such as 0.95.")
+        return self.quantile((1 - level) / 2), self.quantile((1 + level) / 2)
+
+    @abc.abstractmethod
+    def quantile(self, probability: Any) -> Values:
+        """The value below which `probability` lies, at each point."""
+
+    @abc.abstractmethod
+    def log_prob(self, y: Any) -> Values:
+        """The log density of one value at each point."""
+
+
+def read_values(y: Any, shape: tuple[int, ...]) -> Array:
+    """One value for each point of a prediction, never broadcast into a matrix."""
+    y = as_numbers(y, "y")
+    if y.shape not in ((), shape, (*shape, 1), shape[-1:]):
+        raise ValueError(f"y has shape {y.shape}, but the prediction has shape {shape}.")
+    return jnp.asarray(y[..., 0] if y.shape == (*shape, 1) else y)
+
+
+class Normal(AbstractPrediction):
+    """A Gaussian at some points: joint if it has a `covariance`, otherwise the marginals.
+
+    Make your own with `Normal(mean, covariance=matrix)`.
+    """
+
+    mean: Values
+    variance: Values
+    covariance: Float[Array, "*batch n n"] | None
+
+    def __init__(self, mean: Any, variance: Any = None, covariance: Any = None):
+        if variance is None:
+            mean, covariance = read_gaussian(mean, covariance, "mean", "covariance")
+            variance = jnp.diagonal(covariance)
+        elif covariance is None and np.ndim(variance) > np.ndim(mean):
+            raise ValueError(
+                f"variance has shape {np.shape(variance)}, and mean {np.shape(mean)}. "
+                "For a joint Gaussian, write Normal(mean, covariance=matrix)."
+            )
+        self.mean, self.variance, self.covariance = mean, variance, covariance
+
+    @staticmethod
+    def of(mean: Float[Array, " n"], spread: Float[Array, " n *n"]) -> "Normal":
+        """From variances or a covariance matrix, in which rounding may have crossed zero."""
+        if spread.ndim == mean.ndim:
+            return Normal(mean, jnp.where(spread < 0, 0, spread))
+        variance = Normal.of(mean, jnp.diagonal(spread)).variance
+        return Normal(mean, variance, jnp.where(jnp.eye(len(mean), dtype=bool), variance, spread))
+
+    def with_noise(self, variance: Float[Array, " n"]) -> "Normal":
+        """The distribution after independent noise is added to each point."""
+        covariance = None if self.covariance is None else add_diagonal(self.covariance, variance)
+        return Normal(self.mean, self.variance + variance, covariance)
+
+    def quantile(self, probability: Any) -> Values:
+        return _quantile(self, as_numbers(probability, "probability"))
+
+    def log_prob(self, y: Any) -> Values:
+        return _log_prob(self, read_values(y, self.mean.shape))
+
+    def marginal(self, indices: Any) -> "Normal":
+        """The components at `indices`: positions, a slice or a mask."""
+        kept = self._positions(indices)
+        covariance = None if self.covariance is None else self.covariance[np.ix_(kept, kept)]
+        return Normal(self.mean[kept], self.variance[kept], covariance)
+
+    def condition(self, indices: Any, values: Any) -> "Normal":
+        """The other components, in their order, given that those at `indices` equal `values`."""
+        seen = self._joint("condition")._positions(indices)
+        if len(set(seen)) < len(seen):
+            raise ValueError(f"indices is {indices!r}, which repeats a component. Give each once.")
+        rest = np.setdiff1d(np.arange(len(self.mean)), seen)
+        values = read_vector(values, "values", len(seen))
+        if is_concrete(values) and np.isinf(values).any():
+            raise ValueError("values has inf. Use NaN for a component that was not observed.")
+        return _condition(self, seen, rest, values)
+
+    def sample(self, key: PRNGKeyArray, num_samples: int = 1) -> Float[Array, "samples n"]:
+        """Joint draws."""
+        joint, count = self._joint("sample"), read_count(num_samples)
+        return _draw(key, joint.mean, joint.covariance, joint.variance, count)
+
+    def _joint(self, task: str) -> "Normal":
+        if self.covariance is None or self.mean.ndim != 1:
+            raise ValueError(
+                f"{task} needs one joint Gaussian, with a mean of shape (n,) and a covariance. "
+                "Predict with full_cov=True, and use vmap for a batch."
+            )
+        return self
+
+    def _positions(self, indices: Any) -> np.ndarray:
+        if self.mean.ndim != 1:
+            raise ValueError(f"The mean has shape {self.mean.shape}. Use vmap for a batch.")
+        try:
+            chosen = list(indices) if isinstance(indices, tuple) else indices
+            return np.arange(len(self.mean))[chosen].ravel()
+        except IndexError as error:
+            raise ValueError(
+                f"indices is {indices!r}, but must pick from {len(self.mean)} components: "
+                "pass positions from 0, a slice or a mask."
+            ) from error
+
+
+def read_gaussian(mean: Any, covariance: Any, *names: str) -> tuple[Array, Array]:
+    """A mean and a covariance matrix, checked and in one dtype. One number serves as a mean."""
+    if covariance is None:
+        raise TypeError("Normal needs a variance or, for a joint Gaussian, covariance=matrix.")
+    mean, covariance = as_numbers(mean, names[0]), as_numbers(covariance, names[1])
+    size = covariance.shape[:1]
+    if covariance.shape != 2 * size or not size or mean.shape not in ((), size):
+        raise ValueError(
+            f"{names[0]} has shape {mean.shape} and {names[1]} {covariance.shape}. "
+            "Pass shapes (n,) and (n, n)."
+        )
+    dtype = working_dtype(mean if mean.ndim else None, covariance)
+    if is_concrete(mean) and not np.isfinite(mean).all():
+        raise ValueError(f"{names[0]} is {mean}, but must be finite.")
+    if is_concrete(covariance) and not _is_covariance(covariance.astype(dtype)):
+        raise ValueError(
+            f"{names[1]} is not a covariance. Pass a finite, symmetric, positive semi-definite "
+            "matrix."
+        )
+    return jnp.broadcast_to(jnp.asarray(mean, dtype), size), jnp.asarray(covariance, dtype)
+
+
+def _is_covariance(matrix: np.ndarray) -> bool:
+    if not np.isfinite(matrix).all():
+        return False
+    tolerance, variance = np.finfo(matrix.dtype).eps ** 0.5, np.abs(np.diagonal(matrix))
+    std = np.sqrt(variance + tolerance * variance.max(initial=0) + np.finfo(matrix.dtype).tiny)
+    correlation = matrix / std[:, None] / std
+    symmetric = np.allclose(correlation, correlation.T, rtol=0, atol=tolerance)
+    return symmetric and np.linalg.eigvalsh(correlation).min(initial=0) > -tolerance * len(matrix)
+
+
+@compiled
+def _quantile(normal: Normal, probability: Array) -> Values:
+    deviations = jax.scipy.special.ndtri(probability.astype(float))
+    return normal.mean + normal.std * deviations.astype(normal.mean.dtype)
+
+
+@compiled
+def _log_prob(normal: Normal, y: Array) -> Values:
+    variance = jnp.maximum(normal.variance, jnp.finfo(normal.variance.dtype).tiny)
+    error = jnp.broadcast_to(y, normal.mean.shape).astype(normal.mean.dtype) - normal.mean
+    return -(error**2 / variance + jnp.log(2 * jnp.pi * variance)) / 2
+
+
+@compiled
+def _condition(joint: Normal, seen: Array, rest: Array, values: Array) -> Normal:
+    assert joint.covariance is not None
+    known, rows = ~jnp.isnan(values), joint.covariance[seen]
+    rows = jnp.where(known[:, None], rows, 0)
+    own = add_diagonal(jnp.where(known[None], rows[:, seen], 0), ~known)
+    factor = square_root(own, jnp.where(known, joint.variance[seen], 0))
+    residual = jnp.where(known, values.astype(rows.dtype) - joint.mean[seen], 0)
+    prior, cross = joint.covariance[jnp.ix_(rest, rest)], rows[:, rest]
+    weights = solve_observed(factor, residual).weights
+    change, spread = conditional(prior, cross, solve_lower(factor, cross), weights)
+    return Normal.of(joint.mean[rest] + change, spread)
+
+
+def square_root(
+    covariance: Float[Array, "n n"], prior_variance: Float[Array, " n"]
+) -> Float[Array, "n n"]:
+    """A lower factor. Rounding error, and so any jitter, is relative to the prior variance."""
+    scale = jnp.maximum(prior_variance, 1e-6 * prior_variance.mean())
+    return cholesky(covariance, scale + jnp.finfo(covariance.dtype).tiny ** 0.5)[0]
+
+
+def draw(
+    key: PRNGKeyArray,
+    mean: Float[Array, " n"],
+    covariance: Float[Array, "n n"],
+    prior_variance: Float[Array, " n"],
+    count: int,
+) -> Float[Array, "count n"]:
+    """Joint draws."""
+    factor = square_root(covariance, prior_variance)
+    return mean[None] + matmul(jax.random.normal(key, (count, len(mean)), mean.dtype), factor.T)
+
+
+_draw = compiled(draw)

@@ -1,0 +1,169 @@
+"""Observations of a function's gradient, by autodiff of its kernel."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, PRNGKeyArray
+
+from gpjax_lite._typing import Inputs, Matrix, Vector
+from gpjax_lite.data.dataset import Data
+from gpjax_lite.model.kernels.base import AbstractKernel, AbstractTiled
+from gpjax_lite.model.kernels.coregion import as_indices, check_indices, output_averages
+from gpjax_lite.model.kernels.differences import differences, spaced
+from gpjax_lite.model.kernels.nonstationary import Brownian
+from gpjax_lite.model.kernels.random_features import feature_blocks
+from gpjax_lite.model.kernels.stationary import Matern12, PoweredExponential
+from gpjax_lite.parameters.search_ranges import DataScales, SearchRange, nested
+from gpjax_lite.runtime.jit import compiled
+from gpjax_lite.runtime.trees import cast, is_concrete
+
+_ADVICE = "Gradient observations need a smoother kernel, such as Matern32, Matern52 or RBF."
+
+
+class WithGradients(AbstractTiled):
+    """The joint covariance of a function with this `kernel` and of its partial derivatives.
+
+    A last column of x says what each row is: 0 for the value, and j for the derivative along the
+    j-th column, counted from 1. The model's mean is differentiated to match, and a noise variance
+    that is left out gets one value for each kind of row.
+    """
+
+    kernel: AbstractKernel
+
+    def __check_init__(self) -> None:
+        if not isinstance(self.kernel, AbstractKernel):
+            raise TypeError(f"WithGradients.kernel is {self.kernel!r}. Pass one such as RBF().")
+        for part in parts_of(self.kernel):
+            if isinstance(part, Matern12 | Brownian | PoweredExponential):
+                raise ValueError(f"Draws from {part.short_name()} have no derivative. {_ADVICE}")
+            if isinstance(part, WithGradients):
+                raise ValueError("WithGradients cannot be nested. Apply it once, outermost.")
+
+    def short_name(self) -> str:
+        return f"WithGradients({self.kernel.short_name()})"
+
+    def evaluate_block(self, x1: Inputs, x2: Inputs) -> Matrix:
+        def columns(points: Inputs) -> Matrix:
+            return observe(lambda others: self.kernel.evaluate_block(points, others), x2, axis=1)
+
+        if not all(isinstance(part, AbstractTiled) for part in parts_of(self.kernel)):
+            x1 = _beside(x1, x2)
+        return observe(columns, x1, axis=0)
+
+    def evaluate_white(self, x: Inputs) -> Vector:
+        return jnp.where(as_indices(x[:, -1]) == 0, self.kernel.evaluate_white(_places(x)), 0)
+
+    def random_features(self, key: PRNGKeyArray, count: int, x: Inputs) -> Matrix:
+        origin = _places(x)[:1]  # Phases are measured from the first row, which must not move.
+
+        def blocks(places: Inputs) -> Matrix:
+            found = feature_blocks(self.kernel, key, count, jnp.concatenate([origin, places]))
+            return jnp.concatenate(found, axis=1)[1:]
+
+        return observe(blocks, x, axis=0)
+
+    def check_inputs(self, x: np.ndarray) -> None:
+        places, width = _places(x), x.shape[1]
+        check_indices(x[:, -1], width, f"WithGradients has {width - 1} input column(s)")
+        self.kernel.check_inputs(places)
+        own = [part for part in parts_of(self.kernel) if not _is_built_in(part)]
+        if own and (x[:, -1] > 0).any() and is_concrete(self.kernel):
+            _require_derivative(self.kernel, spaced(places[x[:, -1] > 0]), own[0].short_name())
+
+    def scale_parameter_names(self) -> list[str] | None:
+        names = self.kernel.scale_parameter_names()
+        return names and [f"kernel.{name}" for name in names]
+
+    def search_ranges(self, scales: DataScales) -> dict[str, SearchRange]:
+        values, (x, y) = value_scales(scales), (scales.data.x, scales.data.y)
+        sizes = jnp.nan_to_num(output_averages(scales, y**2, as_indices(x[:, -1]), x.shape[1]))
+        size = jnp.where(sizes[0] > 0, sizes[0], (sizes[1:] * values.spread**2).sum())
+        values = values._replace(variance=jnp.where(size > 0, size, 1))
+        return nested("kernel", self.kernel.search_ranges(values))
+
+
+def observe(function: Callable[[Inputs], Array], x: Inputs, axis: int) -> Array:
+    """Each row's value or partial derivative of `function`, which lays rows out along `axis`."""
+    places, kind = _places(x), as_indices(x[:, -1])
+    direction = jax.nn.one_hot(kind - 1, places.shape[1], dtype=x.dtype)
+    value, slope = jax.jvp(function, (places,), (direction,))
+    kind = jnp.expand_dims(kind, [other for other in range(value.ndim) if other != axis])
+    known = (kind >= 0) & (kind <= places.shape[1])
+    return jnp.where(known, jnp.where(kind == 0, value, slope), jnp.nan)
+
+
+def value_scales(scales: DataScales) -> DataScales:
+    """The scales of all the inputs, and of the targets in the rows that are values."""
+    x, y = scales.data.x, scales.data.y
+    values = DataScales.of(Data(_places(x), jnp.where(as_indices(x[:, -1]) == 0, y, jnp.nan)))
+    places = scales.on(range(x.shape[1] - 1))
+    targets = {name: getattr(values, name) for name in ("data", "y_centre", "y_variance")}
+    return places._replace(variance=values.variance, **targets)
+
+
+def parts_of(kernel: AbstractKernel) -> Iterator[AbstractKernel]:
+    """`kernel`, and every kernel inside it."""
+    yield kernel
+    inside = jax.tree.leaves(kernel, lambda v: v is not kernel and isinstance(v, AbstractKernel))
+    for part in inside:
+        if isinstance(part, AbstractKernel):
+            yield from parts_of(part)
+
+
+def _places(x: Any) -> Any:
+    if x.shape[1] < 2:
+        raise ValueError(
+            f"x has shape {x.shape}, but WithGradients needs a further, last column: 0 in rows "
+            "that are values, and j for derivatives along the j-th column. See output_rows."
+        )
+    return x[:, :-1]
+
+
+def _beside(x: Inputs, others: Inputs) -> Inputs:
+    """Move each derivative's place by a little more than rounding, along its own column.
+
+    A square root of a distance has no second derivative at 0, but along that line it is straight.
+    """
+    eps, both = float(jnp.finfo(x.dtype).eps), jnp.concatenate([x, others])
+    spread = jnp.abs(both - both[:1]).max(0, keepdims=True, initial=0)
+    step = eps * jnp.abs(x) + eps**0.75 * jnp.where(spread > 0, spread, 1)
+    along = jax.nn.one_hot(as_indices(x[:, -1]) - 1, x.shape[1], dtype=x.dtype)
+    return x + jax.lax.stop_gradient(along * step)
+
+
+def _is_built_in(kernel: AbstractKernel) -> bool:
+    return type(kernel).__module__.startswith("gpjax_lite.")
+
+
+def _require_derivative(kernel: AbstractKernel, x: Inputs, name: str) -> None:
+    """Compare autodiff with differences, for a kernel of which nothing is known."""
+    slope, ratio = _probe(kernel, x)
+    if not is_concrete(slope):
+        return
+    if (slope < 1.9).any():
+        raise ValueError(
+            f"Draws from {name} have no derivative: their mean squared differences shrink as the "
+            f"step to the power {slope.min():.2g}, rather than 2. {_ADVICE}"
+        )
+    if not (np.abs(ratio - 1) < 0.1).all():
+        raise ValueError(
+            f"Autodiff of {name} disagrees with its differences where two points coincide. Drop "
+            "any floor on the distance, or subclass AbstractStationary, which needs none."
+        )
+
+
+@compiled
+def _probe(kernel: AbstractKernel, x: Inputs) -> tuple[Float[Array, " d"], Float[Array, " d"]]:
+    """For each column: the slope of differences, and autodiff's variance relative to theirs."""
+    kernel = cast(kernel, x.dtype)
+    step, mean_square, slope = (part[:, 0] for part in differences(kernel, x))
+
+    def variance(kind: Array) -> Array:
+        rows = jnp.column_stack([x, jnp.full(len(x), kind)])
+        return WithGradients(kernel).evaluate_diagonal(rows).mean()
+
+    exact = jax.lax.map(variance, jnp.arange(1, x.shape[1] + 1, dtype=x.dtype))
+    return slope, jnp.where(jnp.isnan(step), 1, exact * step**2 / mean_square)

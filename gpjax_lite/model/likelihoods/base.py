@@ -1,0 +1,169 @@
+"""The likelihood interface."""
+
+import abc
+from typing import Any, ClassVar, NamedTuple, Self
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from gpjax_lite._typing import Scalar
+from gpjax_lite.data.dataset import Data
+from gpjax_lite.model.distributions import AbstractPrediction, Normal
+from gpjax_lite.model.kernels.base import AbstractKernel
+from gpjax_lite.model.likelihoods import numerical_predictive
+from gpjax_lite.model.likelihoods.predictive import Predictive
+from gpjax_lite.model.likelihoods.quadrature import expectation, log_expectation, peak
+from gpjax_lite.model.means import Mean
+from gpjax_lite.parameters.module import Parametrised
+from gpjax_lite.parameters.search_ranges import DataScales, SearchRange
+
+Latents = Float[Array, "*latents"]  # at one point: a scalar, or a vector if there are several
+
+# How far above its start the kernel variance of a classifier may go. Classes that are nearly
+# separable have ever more evidence as it grows, while their probabilities get worse.
+CLASS_VARIANCE_GROWTH = 50.0
+
+
+class Latent(NamedTuple):
+    """The prior of one latent function."""
+
+    kernel: AbstractKernel
+    mean: Mean
+
+
+class AbstractLikelihood(Parametrised):
+    """The distribution of an observation given the latent function's value.
+
+    Subclass it with some fields and `log_prob`. Fields are positive parameters unless wrapped in
+    `param` or declared static.
+    """
+
+    # Whether the latent functions are scores, one for each class, of which only differences
+    # matter. `predict_f` then shows them all; otherwise it shows the first.
+    scores: ClassVar[bool] = False
+    log_concave: ClassVar[bool] = False  # If so, a search for the mode may start anywhere.
+    # Whether y is Gaussian around the first latent function, with a variance that the others set.
+    conditionally_gaussian: ClassVar[bool] = False
+
+    @abc.abstractmethod
+    def log_prob(self, y: Scalar, f: Latents) -> Scalar:
+        """The normalised log density of one observation."""
+
+    # The rest is for inference and fitting. Each method has a default that needs only `log_prob`.
+
+    @property
+    def latent_count(self) -> int:
+        """How many latent functions there are."""
+        return 1
+
+    def latent_priors(self, kernel: AbstractKernel, mean: Mean) -> tuple[Latent, ...]:
+        """The independent prior of each latent function, given the model's kernel and mean."""
+        return (Latent(kernel, mean),) * self.latent_count
+
+    def expected_log_prob(self, y: Scalar, mean: Latents, variance: Latents) -> Scalar:
+        """The mean of `log_prob` over independent Gaussian latent values."""
+        return expectation(lambda f: self.log_prob(y, f), mean, variance)
+
+    def curvature(self, y: Scalar, f: Latents) -> Latents:
+        """The precision that one observation adds to each latent value; never negative."""
+        second = jnp.diagonal(jax.hessian(self.log_prob, 1)(y, f).reshape(f.size, f.size))
+        return jnp.maximum(-second, 0).reshape(f.shape)
+
+    def predict(self, latent: Normal, x: Float[Array, "n d"]) -> AbstractPrediction:
+        """The distribution of new observations at `x`.
+
+        With several latent functions, `latent` holds the joint Gaussian of their values at each
+        point: its mean has shape `(n, latents)`.
+        """
+        return Predictive.of(self, latent)
+
+    def predictive_log_prob(self, y: Scalar, latent: Normal) -> Scalar:
+        """The log density of a new observation at one point."""
+        return log_expectation(lambda f: self.log_prob(y, f), latent.mean, latent.variance)
+
+    def predictive_moments(self, latent: Normal) -> tuple[Array, Array]:
+        """Its mean and variance."""
+        return numerical_predictive.moments(self.log_prob, latent.mean, latent.variance)
+
+    def predictive_quantile(self, probability: Scalar, latent: Normal) -> Array:
+        """The least value that it stays within with this probability."""
+        return numerical_predictive.quantile(
+            self.log_prob, probability, latent.mean, latent.variance
+        )
+
+    def resolve(self, data: Data) -> Self:
+        """Settle what depends on the data. They are concrete unless the caller traces them."""
+        return self
+
+    def check_targets(self, y: Float[np.ndarray, "*n"]) -> None:
+        """Raise if concrete targets, other than NaN, lie outside the support."""
+
+    def latent_scales(self, scales: DataScales) -> DataScales:
+        """The data on the scale of the latent function, for the mean's and kernel's starts.
+
+        That is y itself if each density peaks at f = y, and otherwise one step of Fisher scoring
+        from the best constant.
+        """
+        if self.latent_count > 1:
+            return scales
+        data, y = scales.data, filled_targets(scales.data)
+        log_prob, step = jax.vmap(self.log_prob), scales.y_variance**0.5 / 100
+        beside = jnp.maximum(log_prob(y, y + step), log_prob(y, y - step))
+        locates = (log_prob(y, y) > beside).all()
+        level = peak(lambda f: data.average(log_prob(y, f + 0 * y)), 30.0, y.dtype) + 0 * y
+        information = data.average(jax.vmap(self.curvature)(y, level))
+        scored = level + jax.vmap(jax.grad(self.log_prob, 1))(y, level) / information
+        locates |= ~jnp.isfinite(scored).all()
+        binary = ((y == y.min()) | (y == y.max())).all() & ~locates
+        most = jnp.where(binary, CLASS_VARIANCE_GROWTH, scales.max_variance_ratio)
+        return scales.with_targets(jnp.where(locates, y, scored))._replace(max_variance_ratio=most)
+
+    def scale_parameter_names(self) -> list[str] | None:
+        """Trained parameters that, multiplied by c together, multiply the noise variance by c."""
+        return None
+
+    def search_ranges(self, scales: DataScales) -> dict[str, SearchRange]:
+        """Where to look for each parameter."""
+        return {}
+
+
+def filled_targets(data: Data) -> Float[Array, " n"]:
+    """`y` with a value from the support in rows that were not observed, so that no NaN spreads."""
+    first = jnp.where(data.count > 0, data.y[jnp.argmax(data.observed)], 1)
+    return jnp.where(data.observed, data.y, jax.lax.stop_gradient(first))
+
+
+class AbstractDiscrete(AbstractLikelihood):
+    """A log-concave likelihood of whole numbers from 0, such as labels or counts."""
+
+    log_concave: ClassVar[bool] = True
+
+    @property
+    @abc.abstractmethod
+    def largest(self) -> float:
+        """The end of the support."""
+
+    @abc.abstractmethod
+    def advice(self, y: Float[np.ndarray, " n"]) -> str:
+        """What the support is, and how to bring these targets into it."""
+
+    def supports(self, y: Any) -> Any:
+        return (y >= 0) & (y <= self.largest) & (y == y // 1)
+
+    def resolve(self, data: Data) -> Self:
+        if data.y_std is not None:
+            raise ValueError(
+                f"y_std has no meaning for {type(self).__name__}. Leave it out, and add White() "
+                "to the kernel if rows vary more than the likelihood allows."
+            )
+        return self
+
+    def check_targets(self, y: Float[np.ndarray, "*n"]) -> None:
+        y = y[~np.isnan(y)]
+        if (bad := ~self.supports(y)).any():
+            raise ValueError(
+                f"y holds {y[bad][0]:g} ({bad.sum()} bad in all), but {type(self).__name__} "
+                f"needs {self.advice(y)}"
+            )

@@ -1,0 +1,61 @@
+"""A likelihood of counts."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.scipy.special import gammaln, ndtr
+
+from gpjax_lite._typing import Scalar
+from gpjax_lite.model.distributions import Normal
+from gpjax_lite.model.likelihoods.base import AbstractDiscrete
+from gpjax_lite.model.likelihoods.quadrature import deviation, gamma_expectation, invert
+from gpjax_lite.parameters.search_ranges import DataScales
+
+
+class Poisson(AbstractDiscrete):
+    """Counts. The latent function is the log of their rate."""
+
+    @property
+    def largest(self) -> float:
+        return math.inf
+
+    def advice(self, y: np.ndarray) -> str:
+        return "counts: whole numbers from 0. For other values use Gaussian() or StudentT()."
+
+    def log_prob(self, y: Scalar, f: Scalar) -> Scalar:
+        # Measured from the peak, as y f - exp(f) - log y! loses its digits at large counts.
+        k = jnp.maximum(y, 1)
+        excess = f - jnp.log(k)
+        stirling = -jnp.log(2 * jnp.pi * k) / 2 - (1 - 1 / (30 * k**2)) / (12 * k)
+        highest = jnp.where(k > 200, stirling, k * jnp.log(k) - k - gammaln(k + 1))
+        value = jnp.where(y > 0, highest + k * (excess - jnp.expm1(excess)), -jnp.exp(f))
+        return value + jnp.where(self.supports(y), 0, jnp.nan)
+
+    def curvature(self, y: Scalar, f: Scalar) -> Scalar:
+        return jnp.exp(f)
+
+    def expected_log_prob(self, y: Scalar, mean: Scalar, variance: Scalar) -> Scalar:
+        return self.log_prob(y, mean + variance / 2) - y * variance / 2
+
+    def predictive_moments(self, latent: Normal) -> tuple[Scalar, Scalar]:
+        rate = jnp.exp(latent.mean + latent.variance / 2)
+        return rate, rate + rate**2 * jnp.expm1(latent.variance)
+
+    def predictive_quantile(self, probability: Scalar, latent: Normal) -> Scalar:
+        mean, std = jax.lax.stop_gradient((latent.mean, deviation(latent.variance)))
+
+        def fewer_than(log_count: Scalar) -> Scalar:
+            """The chance that the event of this number comes too late to be counted."""
+            log_count = jnp.clip(log_count, -1, 60)
+            gap = log_count - mean
+            return gamma_expectation(lambda u: ndtr((u + gap) / std), jnp.exp(log_count), -gap)
+
+        log_count = invert(fewer_than, probability, mean, jnp.ones_like(mean))
+        return jnp.ceil(jnp.exp(jnp.maximum(log_count, -1))) - 1
+
+    def latent_scales(self, scales: DataScales) -> DataScales:
+        data = scales.data
+        zero = jnp.minimum(scales.y_centre + 1 / (data.count + 1), 1) / 2  # stands for a count of 0
+        return scales.with_targets(jnp.log(data.y + zero))

@@ -1,0 +1,103 @@
+"""The distribution of an observation whose latent values are Gaussian."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+from gpjax_lite.model.distributions import AbstractPrediction, Normal, Values, read_values
+from gpjax_lite.runtime.chunking import map_rows
+from gpjax_lite.runtime.jit import compiled
+from gpjax_lite.runtime.trees import is_concrete
+from gpjax_lite.runtime.tuning import tuning
+
+
+class Predictive(AbstractPrediction):
+    """A likelihood, averaged at each point over the `latent` Gaussian."""
+
+    likelihood: Any
+    latent: Normal
+    moments: tuple[Values, Values]
+
+    @staticmethod
+    def of(likelihood: Any, latent: Normal) -> "Predictive":
+        if likelihood.latent_count == 1 and latent.covariance is not None:
+            raise ValueError(
+                f"{type(likelihood).__name__} predicts each observation on its own. "
+                "Drop full_cov, or use predict_f or sample for the latent function."
+            )
+        moments = _each_point("predictive_moments", likelihood, latent)
+        return Predictive(likelihood=likelihood, latent=latent, moments=moments)  # ty: ignore
+
+    @property
+    def mean(self) -> Values:  # ty: ignore
+        """The expected observation; for classes, their probabilities."""
+        return self._checked(self.moments[0])
+
+    @property
+    def variance(self) -> Values:  # ty: ignore
+        return self._checked(self.moments[1])
+
+    @property
+    def covariance(self) -> None:
+        return None
+
+    def quantile(self, probability: Any) -> Values:
+        probability = jnp.full(self._shape, probability, self.latent.mean.dtype)
+        values = _each_point("predictive_quantile", self.likelihood, self.latent, probability)
+        return self._checked(values)
+
+    def log_prob(self, y: Any) -> Values:
+        y = jnp.broadcast_to(read_values(y, self._shape), self._shape)
+        if is_concrete(y):
+            self.likelihood.check_targets(np.asarray(y, float))
+        y = y.astype(self.latent.mean.dtype)
+        missing = jnp.isnan(y)
+        filled = jnp.where(missing, 1, y)
+        values = _each_point("predictive_log_prob", self.likelihood, self.latent, filled)
+        return jnp.where(missing, jnp.nan, values)
+
+    @property
+    def _shape(self) -> tuple[int, ...]:
+        return _points(self.likelihood, self.latent)
+
+    def _checked(self, values: Values) -> Values:
+        unknown = is_concrete(values, self.latent) and jnp.isnan(values).all() and values.size
+        if unknown and jnp.isfinite(self.latent.mean).any():
+            raise ValueError(
+                f"exp({type(self.likelihood).__name__}.log_prob) does not sum to 1 over y on the "
+                "reals, the positive reals, (0, 1), whole numbers from 0, or -1 and 1. Include "
+                "its normalising constant, or define predictive_moments and predictive_quantile."
+            )
+        return values
+
+
+def _points(likelihood: Any, latent: Normal) -> tuple[int, ...]:
+    return latent.mean.shape[: -1 if likelihood.latent_count > 1 else None]
+
+
+@compiled
+def _each_point(method: str, likelihood: Any, latent: Normal, *values: Array) -> Any:
+    """`likelihood.method(*values, latent)` at each point, of each dataset if there are several."""
+
+    def one_dataset(likelihood: Any, latent: Normal, *values: Array) -> Any:
+        leaves, structure = jax.tree.flatten((*values, latent))
+
+        def one_point(*leaves: Array) -> Any:
+            return getattr(likelihood, method)(*structure.unflatten(leaves))
+
+        return map_rows(jax.vmap(one_point), *leaves, size=tuning().quadrature_chunk)
+
+    def over_datasets(function: Callable[..., Any], *arguments: Any) -> Any:
+        arrays, rest = eqx.partition(arguments, eqx.is_array)
+        return jax.lax.map(lambda one: function(*eqx.combine(one, rest)), arrays)
+
+    function = one_dataset
+    for _ in _points(likelihood, latent)[:-1]:
+        function = functools.partial(over_datasets, function)
+    return function(likelihood, latent, *values)

@@ -1,0 +1,1 @@
+"""Parameters: how they are declared, stored, transformed and given starting values."""

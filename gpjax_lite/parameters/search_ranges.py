@@ -1,0 +1,113 @@
+"""What the data say about where a parameter lies. `fit` draws its starts and bounds from this."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from gpjax_lite.data.dataset import Data
+
+
+class SearchRange(NamedTuple):
+    """Where to look for one parameter. Entries are scalars, or have one value per column."""
+
+    start_min: Any  # starts are spread from here to `start_max`, evenly in the log if positive
+    start_max: Any
+    lower: Any = -np.inf  # default bounds
+    upper: Any = np.inf
+    step: Any = 1.0  # a change, in the log if positive, that alters the fit noticeably
+    choices: Any = None  # values to try instead of those, best first
+    per_column: bool = False  # if left out, it gets one value per column
+    hold: bool = False  # if left out, it is set from the data and not trained
+
+    @staticmethod
+    def around(centre: Any, step: Any, **options: Any) -> "SearchRange":
+        """A real parameter with one start."""
+        return SearchRange(centre, centre, step=step, **options)
+
+    @staticmethod
+    def relative(unit: Any, low: float, high: float, reach: float, **options: Any) -> "SearchRange":
+        """A positive parameter, bounded within a factor `reach` of `unit`."""
+        starts = (unit * low, unit * high) if low < high else (unit * low,) * 2
+        return SearchRange(*starts, unit / reach, unit * reach, **options)
+
+    @property
+    def varies(self) -> bool:
+        """Whether there is more than one start."""
+        return self.start_min is not self.start_max or self.choices is not None
+
+
+class DataScales(NamedTuple):
+    """The scales of a data set, as one part of the model sees them."""
+
+    data: Data  # `y` holds what the mean function leaves
+    centre: Float[Array, " d"]
+    spread: Float[Array, " d"]  # standard deviation
+    span: Float[Array, " d"]
+    gap: Float[Array, " d"]  # median distance between neighbouring distinct values
+    y_centre: Float[Array, ""]
+    y_variance: Float[Array, ""]
+    variance: Float[Array, ""]  # what this kernel has to explain
+    min_variance_fraction: float = 1.0  # the smallest fraction of `variance` worth starting from
+    max_variance_ratio: Any = 1e10  # the largest multiple of it that a kernel may reach
+
+    @staticmethod
+    def of(data: Data) -> "DataScales":
+        ordered = jnp.sort(jnp.where(data.observed[:, None], data.x, jnp.inf), axis=0)
+        gaps = jnp.diff(ordered, axis=0, append=jnp.inf)
+        distinct = (gaps > 0) & (gaps < jnp.inf)
+        gaps = jnp.where(distinct, gaps, jnp.inf)
+        gap = jnp.take_along_axis(jnp.sort(gaps, axis=0), distinct.sum(0)[None] // 2, axis=0)[0]
+        span = jnp.where(distinct, gaps, 0).sum(0)
+        span, gap = (jnp.where(distinct.any(0), scale, 1) for scale in (span, gap))
+        centre, variance = _moments(data, data.x)
+        y_centre, y_variance = _moments(data, data.y)
+        return DataScales(data, centre, variance**0.5, span, gap, y_centre, y_variance, y_variance)
+
+    def with_targets(self, y: Float[Array, " n"]) -> "DataScales":
+        """The scales of other targets, such as residuals, at the same inputs."""
+        centre, variance = _moments(self.data, y)
+        data = Data(self.data.x, jnp.where(self.data.observed, y, jnp.nan), self.data.y_std)
+        return self._replace(data=data, y_centre=centre, y_variance=variance, variance=variance)
+
+    def on(self, columns: Sequence[int]) -> "DataScales":
+        """The scales of some columns alone."""
+        index = np.asarray(columns)
+        scales = {name: getattr(self, name)[index] for name in ("centre", "spread", "span", "gap")}
+        return self._replace(data=Data(self.data.x[:, index], self.data.y), **scales)
+
+    def lengthscale(self, per_column: bool = False) -> SearchRange:
+        """From the distance between neighbours to several times the extent of the data."""
+        d = len(self.spread)
+        neighbours = self.spread * jnp.maximum(self.data.count, 1) ** (-1 / d)
+        low = self.gap if d == 1 else neighbours * d**0.5
+        high = 8 * self.spread * d**0.5
+        lower = jnp.minimum(self.gap, low) / 100
+        return SearchRange(low, high, lower, self.spread * 1e5, per_column=per_column)
+
+    def amplitude(self, unit: Any = 1.0) -> SearchRange:
+        """A variance that multiplies a function of typical size `unit`."""
+        size = self.variance / unit
+        return SearchRange.relative(size, self.min_variance_fraction, 1.0, 1e10)._replace(
+            upper=size * self.max_variance_ratio
+        )
+
+    def noise(self) -> SearchRange:
+        floor = 1e-5 if self.data.y.dtype == jnp.float32 else 1e-8
+        variance = self.y_variance
+        return SearchRange(variance * 1e-3, variance * 2, variance * floor, self.variance * 1e4)
+
+
+def _moments(data: Data, values: Float[Array, " n *d"]) -> tuple[Array, Array]:
+    """The mean and variance over observed rows. A constant has exactly its value, and scale 1."""
+    first = jnp.where(data.count > 0, values[jnp.argmax(data.observed)], 0)
+    centre = first + data.average(values - first)
+    variance = data.average((values - centre) ** 2)
+    return centre, jnp.where(variance > 0, variance, 1)
+
+
+def nested[T](path: str, entries: Mapping[str, T]) -> dict[str, T]:
+    """Entries of a submodule, named from its parent."""
+    return {f"{path}.{name}": entry for name, entry in entries.items()}

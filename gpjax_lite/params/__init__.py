@@ -1,1 +1,0 @@
-"""Parameters: how they are declared, stored, transformed and started."""

@@ -1,0 +1,306 @@
+"""The plots."""
+
+import re
+from typing import Any
+
+import jax
+import numpy as np
+from jaxtyping import PRNGKeyArray
+
+from gpjax_lite import metrics
+from gpjax_lite.batch.datasets import position_of
+from gpjax_lite.batch.fits import Fits
+from gpjax_lite.batch.stacking import take
+from gpjax_lite.data.conversion import as_numbers
+from gpjax_lite.data.reading import read_count, read_points
+from gpjax_lite.fitting.fit import Fit
+from gpjax_lite.gp.gp import GP, condition, prepare
+from gpjax_lite.gp.posterior import Posterior
+from gpjax_lite.inference.status import Status
+from gpjax_lite.model.distributions import AbstractPrediction, read_values
+from gpjax_lite.model.kernels.base import AbstractKernel, bind
+from gpjax_lite.model.kernels.random_features import terms_of
+from gpjax_lite.model.likelihoods.classes import Bernoulli, Categorical
+from gpjax_lite.model.likelihoods.gaussian import Gaussian
+from gpjax_lite.model.likelihoods.heteroscedastic import Heteroscedastic
+from gpjax_lite.model.likelihoods.student_t import StudentT
+from gpjax_lite.parameters.declare import REAL
+from gpjax_lite.parameters.module import parameters, with_values
+from gpjax_lite.plot.axes import LITERAL, Axes, AxisSpec, Line, band, extent, panel, panels, scatter
+
+
+def posterior(
+    posterior: Posterior | Fit,
+    x: Any = None,
+    *,
+    level: float = 0.95,
+    draws: int = 0,
+    key: PRNGKeyArray | None = None,
+    ax: Axes | None = None,
+) -> Axes:
+    """The data, the mean, bands for the function and for new observations, and `draws`.
+
+    `x` spans the data by default. With several columns, pass `x` in which only one varies.
+    """
+    posterior = _posterior(posterior)
+    line, draws = Line.of(x, posterior.data), read_count(draws, "draws")
+    if draws and not _in_units_of_y(posterior):
+        raise ValueError("With this likelihood, draws are not in the units of y. Leave them out.")
+    ax = panel(ax)
+    colour = _curve(ax, posterior, line, level)
+    if draws:
+        key = jax.random.key(0) if key is None else key
+        curves = ax.plot(line.at, posterior.sample(key, line.x, draws).T, color=colour, lw=0.6)
+        curves[0].set_label("draws")
+    line.axis_spec.mark(ax.xaxis)
+    ax.legend(fontsize="small")
+    return ax
+
+
+def surface(posterior: Posterior | Fit, x: Any = None, *, axes: Any = None) -> Any:
+    """The mean and the standard deviation over two columns, within the extent of `x` or the data.
+
+    For several classes: the likeliest class, and the probability that it is wrong.
+    """
+    posterior = _posterior(posterior)
+    data = posterior.data
+    if data.x.shape[1] != 2:
+        raise ValueError(f"surface needs 2 input columns, not {data.x.shape[1]}. Use posterior.")
+    within: Any = data if x is None else read_points(x, like=data)
+    mesh = np.meshgrid(*(extent(within, column, 80) for column in (0, 1)))
+    grid, axis_specs = np.stack(mesh, -1).reshape(-1, 2), [AxisSpec.of(i, data, x) for i in (0, 1)]
+    if _in_units_of_y(posterior):
+        latent = posterior.predict_f(grid)
+        fields = {"mean": latent.mean, "standard deviation": latent.std}
+    elif (mean := np.asarray(_new_y(posterior, grid).mean)).ndim == 2:
+        fields = {"likeliest class": mean.argmax(1), "probability of another": 1 - mean.max(1)}
+    else:
+        fields = {"mean": mean, "latent standard deviation": posterior.predict_f(grid).std}
+    axes, seen = panels(axes, 2, 2, (5, 4)), np.asarray(data.x)[~data.missing]
+    for ax, (title, field), colours in zip(axes, fields.items(), ("viridis", "magma"), strict=True):
+        across, up = (axis_spec(grid) for axis_spec in axis_specs)
+        cells = (np.reshape(v, mesh[0].shape) for v in (across, up, field))
+        ax.figure.colorbar(ax.pcolormesh(*cells, cmap=colours, rasterized=True), ax=ax)
+        size = np.clip(3000 / max(len(seen), 1), 0.1, 16)
+        points = (axis_spec(seen) for axis_spec in axis_specs)
+        ax.scatter(*points, s=size, c="w", edgecolors="k", linewidths=size / 30, rasterized=True)
+        ax.set(title=title, xlim=across[[0, -1]], ylim=up[[0, -1]])
+        axis_specs[0].mark(ax.xaxis, ticks=5)
+        axis_specs[1].mark(ax.yaxis)
+    return axes
+
+
+def kernel(
+    kernel: AbstractKernel,
+    x: Any,
+    *,
+    draws: int = 5,
+    key: PRNGKeyArray | None = None,
+    axes: Any = None,
+) -> Any:
+    """The Gram matrix at `x` as a heat map, beside draws from the prior."""
+    line, key = Line.of(x), jax.random.key(0) if key is None else key
+    kernel = bind(kernel, read_points(x))
+    curves, gram = GP(kernel).sample(key, line.x, read_count(draws, "draws")), kernel(line.x)
+    axes, top = panels(axes, 2, 2, (5, 4)), np.abs(gram).max()
+    scale: Any = {"cmap": "RdBu_r", "vmin": -top, "vmax": top} if gram.min() < 0 else {}
+    heat = axes[0].pcolormesh(line.at, line.at, gram, rasterized=True, **scale)
+    axes[0].figure.colorbar(heat, ax=axes[0])
+    axes[0].yaxis.set_inverted(True)
+    axes[0].set_title(kernel.short_name(), wrap=True, **LITERAL)
+    axes[1].plot(line.at, curves.T, lw=1)
+    axes[1].set_title("prior draws")
+    for axis in axes[0].xaxis, axes[0].yaxis, axes[1].xaxis:
+        line.axis_spec.mark(axis, ticks=5)
+    return axes
+
+
+def terms(
+    posterior: Posterior | Fit, x: Any = None, *, level: float = 0.95, axes: Any = None
+) -> Any:
+    """The posterior of each term of a sum kernel, one above the other."""
+    posterior = _posterior(posterior)
+    line = Line.of(x, posterior.data)
+    parts = list(zip(terms_of(posterior.model.kernel), posterior.terms(line.x), strict=True))
+    axes = panels(axes, len(parts), 1, (7, 2), sharex=True)
+    for ax, (term, part) in zip(axes, parts, strict=True):
+        (curve,) = ax.plot(line.at, part.mean, lw=1)
+        band(ax, line, part.interval(level), curve.get_color(), 0.3)
+        ax.set_title(term.short_name(), loc="left", fontsize="medium", **LITERAL)
+        line.axis_spec.mark(ax.xaxis)
+        ax.xaxis.label.set_visible(ax is axes[-1])
+    return axes
+
+
+def evidence(
+    posterior: Posterior | Fit, parameter: str, values: Any = None, *, ax: Axes | None = None
+) -> Axes:
+    """The log marginal likelihood and its parts as one parameter varies and the others stay.
+
+    `parameter` is a name from the model's table, or its end: `"lengthscale"`, or
+    `"lengthscale[1]"` for one entry. By default, a positive one varies tenfold each way.
+    """
+    posterior = _posterior(posterior)
+    name, index = _find(posterior.model, parameter)
+    declared = parameters(posterior.model)[name]
+    now = np.array(declared.value)
+    present, logarithmic = now.flat[index], declared.spec.positive and now.flat[index] > 0
+    domain = declared.spec.domain or REAL
+    if values is None:
+        steps = np.linspace(-1, 1, 41)
+        values = present * 10**steps if logarithmic else present + steps * (abs(present) or 1)
+        values = np.unique(np.clip(values, domain.lower, domain.upper))
+    values = np.sort(as_numbers(values, "values").ravel())
+    if not len(values) or not (np.isfinite(values) & (values == values.clip(*domain[:2]))).all():
+        raise ValueError(f"values is {values}, but {name} must be {domain}.")
+
+    def parts_at(value: float) -> Any:
+        changed = now.copy()
+        changed.flat[index] = value
+        model = with_values(posterior.model, {name: jax.device_put(changed)})
+        return condition(model, posterior.data).evidence_parts
+
+    parts, ax = np.array([parts_at(value) for value in values]), panel(ax)
+    ax.plot(values, total := parts.sum(1), color="0.1", lw=2, label="log marginal likelihood")
+    for part, label in zip(parts.T, posterior.evidence_parts._fields, strict=True):
+        if part.any():
+            ax.plot(values, part, lw=1.2, label=label.replace("_", " "))
+    ax.axvline(present, color="0.5", ls=":", label="present value")
+    ax.set_xscale("log" if logarithmic and values[0] > 0 else "linear")
+    # A poor value can be worse by orders of magnitude, which would flatten all the rest.
+    best = np.append(parts[np.nanargmax(total)], np.nanmax(total))
+    if ax.get_ylim()[0] < (floor := best.min() - np.ptp(best)):
+        ax.set_ylim(floor, np.nanmax(parts) + np.ptp(best) / 10)
+    ax.set_xlabel(name if now.size == 1 else f"{name}[{index}]", **LITERAL)
+    ax.legend(fontsize="small")
+    return ax
+
+
+def history(fit: Fit, *, ax: Axes | None = None) -> Axes:
+    """The objective at each step of the run that won."""
+    if not isinstance(fit, Fit):
+        raise TypeError(f"fit is a {type(fit).__name__}. Pass what fit returns, or fits[i].")
+    if not np.size(fit.history):
+        raise ValueError("This fit kept no history. Pass history=True to fit_many.")
+    ax = panel(ax)
+    ax.plot(np.asarray(fit.history), marker="." if len(fit.history) <= 100 else "")
+    ax.set(xlabel="step", ylabel="objective")
+    ax.locator_params(axis="x", integer=True)
+    return ax
+
+
+def calibration(
+    prediction: AbstractPrediction | Posterior | Fit, y: Any = None, *, ax: Axes | None = None
+) -> Axes:
+    """How often `y` lies in each central interval; for classes, how often each forecast is right.
+
+    Pass a prediction of held-out `y`, or a posterior alone for its leave-one-out predictions.
+    """
+    if not isinstance(prediction, AbstractPrediction) and y is None:
+        prediction, y = _posterior(prediction).loo(), _posterior(prediction).data.y
+    if not isinstance(prediction, AbstractPrediction) or y is None:
+        raise TypeError("Pass what predict_y returns together with its y, or a posterior alone.")
+    mean, likelihood = np.asarray(prediction.mean), getattr(prediction, "likelihood", None)
+    several = isinstance(likelihood, Categorical)
+    shape = mean.shape[:-1] if several else mean.shape
+    y = np.broadcast_to(np.asarray(read_values(y, shape), float), shape)
+    if not (known := ~np.isnan(y) & np.isfinite(mean).reshape(*shape, -1).all(-1)).any():
+        raise ValueError("y has no observed value with a prediction. Pass held-out targets.")
+    if several or isinstance(likelihood, Bernoulli):
+        chance, hit = (mean.max(-1), mean.argmax(-1) == y) if several else (mean, y)
+        order = np.argsort(chance[known])
+        bins = np.array_split(order, min(10, int(len(order) ** 0.5)))
+        stated, found = ([v[known][rows].mean() for rows in bins] for v in (chance, hit))
+        count, label = len(bins[0]), "predicted probability"
+    else:
+        stated, y = np.linspace(0.05, 0.95, 19), np.where(known, y, np.nan)
+        coverage = np.nan_to_num([metrics.coverage(prediction, y, level) for level in stated])
+        found = coverage.reshape(len(stated), -1) @ known.sum(-1).ravel() / known.sum()
+        count, label = known.sum(), "level of the interval"
+    ax, ideal = panels(ax, 1, 1, (4.5, 4.5))[0], np.linspace(0, 1, 101)
+    luck = 2 * np.sqrt(ideal * (1 - ideal) / count)
+    ax.fill_between(ideal, ideal - luck, ideal + luck, color="0.9", label="±2 standard errors")
+    ax.plot(ideal, ideal, color="0.5", lw=0.8)
+    ax.plot(stated, found, marker=".", label="observed", clip_on=False)
+    ax.set(xlabel=label, ylabel="observed share", xlim=(0, 1), ylim=(0, 1))
+    ax.legend(fontsize="small")
+    return ax
+
+
+def datasets(
+    fits: Fits, ids: Any = None, x: Any = None, *, level: float = 0.95, axes: Any = None
+) -> Any:
+    """A grid with the posterior of each dataset in `ids`; by default, of the first 12."""
+    if not isinstance(fits, Fits):
+        raise TypeError(f"fits is a {type(fits).__name__}. Pass what fit_many returns.")
+    chosen = np.arange(min(len(fits), 12)) if ids is None else _positions(fits, ids)
+    size = max(int(fits.data.lengths[chosen].max()), 1)  # One shape compiles once.
+    padded = fits.data.padded(chosen, size)
+    axes = panels(axes, len(chosen), min(int(np.ceil(len(chosen) ** 0.5)), 4), (3.2, 2.3))
+    for row, (i, ax) in enumerate(zip(chosen, axes, strict=True)):
+        data = jax.tree.map(lambda leaf, row=row: leaf[row], padded)
+        line, status = Line.of(x, data), Status(fits.status[i])
+        if status < Status.BAD_DATA:
+            _curve(ax, condition(prepare(take(fits.model, i), data), data), line, level)
+        else:
+            scatter(ax, line, data)
+        note = "" if fits.converged[i] else f" ({status.name})"
+        ax.set_title(f"{fits.ids[i]}{note}", fontsize="medium", **LITERAL)
+        line.axis_spec.mark(ax.xaxis, ticks=4)
+    return axes
+
+
+def _posterior(source: Any) -> Posterior:
+    if not isinstance(source, Posterior | Fit):
+        raise TypeError(
+            f"posterior is a {type(source).__name__}. Pass what fit or gp.condition returns."
+        )
+    return source.posterior if isinstance(source, Fit) else source
+
+
+def _in_units_of_y(posterior: Posterior) -> bool:
+    return isinstance(posterior.model.likelihood, Gaussian | StudentT | Heteroscedastic)
+
+
+def _new_y(posterior: Posterior, x: np.ndarray) -> AbstractPrediction:
+    return posterior.predict_y(x, None if posterior.data.y_std is None else 0)
+
+
+def _curve(ax: Axes, posterior: Posterior, line: Line, level: float) -> Any:
+    """Draw a posterior along a line, and return its colour."""
+    new, likelihood = _new_y(posterior, line.x), posterior.model.likelihood
+    if isinstance(likelihood, Categorical):
+        x, y = np.asarray(posterior.data.x), np.asarray(posterior.data.y)
+        for label, chance in enumerate(np.asarray(new.mean).T):
+            colour = ax.plot(line.at, chance, label=f"class {label}")[0].get_color()
+            members = line.axis_spec(x[(y == label) & line.holds(x)])
+            ax.plot(members, np.ones(len(members)), "|", color=colour)
+        return None
+    latent = posterior.predict_f(line.x) if _in_units_of_y(posterior) else None
+    colour = ax.plot(line.at, (latent or new).mean, label="mean")[0].get_color()
+    if latent is not None:
+        band(ax, line, latent.interval(level), colour, 0.3, f"{100 * level:g}% of f")
+    if not isinstance(likelihood, Bernoulli):
+        band(ax, line, new.interval(level), colour, 0.15, f"{100 * level:g}% of y")
+    scatter(ax, line, posterior.data)
+    return colour
+
+
+def _find(model: GP, parameter: str) -> tuple[str, int]:
+    """A parameter's full name, and the position of the entry that is meant."""
+    declared = parameters(model)
+    entry = None if parameter in declared else re.fullmatch(r"(.*)\[(\d+)\]", parameter)
+    ending, index = (entry[1], int(entry[2])) if entry else (parameter, 0)
+    names = [name for name in declared if f".{name}".endswith(f".{ending}")]
+    if len(names) != 1:
+        raise ValueError(f"parameter is {parameter!r}. Choose from {names or list(declared)}.")
+    if index >= (size := np.size(declared[names[0]].value)) or (size > 1 and not entry):
+        raise ValueError(f"{names[0]} has {size} value(s). Choose one, such as '{ending}[0]'.")
+    return names[0], index
+
+
+def _positions(fits: Fits, ids: Any) -> np.ndarray:
+    ids = [ids] if isinstance(ids, str) or not np.iterable(ids) else list(ids)
+    if not 0 < len(ids) <= 100:
+        raise ValueError(f"ids has {len(ids)} entries. A grid shows from 1 to 100 datasets.")
+    return np.array([position_of(fits.ids, id) for id in ids])

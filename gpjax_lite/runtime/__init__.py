@@ -1,0 +1,1 @@
+"""How the library runs on JAX: compilation, chunks, devices and memory. It knows no GPs."""

@@ -1,0 +1,68 @@
+"""Work in pieces that stay in cache and keep memory flat."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool
+
+from gpjax_lite.runtime.devices import over_devices
+from gpjax_lite.runtime.tuning import tuning
+
+
+def rows_at_once(width: int, entries: int = 2**18, least: int = 512) -> int:
+    """How many rows of this width make about `entries` numbers, or more on an accelerator."""
+    return max(entries * tuning().chunk_scale // max(width, 1), least)
+
+
+def split_rows(array: Array, count: int, size: int, **padding: Any) -> Array:
+    """Shape `(count, size, ...)`, padded at the end as `jnp.pad` would."""
+    widths = [(0, count * size - len(array))] + [(0, 0)] * (array.ndim - 1)
+    return jnp.pad(array, widths, **padding).reshape(count, size, *array.shape[1:])
+
+
+def map_rows(function: Callable[..., Any], *arrays: Array, size: int) -> Any:
+    """Apply a row-wise function to at most `size` rows at a time, in derivatives too."""
+    rows = len(arrays[0])
+    if rows <= size:
+        return function(*arrays)
+    count = math.ceil(rows / size)
+    chunks = [split_rows(array, count, math.ceil(rows / count), mode="edge") for array in arrays]
+    results = jax.lax.map(jax.checkpoint(lambda chunk: function(*chunk), prevent_cse=False), chunks)
+    return jax.tree.map(lambda result: result.reshape(-1, *result.shape[2:])[:rows], results)
+
+
+def sum_rows[T](
+    function: Callable[[Any, Any, Bool[Array, " b"]], T],
+    shared: Any,
+    rows: Any,
+    observed: Bool[Array, " n"],
+    size: int,
+) -> T:
+    """The sum of `function(shared, block of rows, block of observed)` over blocks of `size` rows.
+
+    `function` must ignore rows that are not observed, since blocks are padded with such rows.
+    Derivatives recompute each block rather than store it, so memory does not grow with n.
+    """
+    if len(observed) <= size:
+        return function(shared, rows, observed)
+    devices = jax.device_count()
+    count = devices * math.ceil(len(observed) / size / devices)
+    size = 8 * math.ceil(len(observed) / count / 8)
+    rows = jax.tree.map(lambda array: split_rows(array, count, size, mode="edge"), rows)
+
+    def own_sum(shared: Any, blocks: Any) -> Any:
+        # The jit lets its shapes and the loop share one trace.
+        term = jax.checkpoint(jax.jit(lambda block: function(shared, *block)), prevent_cse=False)
+        shapes = jax.eval_shape(term, jax.tree.map(lambda array: array[0], blocks))
+
+        def add(total: Any, block: Any) -> tuple[Any, None]:
+            return jax.tree.map(jnp.add, total, term(block)), None
+
+        total, _ = jax.lax.scan(add, jax.tree.map(jnp.zeros_like, shapes), blocks)
+        return jax.tree.map(lambda part: part[None], total)
+
+    parts = over_devices(own_sum, shared, (rows, split_rows(observed, count, size)))
+    return jax.tree.map(lambda part: part.sum(0), parts)

@@ -1,0 +1,88 @@
+"""How the library's entry points cross from Python into compiled code."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from concurrent.futures import Executor, ThreadPoolExecutor
+
+import equinox as eqx
+import jax
+import numpy as np
+from jaxtyping import PyTree
+
+from gpjax_lite._typing import AnyArray
+from gpjax_lite.runtime.workarounds import PROGRAMS
+
+
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class _Static:
+    """What is left of a pytree without its arrays."""
+
+    structure: jax.tree_util.PyTreeDef
+    leaves: tuple[object, ...]
+
+    def filled(self, arrays: Sequence[object]) -> PyTree:
+        pairs = zip(arrays, self.leaves, strict=True)
+        return self.structure.unflatten(leaf if array is None else array for array, leaf in pairs)
+
+
+def _split(tree: PyTree, floats: bool) -> tuple[list[object], _Static]:
+    leaves, structure = jax.tree.flatten(tree)
+    leaves = [np.asarray(v) if floats and type(v) is float else v for v in leaves]
+    arrays = [v if eqx.is_array(v) or type(v) is jax.ShapeDtypeStruct else None for v in leaves]
+    rest = (leaf if array is None else None for array, leaf in zip(arrays, leaves, strict=True))
+    return arrays, _Static(structure, tuple(rest))
+
+
+class compiled[**P, R]:
+    """A function jitted over its arrays and floats, with full-precision matrix products.
+
+    Unlike `eqx.filter_jit`, it can be compiled from shapes alone, and it dispatches faster.
+    """
+
+    def __init__(self, function: Callable[P, R]):
+        call: Callable[..., R] = function
+
+        def flat(arrays: list[object], static: _Static) -> tuple[list[object], _Static]:
+            PROGRAMS.make_room()
+            args, kwargs = static.filled(arrays)
+            with jax.default_matmul_precision("highest"):
+                return _split(call(*args, **kwargs), floats=False)
+
+        flat.__name__ = getattr(function, "__name__", "compiled")
+        self._jit = PROGRAMS.add(jax.jit(flat))
+
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
+        arrays, static = self._jit(*_split((args, kwargs), floats=True))
+        return static.filled(arrays)
+
+    def precompile(self, pool: Executor, *args: object) -> R:
+        """Start compiling for these arguments or their shapes, and return the result's shapes."""
+        flat = _split((args, {}), floats=True)
+        pool.submit(self._jit.lower(*flat).compile)
+        shapes, static = self._jit.eval_shape(*flat)
+        return static.filled(shapes)
+
+
+def compile_together(precompile: Callable[..., object], *args: object) -> None:
+    """On first seeing these shapes, compile side by side all that `precompile(pool, *args)` starts.
+
+    XLA compiles one program mostly on one core, and Python can trace the next meanwhile.
+    """
+    arrays, static = _split(args, floats=True)
+    shapes = jax.tree.map(_shape, arrays)
+    _compile_once(precompile, tuple(shapes), static)
+
+
+@functools.lru_cache(maxsize=1024)
+def _compile_once(
+    precompile: Callable[..., object], shapes: tuple[object, ...], static: _Static
+) -> None:
+    with ThreadPoolExecutor() as pool:
+        precompile(pool, *static.filled(shapes))
+
+
+def _shape(array: AnyArray) -> jax.ShapeDtypeStruct:
+    kind = jax.typeof(array)
+    return jax.ShapeDtypeStruct(kind.shape, kind.dtype, weak_type=kind.weak_type)

@@ -1,0 +1,42 @@
+"""Helpers for pytrees whose leaves need not all be arrays."""
+
+from collections.abc import Callable
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+
+
+def is_concrete(*trees: Any) -> bool:
+    """Whether the values can be read now, rather than being traced by a JAX transform."""
+    return not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
+
+
+def cast(tree: Any, dtype: DTypeLike) -> Any:
+    """Convert every floating leaf to the working precision."""
+
+    def convert(leaf: Any) -> Any:
+        floating = isinstance(leaf, float) or (
+            eqx.is_inexact_array(leaf) and leaf.dtype.kind != "c"
+        )
+        return jnp.asarray(leaf, dtype) if floating else leaf
+
+    return jax.tree.map(convert, tree)
+
+
+def stop_gradient(tree: Any) -> Any:
+    """`stop_gradient` for a pytree that may have leaves other than arrays."""
+    return jax.tree.map(lambda v: jax.lax.stop_gradient(v) if eqx.is_array(v) else v, tree)
+
+
+def jvp_with_zeros(function: Callable[..., Any], primals: Any, tangents: Any) -> tuple[Any, Any]:
+    """`eqx.filter_jvp`, with zeros in place of None for the results that do not change."""
+    values, changes = eqx.filter_jvp(function, primals, tangents)
+    return values, jax.tree.map(lambda v, c: jnp.zeros_like(v) if c is None else c, values, changes)
+
+
+def select(condition: Any, on_true: Any, on_false: Any) -> Any:
+    """`jnp.where` over two pytrees of the same structure."""
+    return jax.tree.map(lambda a, b: jnp.where(condition, a, b), on_true, on_false)

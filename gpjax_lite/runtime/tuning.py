@@ -1,0 +1,86 @@
+"""Every threshold that only affects speed. Each value gives the same results on every device.
+
+`python -m bench.tuning` times each entry against its alternatives.
+"""
+
+from typing import NamedTuple
+
+from gpjax_lite.runtime.devices import platform
+
+NEVER = 2**62
+
+
+class Tuning(NamedTuple):
+    """Sizes count rows, unless their name says otherwise."""
+
+    # Dense matrices
+    least_tile: int  # of a tiled covariance
+    usual_tile: int
+    most_tiles: int  # along one side; beyond this, tiles grow
+    batched_tile: int  # tiles up to this size are updated in one batched product
+    halved_inverse: int  # from this size, a covariance is inverted by halves
+    inverse_block: int  # a triangular inverse is halved down to blocks of this size
+    blocked_solve: int  # from this size, a solve with many columns runs as matrix products
+    symmetric_block: int  # a symmetric or triangular product is halved down to this size
+    # Work that is streamed
+    chunk_scale: int  # multiplies the entries of a chunk of rows
+    product_tile: int  # of a matrix-free product
+    neighbour_chunk: int  # of the small regressions in a preconditioner
+    quadrature_chunk: int  # points whose predictive distributions are integrated at once
+    # State-space models
+    parallel_scan: bool  # whether pieces are joined in logarithmic depth
+    narrow_state: int  # up to this many states and features, the filter goes row by row
+    smoothed_state: int  # up to this many states, a posterior keeps every row's smoothed state
+    smoother_batch: int | None  # pieces that are smoothed at once
+    # Fits
+    padded_fit: int  # up to this size, a fit is padded to share compiled code
+    lockstep: bool  # whether a batch advances its datasets side by side
+
+
+TUNINGS = {
+    "cpu": Tuning(
+        least_tile=128,
+        usual_tile=256,
+        most_tiles=16,
+        batched_tile=176,
+        halved_inverse=96,
+        inverse_block=192,
+        blocked_solve=512,
+        symmetric_block=200,
+        chunk_scale=1,
+        product_tile=384,
+        neighbour_chunk=128,
+        quadrature_chunk=64,
+        parallel_scan=False,
+        narrow_state=7,
+        smoothed_state=4,
+        smoother_batch=None,
+        padded_fit=512,
+        lockstep=False,
+    ),
+    "accelerator": Tuning(
+        least_tile=2048,
+        usual_tile=2048,
+        most_tiles=8,
+        batched_tile=0,
+        halved_inverse=NEVER,
+        inverse_block=NEVER,
+        blocked_solve=NEVER,
+        symmetric_block=NEVER,
+        chunk_scale=64,
+        product_tile=4096,
+        neighbour_chunk=8192,
+        quadrature_chunk=1024,
+        parallel_scan=True,
+        narrow_state=7,
+        smoothed_state=4,
+        smoother_batch=256,
+        padded_fit=512,
+        lockstep=True,
+    ),
+}
+
+
+def tuning() -> Tuning:
+    """The thresholds for the default device."""
+    return TUNINGS["cpu" if platform() == "cpu" else "accelerator"]
