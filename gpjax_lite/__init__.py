@@ -17,38 +17,47 @@ from gpjax_lite.analysis.uncertainty import uncertainty
 from gpjax_lite.batch.datasets import Datasets
 from gpjax_lite.batch.fit_many import fit_many
 from gpjax_lite.batch.fits import Fits
-from gpjax_lite.fitting.fit import Fit, fit, init
+from gpjax_lite.data.dataset import Data
+from gpjax_lite.fitting.fit import fit, init
+from gpjax_lite.fitting.result import Fit
 from gpjax_lite.gp.function_samples import Functions
-from gpjax_lite.gp.gp import GP
-from gpjax_lite.gp.posterior import Posterior
-from gpjax_lite.inference.base import AbstractInference, AbstractState, ConvergenceWarning, Evidence
+from gpjax_lite.gp.gp import GP, Posterior
+from gpjax_lite.inference.base import AbstractInference, AbstractTrainer
+from gpjax_lite.inference.evidence import Evidence
 from gpjax_lite.inference.exact import Exact
 from gpjax_lite.inference.inducing.collapsed import FITC, SGPR
 from gpjax_lite.inference.inducing.svgp import SVGP
 from gpjax_lite.inference.kronecker.method import Kronecker
 from gpjax_lite.inference.laplace.method import Laplace
+from gpjax_lite.inference.latent_state import AbstractLatentState
 from gpjax_lite.inference.matrix_free.iterative import Iterative
 from gpjax_lite.inference.matrix_free.kiss import KISS
+from gpjax_lite.inference.model import Model
 from gpjax_lite.inference.random_features import RandomFeatures
+from gpjax_lite.inference.solver_state import AbstractSolverState
+from gpjax_lite.inference.state import AbstractProjectionState, AbstractState
 from gpjax_lite.inference.state_space.method import StateSpace
-from gpjax_lite.inference.status import Status
+from gpjax_lite.inference.status import ConvergenceWarning, Status
 from gpjax_lite.model.distributions import Normal
-from gpjax_lite.model.kernels.base import AbstractKernel, Constant
+from gpjax_lite.model.kernels.algebra import Constant
+from gpjax_lite.model.kernels.base import AbstractKernel
+from gpjax_lite.model.kernels.basis_functions import BasisFunctions
 from gpjax_lite.model.kernels.coregion import Coregion, output_rows
 from gpjax_lite.model.kernels.derivatives import WithGradients
 from gpjax_lite.model.kernels.nonstationary import Brownian, Linear, Polynomial, White
+from gpjax_lite.model.kernels.periodic import Periodic
 from gpjax_lite.model.kernels.spectral_mixture import SpectralMixture
+from gpjax_lite.model.kernels.state_space import StateSpaceForm
 from gpjax_lite.model.kernels.stationary import (
     RBF,
     AbstractStationary,
     Matern12,
     Matern32,
     Matern52,
-    Periodic,
     PoweredExponential,
     RationalQuadratic,
 )
-from gpjax_lite.model.kernels.warped import BasisFunctions, Warped
+from gpjax_lite.model.kernels.warped import Warped
 from gpjax_lite.model.likelihoods.base import AbstractLikelihood
 from gpjax_lite.model.likelihoods.classes import Bernoulli, Categorical
 from gpjax_lite.model.likelihoods.gaussian import Gaussian
@@ -57,21 +66,23 @@ from gpjax_lite.model.likelihoods.poisson import Poisson
 from gpjax_lite.model.likelihoods.student_t import StudentT
 from gpjax_lite.model.means import AbstractMean, ConstantMean, LinearMean, ZeroMean
 from gpjax_lite.parameters.bijectors import unconstrain
-from gpjax_lite.parameters.declare import each
-from gpjax_lite.parameters.module import fixed, param
+from gpjax_lite.parameters.declare import each, fixed, param
+from gpjax_lite.runtime.errors import Unsupported
 from gpjax_lite.storage import load, save
 
 __all__ = [
-    "AbstractInference", "AbstractKernel", "AbstractLikelihood", "AbstractMean", "AbstractState",
-    "AbstractStationary", "BasisFunctions", "Bernoulli", "Brownian", "Categorical", "Comparison",
-    "Constant", "ConstantMean", "ConvergenceWarning", "Coregion", "Datasets", "Diagnosis",
-    "Evidence", "Exact", "FITC", "Fit", "Fits", "Functions", "GP", "Gaussian", "Heteroscedastic",
-    "Iterative", "KISS", "Kronecker", "Laplace", "Linear", "LinearMean", "LinearPosterior",
-    "Matern12", "Matern32", "Matern52", "Normal", "Periodic", "Poisson", "Polynomial", "Posterior",
-    "PoweredExponential", "RBF", "RandomFeatures", "RationalQuadratic", "SGPR", "SVGP",
-    "SpectralMixture", "StateSpace", "Status", "StudentT", "Warped", "White", "WithGradients",
-    "ZeroMean", "acquisition", "average", "compare", "diagnose", "each", "fit", "fit_many", "fixed",
-    "init", "linear_regression", "load", "log_density", "metrics", "output_rows", "param",
+    "AbstractInference", "AbstractKernel", "AbstractLatentState", "AbstractLikelihood",
+    "AbstractMean", "AbstractProjectionState", "AbstractSolverState", "AbstractState",
+    "AbstractStationary", "AbstractTrainer", "BasisFunctions", "Bernoulli", "Brownian",
+    "Categorical", "Comparison", "Constant", "ConstantMean", "ConvergenceWarning", "Coregion",
+    "Data", "Datasets", "Diagnosis", "Evidence", "Exact", "FITC", "Fit", "Fits", "Functions", "GP",
+    "Gaussian", "Heteroscedastic", "Iterative", "KISS", "Kronecker", "Laplace", "Linear",
+    "LinearMean", "LinearPosterior", "Matern12", "Matern32", "Matern52", "Model", "Normal",
+    "Periodic", "Poisson", "Polynomial", "Posterior", "PoweredExponential", "RBF", "RandomFeatures",
+    "RationalQuadratic", "SGPR", "SVGP", "SpectralMixture", "StateSpace", "StateSpaceForm",
+    "Status", "StudentT", "Unsupported", "Warped", "White", "WithGradients", "ZeroMean",
+    "acquisition", "average", "compare", "diagnose", "each", "fit", "fit_many", "fixed", "init",
+    "linear_regression", "load", "log_density", "metrics", "output_rows", "param",
     "sample_spectrum", "save", "uncertainty", "unconstrain",
 ]  # fmt: skip
 

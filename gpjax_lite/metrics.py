@@ -4,13 +4,13 @@ Each is a mean over the points at which `y` is not NaN; for a batch, one for eac
 """
 
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from gpjax_lite._typing import UserArray
 from gpjax_lite.model.distributions import AbstractPrediction, Normal, read_values
 
 Score = Float[Array, "*batch"]
@@ -18,19 +18,19 @@ Score = Float[Array, "*batch"]
 _LEVELS = 128  # quantiles in the CRPS of a prediction that is not Gaussian
 
 
-def rmse(prediction: AbstractPrediction, y: Any) -> Score:
+def rmse(prediction: AbstractPrediction, y: UserArray) -> Score:
     """The root mean squared error of the predictive mean. Lower is better."""
     y, known = _read(prediction, y)
     return jnp.sqrt(_average((y - prediction.mean) ** 2, known))
 
 
-def log_predictive_density(prediction: AbstractPrediction, y: Any) -> Score:
+def log_predictive_density(prediction: AbstractPrediction, y: UserArray) -> Score:
     """The mean log density, or log probability, of `y`. Higher is better."""
     y, known = _read(prediction, y, classes=True)
     return _average(prediction.log_prob(y), known)
 
 
-def crps(prediction: AbstractPrediction, y: Any) -> Score:
+def crps(prediction: AbstractPrediction, y: UserArray) -> Score:
     """The continuous ranked probability score, in the units of `y`. Lower is better."""
     y, known = _read(prediction, y)
     if isinstance(prediction, Normal):
@@ -49,25 +49,25 @@ def crps(prediction: AbstractPrediction, y: Any) -> Score:
     return 2 * jnp.average(losses, axis=0, weights=jnp.sin(angles))
 
 
-def coverage(prediction: AbstractPrediction, y: Any, level: float = 0.95) -> Score:
+def coverage(prediction: AbstractPrediction, y: UserArray, level: float = 0.95) -> Score:
     """The share of `y` inside the central interval. It should be close to `level`."""
     (y, known), (lower, upper) = _read(prediction, y), prediction.interval(level)
     inside = ((lower <= y) & (y <= upper)).astype(y.dtype)
     return _average(jnp.where(jnp.isnan(lower + upper), np.nan, inside), known)
 
 
-def _read(prediction: Any, y: Any, classes: bool = False) -> tuple[Array, Array]:
+def _read(
+    prediction: AbstractPrediction, y: UserArray, classes: bool = False
+) -> tuple[Array, Array]:
     """`y` with a valid value in place of each NaN, and where it was known."""
     if not isinstance(prediction, AbstractPrediction):
         raise TypeError(
             f"prediction is a {type(prediction).__name__}. Pass what predict_y or loo returns, "
             "and then y."
         )
-    shape, dtype = prediction.mean.shape, prediction.mean.dtype
-    if getattr(getattr(prediction, "likelihood", None), "scores", False):
-        if not classes:
-            raise ValueError("Classes have no order or distance. Use log_predictive_density.")
-        shape = shape[:-1]
+    shape, dtype = prediction.target_shape, prediction.mean.dtype
+    if shape != prediction.mean.shape and not classes:
+        raise ValueError("Classes have no order or distance. Use log_predictive_density.")
     y = jnp.broadcast_to(read_values(y, shape), shape).astype(dtype)
     return jnp.where(jnp.isnan(y), 1, y), ~jnp.isnan(y)
 

@@ -9,10 +9,12 @@ from sklearn.utils import check_random_state
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 
+from gpjax_lite._typing import UserArray
 from gpjax_lite.data.conversion import column_names
 from gpjax_lite.data.padding import pad, pad_rows
 from gpjax_lite.data.reading import read_count, read_std
-from gpjax_lite.fitting.fit import Fit, fit
+from gpjax_lite.fitting.fit import fit
+from gpjax_lite.fitting.result import Fit
 from gpjax_lite.gp.gp import GP
 from gpjax_lite.inference.exact import Exact
 from gpjax_lite.inference.laplace.method import Laplace
@@ -34,7 +36,9 @@ class _Estimator(BaseEstimator):
     restarts: int | None
     random_state: Any
 
-    def _fit(self, likelihood: Any, x: Any, y: Any, y_std: Any, columns: Any) -> Fit:
+    def _fit(
+        self, likelihood: Any, x: UserArray, y: UserArray, y_std: UserArray | None, columns: Any
+    ) -> Fit:
         kernel = Matern52() if self.kernel is None else self.kernel
         if not isinstance(kernel, AbstractKernel):
             raise TypeError(f"kernel is {kernel!r}. Pass one of gpjax_lite's, such as Matern52().")
@@ -42,7 +46,7 @@ class _Estimator(BaseEstimator):
         inference = default if self.inference is None else self.inference
         gp = GP(kernel, ConstantMean() if self.mean is None else self.mean, likelihood, inference)
         gp = by_position(gp, columns)
-        if inference.pads:
+        if inference.accepts_padding:
             x, y, *std = pad(x, y, y_std)
             y_std = next(iter(std), None)
         return fit(
@@ -57,7 +61,7 @@ class _Estimator(BaseEstimator):
             progress=False,
         )
 
-    def _read(self, X: Any) -> np.ndarray:
+    def _read(self, X: UserArray) -> np.ndarray:
         check_is_fitted(self, "fit_")
         return validate_data(self, X, reset=False, dtype=np.float64)
 
@@ -104,7 +108,7 @@ class GPRegressor(MultiOutputMixin, RegressorMixin, _Estimator):
         self.restarts = restarts
         self.random_state = random_state
 
-    def fit(self, X: Any, y: Any, y_std: Any = None) -> Self:
+    def fit(self, X: UserArray, y: UserArray, y_std: UserArray | None = None) -> Self:
         """Fit each column of `y` on its own. `y_std` is known noise on each row."""
         columns = column_names(X)
         x, y = validate_data(self, X, y, dtype=np.float64, multi_output=True, y_numeric=True)
@@ -117,7 +121,11 @@ class GPRegressor(MultiOutputMixin, RegressorMixin, _Estimator):
         return self
 
     def predict(
-        self, X: Any, return_std: bool = False, return_cov: bool = False, y_std: Any = 0.0
+        self,
+        X: UserArray,
+        return_std: bool = False,
+        return_cov: bool = False,
+        y_std: UserArray | None = 0.0,
     ) -> Any:
         """The mean, and its standard deviation or covariance. `y_std` is the new rows' noise."""
         if return_std and return_cov:
@@ -130,14 +138,16 @@ class GPRegressor(MultiOutputMixin, RegressorMixin, _Estimator):
             return mean, _join([np.asarray(p.variance)[:rows] ** 0.5 for p in predictions])
         return mean
 
-    def sample_y(self, X: Any, n_samples: int = 1, random_state: Any = 0) -> np.ndarray:
+    def sample_y(self, X: UserArray, n_samples: int = 1, random_state: Any = 0) -> np.ndarray:
         """Joint draws, with shape `(rows, n_samples)` or `(rows, targets, n_samples)`."""
         count, random = read_count(n_samples, "n_samples"), check_random_state(random_state)
         rows, predictions = self._predictions(X, True, 0.0)
         draws = [np.asarray(p.sample(_key(random), count)).T[:rows] for p in predictions]
         return _join(draws, axis=1)
 
-    def _predictions(self, X: Any, joint: bool, y_std: Any) -> tuple[int, list[Any]]:
+    def _predictions(
+        self, X: UserArray, joint: bool, y_std: UserArray | None
+    ) -> tuple[int, list[Any]]:
         x = self._read(X)
         fits = self.fit_ if isinstance(self.fit_, list) else [self.fit_]
         std = read_std(y_std, len(x), x.dtype)
@@ -179,7 +189,7 @@ class GPClassifier(ClassifierMixin, _Estimator):
         self.restarts = restarts
         self.random_state = random_state
 
-    def fit(self, X: Any, y: Any) -> Self:
+    def fit(self, X: UserArray, y: UserArray) -> Self:
         """Fit to labels of any type."""
         columns = column_names(X)
         x, y = validate_data(self, X, y, dtype=np.float64)
@@ -193,13 +203,13 @@ class GPClassifier(ClassifierMixin, _Estimator):
         self.log_marginal_likelihood_value_ = float(self.fit_.log_marginal_likelihood)
         return self
 
-    def predict_proba(self, X: Any) -> np.ndarray:
+    def predict_proba(self, X: UserArray) -> np.ndarray:
         """Each class's probability, averaged over the uncertainty of the latent function."""
         x = self._read(X)
         chances = np.array(self.fit_.posterior.predict_y(pad_rows(x)).mean)[: len(x)]
         return chances if chances.ndim == 2 else np.column_stack([1 - chances, chances])
 
-    def predict(self, X: Any) -> np.ndarray:
+    def predict(self, X: UserArray) -> np.ndarray:
         """The most probable label."""
         chances = self.predict_proba(X)
         return self.classes_[chances.argmax(axis=1)]

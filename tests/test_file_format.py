@@ -14,7 +14,7 @@ import pytest
 from saving import X, Y, again, assert_identical, edit, run
 
 import gpjax_lite as gpl
-from gpjax_lite.inference.base import AbstractState
+from gpjax_lite.inference.state import AbstractState
 from gpjax_lite.parameters.module import Parametrised
 from gpjax_lite.storage import archive, load, registry, save
 from gpjax_lite.storage.reader import Mismatch, Reader

@@ -68,7 +68,7 @@ def test_formula_and_gradient_with_coincident_points(name, rng):
         return kernel(x), kernel.diag(x), jax.grad(lambda k: k(x).sum())(kernel)
 
     gram, diagonal, gradient = results(kernel, x)
-    assert_allclose(gram, short_name(x, x), rtol=1e-12)
+    assert_allclose(gram, formula(x, x), rtol=1e-12)
     assert_allclose(diagonal, np.diag(gram), rtol=1e-12)
     up, down = (
         results(jax.tree.map(lambda v, c=c: v * c, kernel), x)[0] for c in (1.00001, 0.99999)

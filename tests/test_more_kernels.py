@@ -9,7 +9,7 @@ from scipy.spatial.distance import cdist
 from scipy.stats import multivariate_normal
 
 import gpjax_lite as gpl
-from gpjax_lite.model.kernels.random_features import FeatureMap
+from gpjax_lite.model.kernels.feature_map import FeatureMap
 
 GRID = np.linspace(0, 3, 12)
 

@@ -7,8 +7,7 @@ from numpy.testing import assert_allclose
 
 import gpjax_lite as gpl
 from gpjax_lite.linalg.fast_sine import sine
-from gpjax_lite.model.kernels.random_features import FeatureMap
-from gpjax_lite.model.kernels.spectra import spectrum
+from gpjax_lite.model.kernels.feature_map import FeatureMap
 
 X = np.random.default_rng(0).uniform(0, 2, (10, 2))
 SEED = np.array([0, 1], np.uint32)
@@ -68,7 +67,7 @@ def test_few_features_are_right_on_average():
 
 def test_the_far_tail_of_the_spectrum_is_sampled():
     """The variance of a second derivative lies at frequencies that few plain draws reach."""
-    draw = eqx.filter_jit(spectrum)
+    draw = eqx.filter_jit(lambda kernel, *arguments: kernel.sample_spectrum(*arguments))
     frequencies, variances = draw(gpl.Matern52(), jax.random.key(0), 256, X[:, :1])
     assert_allclose(variances @ frequencies[:, 0] ** 4, 25, rtol=0.02)
 

@@ -9,7 +9,8 @@ import scipy.special
 
 import gpjax_lite as gpl
 from gpjax_lite.inference.state_space.method import StateSpace
-from gpjax_lite.inference.state_space.process import Process, expand
+from gpjax_lite.inference.state_space.process import Process
+from gpjax_lite.model.kernels.normal_form import sum_of_products
 
 slow = pytest.mark.slow
 close = functools.partial(np.testing.assert_allclose, rtol=1e-8, atol=1e-9)
@@ -61,18 +62,22 @@ def test_state_space_form_has_the_kernels_covariance(kernel, rng):
 
     @jax.jit
     def covariance(t):
-        products = expand(kernel, [0])
-        process = Process.of(products, {f.path: 16 for p in products for f in p}, t.dtype)
-        weights = jnp.concatenate([term.variances for term in process.still] or [t[:0]])
+        products = sum_of_products(kernel, 1)
+        process = Process.of(
+            products,
+            {f.path: 16 for p in products for f in p if isinstance(f.kernel, gpl.Periodic)},
+            t.dtype,
+        )
+        weights = jnp.concatenate([term.variances for term in process.static] or [t[:0]])
         features = process.features(t)
-        return process.evaluate_matrix(jnp.array(-np.inf), t, t) + features.T * weights @ features
+        return process.gram(jnp.array(-np.inf), t, t) + features.T * weights @ features
 
     close(covariance(t), kernel(t))
 
 
 def test_short_steps_keep_their_relative_accuracy():
     lags = np.logspace(-9, 2, 60)
-    process = Process.of(expand(gpl.Matern52(5**0.5), [0]), {}, float)
+    process = Process.of(sum_of_products(gpl.Matern52(5**0.5), 1), {}, float)
     found = jax.jit(process.variances)(np.zeros(60), lags)
     close(found, scipy.special.gammainc(5, 2 * lags), rtol=1e-11, atol=0)
 

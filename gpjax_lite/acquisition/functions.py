@@ -10,12 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import PRNGKeyArray
 
-from gpjax_lite._typing import Inputs, Scalar, Vector
+from gpjax_lite._typing import Inputs, Scalar, UserArray, Vector
 from gpjax_lite.data.conversion import as_numbers
 from gpjax_lite.data.reading import read_points, read_std
-from gpjax_lite.gp.posterior import Posterior, require_joint, require_std
+from gpjax_lite.gp.function_samples import Functions
+from gpjax_lite.gp.gp import Posterior
+from gpjax_lite.gp.prepare import require_joint, require_std
 from gpjax_lite.model.kernels.base import bind
-from gpjax_lite.model.likelihoods.gaussian import Gaussian
 from gpjax_lite.runtime.chunking import map_rows
 from gpjax_lite.runtime.jit import compiled
 from gpjax_lite.runtime.trees import cast, is_concrete
@@ -33,9 +34,9 @@ class AbstractAcquisition(eqx.Module):
     def score(self, x: Inputs) -> Vector:
         """One value for each row of inputs that have been checked."""
 
-    def __call__(self, x: Any) -> Vector:
+    def __call__(self, x: UserArray) -> Vector:
         points = read_points(x, like=self.posterior.data)
-        bind(self.posterior.model.kernel, points)
+        bind(self.posterior.prepared.kernel, points)
         return _score(self, points.x)
 
 
@@ -66,7 +67,7 @@ class UpperConfidenceBound(AbstractAcquisition):
 
 class Thompson(AbstractAcquisition):
     sign: Scalar
-    function: Any
+    function: Functions
 
     def score(self, x: Inputs) -> Vector:
         return self.sign * self.function(x)[0]
@@ -77,13 +78,13 @@ class VarianceReduction(AbstractAcquisition):
     y_std: Scalar
 
     def score(self, x: Inputs) -> Vector:
-        model, count = cast(self.posterior.model, x.dtype), len(self.reference)
+        model, count = cast(self.posterior.prepared, x.dtype), len(self.reference)
 
         def reduction(x: Inputs) -> Vector:
             joint = self.posterior.predict_f(jnp.concatenate([self.reference, x]), full_cov=True)
             assert joint.covariance is not None
             noise = (
-                model.likelihood.noise_variance_at(x)
+                model.require_gaussian().noise_variance_at(x)
                 + model.kernel.evaluate_white(x)
                 + self.y_std**2
             )
@@ -94,7 +95,7 @@ class VarianceReduction(AbstractAcquisition):
 
 
 def log_expected_improvement(
-    posterior: Posterior, *, minimize: bool, best: Any = None
+    posterior: Posterior, *, minimize: bool, best: UserArray | None = None
 ) -> AbstractAcquisition:
     """The log of the expected improvement on `best`, with useful gradients however small that is.
 
@@ -119,12 +120,12 @@ def thompson(posterior: Posterior, key: PRNGKeyArray, *, minimize: bool) -> Abst
 
 
 def variance_reduction(
-    posterior: Posterior, reference: Any, y_std: Any = None
+    posterior: Posterior, reference: UserArray, y_std: UserArray | None = None
 ) -> AbstractAcquisition:
     """How much one observation would lower the mean posterior variance at `reference` points."""
     _check(posterior)
-    likelihood = posterior.model.likelihood
-    if not isinstance(likelihood, Gaussian) or likelihood.kernel is not None:
+    model = posterior.prepared
+    if not model.is_gaussian or model.require_gaussian().kernel is not None:
         raise ValueError(
             "variance_reduction needs independent Gaussian noise. For this model, maximise the "
             "uncertainty itself: lambda x: posterior.predict_f(x).variance."
@@ -133,7 +134,7 @@ def variance_reduction(
     points = read_points(reference, "reference", like=posterior.data)
     if not len(points.x):
         raise ValueError("reference is empty. Pass the points at which the variance matters.")
-    bind(posterior.model.kernel, points)
+    bind(posterior.prepared.kernel, points)
     require_joint(points.x)
     std = read_std(0.0 if y_std is None else y_std, 1, points.x.dtype)
     return VarianceReduction(posterior, points.x, std[0])
@@ -161,28 +162,28 @@ def incumbent(posterior: Posterior, sign: Scalar) -> Scalar:
 def _rounding(posterior: Posterior, x: Inputs) -> Vector:
     """The error with which a posterior variance is computed, which also keeps it above 0."""
     info = jnp.finfo(x.dtype)
-    return info.eps * cast(posterior.model.kernel, x.dtype).evaluate_diagonal(x) + info.tiny**0.9
+    return info.eps * cast(posterior.prepared.kernel, x.dtype).evaluate_diagonal(x) + info.tiny**0.9
 
 
-def _check(posterior: Any) -> None:
+def _check(posterior: Posterior) -> None:
     if not isinstance(posterior, Posterior):
         raise TypeError(
             f"posterior is a {type(posterior).__name__}. Pass fit.posterior, or gp.condition(x, y)."
         )
-    if posterior.model.likelihood.scores:
+    if posterior.prepared.likelihood.function_shape:
         raise ValueError(
-            f"{type(posterior.model.likelihood).__name__} has a latent function for each class, "
+            f"{type(posterior.prepared.likelihood).__name__} has a latent function for each class, "
             "and an acquisition needs one. Pass maximize a function of your own."
         )
 
 
-def read_direction(minimize: Any) -> float:
+def read_direction(minimize: bool) -> float:
     if not isinstance(minimize, bool | np.bool_):
         raise TypeError(f"minimize is {minimize!r}. Pass True, or False to maximise.")
     return -1.0 if minimize else 1.0
 
 
-def _sign(posterior: Any, minimize: Any) -> Any:
+def _sign(posterior: Posterior, minimize: bool) -> Any:
     _check(posterior)
     return np.asarray(read_direction(minimize), posterior.data.y.dtype)
 

@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from gpjax_lite._typing import Inputs, Point, Scalar, Vector
+from gpjax_lite._typing import Inputs, Point, Scalar, UserArray, Vector
 from gpjax_lite.acquisition import functions
 from gpjax_lite.acquisition.functions import AbstractAcquisition
 from gpjax_lite.data.conversion import as_numbers, working_dtype
@@ -17,13 +18,18 @@ from gpjax_lite.data.dataset import Data
 from gpjax_lite.data.padding import pad
 from gpjax_lite.data.reading import read_count, read_data
 from gpjax_lite.fitting.fit import fit
-from gpjax_lite.fitting.optimizers import LBFGS, Evaluation, StepContext
+from gpjax_lite.fitting.loop import Run, Search, Settings, Trial, minimise
+from gpjax_lite.fitting.objective import Solution
+from gpjax_lite.fitting.optimizers import LBFGS, StepContext
 from gpjax_lite.fitting.options import read_model
+from gpjax_lite.fitting.starts import Starts
 from gpjax_lite.gp.gp import GP
-from gpjax_lite.inference.status import RUNNING
+from gpjax_lite.inference.base import Stateless
+from gpjax_lite.linalg.rounding import epsilon
+from gpjax_lite.linalg.sequences import sobol_points
 from gpjax_lite.model.kernels.base import bind
 from gpjax_lite.runtime.jit import compiled
-from gpjax_lite.runtime.trees import is_concrete, select, stop_gradient
+from gpjax_lite.runtime.trees import is_concrete, stop_gradient
 
 _SIDE = 10.0  # of the box, in L-BFGS's units: its first step has length 1
 _EVALUATIONS = 100  # the most for one climb
@@ -43,8 +49,8 @@ class Maximum(NamedTuple):
 
 def maximize(
     acquisition: Callable[[Inputs], Vector],
-    lower: Any,
-    upper: Any,
+    lower: UserArray,
+    upper: UserArray,
     *,
     key: PRNGKeyArray | None = None,
     candidates: int = 2048,
@@ -65,9 +71,9 @@ def maximize(
     data = acquisition.posterior.data if isinstance(acquisition, AbstractAcquisition) else None
     box, starts = _read_box(lower, upper, data), read_count(starts, "starts", least=1)
     if isinstance(acquisition, AbstractAcquisition):
-        bind(acquisition.posterior.model.kernel, Data(box, box[:, 0]))
-    spread = _spread(read_count(candidates, "candidates", least=starts), box.shape[1])
-    found = _maximize(acquisition, box, spread, key, starts)
+        bind(acquisition.posterior.prepared.kernel, Data(box, box[:, 0]))
+    unit_points = sobol_points(read_count(candidates, "candidates", least=starts), box.shape[1])
+    found = _maximize(acquisition, box, unit_points, key, starts)
     if is_concrete(found) and not np.isfinite(found.value):
         raise FloatingPointError(
             "acquisition is not finite at any candidate. Check the model and the box."
@@ -77,14 +83,14 @@ def maximize(
 
 def suggest(
     gp: GP,
-    x: Any,
-    y: Any,
-    lower: Any,
-    upper: Any,
+    x: UserArray,
+    y: UserArray,
+    lower: UserArray,
+    upper: UserArray,
     *,
     minimize: bool,
     acquisition: str = "log_expected_improvement",
-    y_std: Any = None,
+    y_std: UserArray | None = None,
     key: PRNGKeyArray | None = None,
     **options: Any,
 ) -> Float[np.ndarray, " d"]:
@@ -99,13 +105,13 @@ def suggest(
     box = _read_box(lower, upper, data)
     keys = _keys(jax.random.key(0) if key is None else key, np.uint32(len(x)))
     if data.missing.sum() >= len(data.y) - 1:  # One value shows no scale to model.
-        return np.asarray(_scatter(keys[0], box, _spread(1, box.shape[1])))[0]
+        return np.asarray(_scatter(keys[0], box, sobol_points(1, box.shape[1])))[0]
     x, y, *std = pad(data.x, data.y, data.y_std)
     posterior = fit(
         bind(read_model(gp), data), x, y, y_std=next(iter(std), None), **options
     ).posterior
     if acquisition == "variance_reduction":
-        reference = _scatter(keys[0], box, _spread(_REFERENCE, box.shape[1]))
+        reference = _scatter(keys[0], box, sobol_points(_REFERENCE, box.shape[1]))
         typical = None if data.y_std is None else np.median(data.y_std[~data.missing])
         score = functions.variance_reduction(posterior, reference, typical)
     elif acquisition == "thompson":
@@ -115,7 +121,7 @@ def suggest(
     return np.asarray(maximize(score, *box, key=keys[1]).x)
 
 
-def _read_box(lower: Any, upper: Any, data: Data | None) -> Any:
+def _read_box(lower: UserArray, upper: UserArray, data: Data | None) -> Any:
     """The two corners, with shape `(2, d)`."""
     ends = {"lower": lower, "upper": upper}
     if data is not None and data.columns:  # A dict or a pandas row gives its ends by name.
@@ -139,14 +145,6 @@ def _read_box(lower: Any, upper: Any, data: Data | None) -> Any:
     return box
 
 
-@functools.cache
-def _spread(count: int, width: int) -> Float[np.ndarray, "count d"]:
-    """Sobol points in the unit cube."""
-    from scipy.stats import qmc  # Slow to import, and needed only here.
-
-    return qmc.Sobol(width, seed=0).random_base2((count - 1).bit_length())[:count]
-
-
 @compiled
 def _keys(key: PRNGKeyArray, rows: Array) -> tuple[PRNGKeyArray, ...]:
     return tuple(jax.random.split(jax.random.fold_in(key, rows)))
@@ -158,17 +156,19 @@ def _place(box: Inputs, shares: Inputs) -> Inputs:
     return jnp.where(x > box[1:], box[1:], x)
 
 
-def _shifted(key: PRNGKeyArray, spread: Inputs, dtype: Any) -> Inputs:
-    return (spread.astype(dtype) + jax.random.uniform(key, (1, spread.shape[1]), dtype)) % 1
+def _shifted(key: PRNGKeyArray, unit_points: Inputs, dtype: DTypeLike) -> Inputs:
+    return (
+        unit_points.astype(dtype) + jax.random.uniform(key, (1, unit_points.shape[1]), dtype)
+    ) % 1
 
 
 @compiled
-def _scatter(key: PRNGKeyArray, box: Inputs, spread: Inputs) -> Inputs:
-    return _place(box, _shifted(key, spread, box.dtype))
+def _scatter(key: PRNGKeyArray, box: Inputs, unit_points: Inputs) -> Inputs:
+    return _place(box, _shifted(key, unit_points, box.dtype))
 
 
 @compiled
-def _maximize(acquisition: Any, box: Inputs, spread: Inputs, key: Any, starts: int) -> Maximum:
+def _maximize(acquisition: Any, box: Inputs, unit_points: Inputs, key: Any, starts: int) -> Maximum:
     (acquisition, box), key = (
         stop_gradient((acquisition, box)),
         jax.random.key(0) if key is None else key,
@@ -183,9 +183,9 @@ def _maximize(acquisition: Any, box: Inputs, spread: Inputs, key: Any, starts: i
             )
         return jnp.where(jnp.isnan(values), -jnp.inf, values).reshape(-1)
 
-    groups = [_shifted(key, spread, box.dtype)]
+    groups = [_shifted(key, unit_points, box.dtype)]
     if isinstance(acquisition, AbstractAcquisition) and starts > 1:
-        groups.append(_near_data(jax.random.fold_in(key, 1), acquisition, box, len(spread)))
+        groups.append(_near_data(jax.random.fold_in(key, 1), acquisition, box, len(unit_points)))
     values = score(jnp.concatenate(groups)).reshape(len(groups), -1)
     # Each group has starts of its own, so that one sharp peak does not take them all.
     tops, chosen = jax.lax.top_k(values, -(-starts // len(groups)))
@@ -193,7 +193,7 @@ def _maximize(acquisition: Any, box: Inputs, spread: Inputs, key: Any, starts: i
     best = tops.max()
     scale = best - jnp.where(jnp.isfinite(tops), tops, best).min(1).max()
     scale = jnp.where(scale > 0, scale, jnp.where(best == 0, 1, jnp.abs(best)))
-    resolution = jnp.maximum(1e-7, 4 * jnp.finfo(box.dtype).eps * jnp.abs(best) / scale)
+    resolution = jnp.maximum(1e-7, 4 * epsilon(box.dtype) * jnp.abs(best) / scale)
 
     def loss(z: Point) -> Scalar:
         return (best - score(z[None] / _SIDE)[0]) / scale
@@ -214,19 +214,17 @@ def _near_data(key: PRNGKeyArray, acquisition: Any, box: Inputs, count: int) -> 
     return jnp.clip(shares + reach * jax.random.normal(directions, shares.shape, box.dtype), 0, 1)
 
 
-def _climb(loss: Callable[[Point], Scalar], resolution: Scalar, z: Point) -> Evaluation:
+def _climb(loss: Callable[[Point], Scalar], resolution: Scalar, z: Point) -> Run:
     """The lowest point that L-BFGS meets from `z`."""
-    stepper, context = LBFGS(), StepContext(jnp.zeros_like(z), jnp.full_like(z, _SIDE), resolution)
+    context = StepContext(jnp.zeros_like(z), jnp.full_like(z, _SIDE), resolution)
+    settings = Settings(LBFGS(), _EVALUATIONS, 0, None, None, history=False)
 
-    def step(state: tuple[Any, ...]) -> tuple[Any, ...]:
-        line, z, best, left = state
-        value, gradient = jax.value_and_grad(loss)(z)
-        value = jnp.where(jnp.isfinite(value), value, jnp.inf)
-        new = Evaluation(z, value, jnp.where(jnp.isfinite(gradient), gradient, 0))
-        move = stepper.step(line, new, context)
-        left = jnp.where(move.status == RUNNING, left - 1, 0)
-        return move.state, move.z, select(new.loss < best.loss, new, best), left
+    def evaluate(search: Search) -> tuple[Trial, StepContext]:
+        value, gradient = jax.value_and_grad(loss)(search.z)
+        gradient = jnp.where(jnp.isfinite(gradient), gradient, 0)
+        return Trial(
+            jnp.where(jnp.isnan(value), jnp.inf, value), gradient, Solution(), search.trainer
+        ), context
 
-    nothing = Evaluation(z, jnp.full((), jnp.inf, z.dtype), jnp.zeros_like(z))
-    start = stepper.start(z), z, nothing, _EVALUATIONS
-    return jax.lax.while_loop(lambda state: state[3] > 0, step, start)[2]
+    search = Search.of(Starts(z[None], jnp.ones((), int), Solution()), Stateless(), settings)
+    return minimise(evaluate, search, _EVALUATIONS, settings).winner

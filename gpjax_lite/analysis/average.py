@@ -10,11 +10,14 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
+from gpjax_lite._typing import UserArray
 from gpjax_lite.analysis.log_density import starting_point
 from gpjax_lite.data.dataset import Data
 from gpjax_lite.data.reading import read_count, read_points, read_std
-from gpjax_lite.gp.gp import GP, condition
-from gpjax_lite.gp.posterior import Posterior, require_joint, require_std
+from gpjax_lite.gp.gp import GP, Posterior, condition
+from gpjax_lite.gp.prepare import require_joint, require_std
+from gpjax_lite.inference.model import Model
+from gpjax_lite.linalg.rounding import negligible
 from gpjax_lite.model.distributions import AbstractPrediction, Normal, Values
 from gpjax_lite.model.kernels.base import bind
 from gpjax_lite.model.likelihoods.quadrature import invert
@@ -32,10 +35,10 @@ class Mixture(AbstractPrediction):
     mean: Values
     variance: Values
     covariance: Float[Array, "n n"] | None
-    components: Any
+    components: AbstractPrediction
 
     @staticmethod
-    def of(components: Any) -> "Mixture":
+    def of(components: AbstractPrediction) -> "Mixture":
         mean, covariance = components.mean.mean(0), None
         apart = components.mean - mean[None]
         if components.covariance is not None:
@@ -43,10 +46,14 @@ class Mixture(AbstractPrediction):
             covariance = components.covariance.mean(0) + between
         return Mixture(mean, (components.variance + apart**2).mean(0), covariance, components)
 
-    def quantile(self, probability: Any) -> Values:
+    def quantile(self, probability: UserArray) -> Values:
         return _quantile(self, jnp.asarray(probability, self.mean.dtype))
 
-    def log_prob(self, y: Any) -> Values:
+    @property
+    def target_shape(self) -> tuple[int, ...]:
+        return self.components.target_shape[1:]
+
+    def log_prob(self, y: UserArray) -> Values:
         each = eqx.filter_vmap(lambda component: component.log_prob(y))(self.components)
         return jax.nn.logsumexp(each, axis=0) - math.log(len(each))
 
@@ -62,7 +69,7 @@ def _quantile(mixture: Mixture, probability: Array) -> Values:
 
             return invert(cdf, probability, centre, scale)
 
-        stds = jnp.maximum(parts.std, jnp.finfo(probability.dtype).tiny ** 0.5)
+        stds = jnp.maximum(parts.std, negligible(probability.dtype))
         per_point = (a.reshape(count, -1).T for a in (parts.mean, stds))
         ends = jax.vmap(at_point)(*per_point, mixture.mean.ravel(), mixture.std.ravel())
         return ends.reshape(mixture.mean.shape)
@@ -78,22 +85,26 @@ def _quantile(mixture: Mixture, probability: Array) -> Values:
 class Averaged(eqx.Module):
     """What `average` returns. It keeps no matrix: each call conditions sample by sample."""
 
-    model: GP
+    model: Model
     data: Data
     samples: Free
 
-    def predict_f(self, x: Any, full_cov: bool = False) -> Mixture:
+    def predict_f(self, x: UserArray, full_cov: bool = False) -> Mixture:
         """The latent function at `x`, without noise."""
         return _predict_f(self, self._read(x, full_cov), bool(full_cov))
 
-    def predict_y(self, x: Any, y_std: Any = None, full_cov: bool = False) -> Mixture:
+    def predict_y(
+        self, x: UserArray, y_std: UserArray | None = None, full_cov: bool = False
+    ) -> Mixture:
         """A new observation at each `x`, with all its noise."""
         x = self._read(x, full_cov)
         require_std(self.data, y_std)
         std = None if y_std is None else read_std(y_std, len(x), x.dtype)
         return _predict_y(self, x, std, bool(full_cov))
 
-    def sample(self, key: PRNGKeyArray, x: Any, num_samples: int = 1) -> Float[Array, "samples m"]:
+    def sample(
+        self, key: PRNGKeyArray, x: UserArray, num_samples: int = 1
+    ) -> Float[Array, "samples m"]:
         """Joint draws of the latent function, each under hyperparameters chosen at random."""
         x = self._read(x, False)
         require_joint(x)
@@ -103,7 +114,7 @@ class Averaged(eqx.Module):
     def _count(self) -> int:
         return len(next(iter(self.samples.values())))
 
-    def _read(self, x: Any, joint: bool) -> Float[Array, "m d"]:
+    def _read(self, x: UserArray, joint: bool) -> Float[Array, "m d"]:
         points = read_points(x, like=self.data)
         bind(self.model.kernel, points)
         rows, task = len(points.x), f"Predicting under {self._count:,} samples"
@@ -111,16 +122,18 @@ class Averaged(eqx.Module):
         require_memory(entries, points.x.dtype, task, "Use fewer points, or thin the samples.")
         return points.x
 
-    def _each(self, function: Callable[..., Any], samples: Free, *more: Array) -> Any:
+    def _each[T](self, function: Callable[..., T], samples: Free, *more: Array) -> T:
         rebuild = unconstrain(self.model)[1]
 
-        def one(free: Free, *rest: Array) -> Any:
+        def one(free: Free, *rest: Array) -> T:
             return function(condition(rebuild(free), self.data), *rest)
 
         return jax.lax.map(lambda row: one(*row), (samples, *more))
 
 
-def average(gp: GP, samples: Mapping[str, Any], x: Any, y: Any, y_std: Any = None) -> Averaged:
+def average(
+    gp: GP, samples: Mapping[str, Any], x: UserArray, y: UserArray, y_std: UserArray | None = None
+) -> Averaged:
     """The posterior with its hyperparameters integrated out.
 
     `samples` are positions of `log_density(gp, x, y, y_std)`, stacked along leading axes.

@@ -1,5 +1,6 @@
 """Fit several models to the same data, and rank them."""
 
+import math
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -8,12 +9,15 @@ import numpy as np
 import scipy.special
 from jaxtyping import Float, Int
 
+from gpjax_lite._typing import UserArray
 from gpjax_lite.analysis.log_density import holding_inference
 from gpjax_lite.data.reading import read_data
-from gpjax_lite.fitting.fit import Fit, fit
-from gpjax_lite.gp.gp import GP, prepare
-from gpjax_lite.parameters.display import short_name
-from gpjax_lite.parameters.module import parameters
+from gpjax_lite.fitting.fit import fit
+from gpjax_lite.fitting.result import Fit
+from gpjax_lite.gp.gp import GP, Posterior, condition
+from gpjax_lite.gp.prepare import prepare
+from gpjax_lite.parameters.module import parameters, short_name
+from gpjax_lite.runtime.errors import Unsupported
 from gpjax_lite.runtime.tables import Table, Tabular, number
 
 PerModel = Float[np.ndarray, " models"]
@@ -31,7 +35,7 @@ class Comparison(Tabular):
         parameters: How many hyperparameters each fitted.
         log_marginal_likelihood: At the fitted values.
         evidence: That, less `parameters / 2 * log(rows)`: the Schwarz (BIC) approximation.
-        loo: The summed leave-one-out log density of the observations.
+        loo: The summed leave-one-out log density of the observations; NaN if the method has none.
         probability: The posterior probability of each model, from equal prior odds.
     """
 
@@ -65,10 +69,10 @@ class Comparison(Tabular):
 
 def compare(
     models: Iterable[GP] | Mapping[Any, GP],
-    x: Any,
-    y: Any,
+    x: UserArray,
+    y: UserArray,
     *,
-    y_std: Any = None,
+    y_std: UserArray | None = None,
     by: str = "evidence",
     **options: Any,
 ) -> Comparison:
@@ -80,19 +84,28 @@ def compare(
     if not observed.any():
         raise ValueError("y has no observed value, so nothing tells the models apart.")
     for gp in named.values():  # A model that cannot serve is refused before any time is spent.
-        prepare(gp, data)
+        model = prepare(gp, data)
+        if by == "loo":
+            eqx.filter_eval_shape(lambda model, data: condition(model, data).loo(), model, data)
     fits = [fit(gp, x, y, y_std=y_std, **options) for gp in named.values()]
     counts = np.array([_count(result.model) for result in fits])
     likelihood = np.array([result.log_marginal_likelihood for result in fits], float)
     evidence = likelihood - counts / 2 * np.log(observed.sum())
-    held_out = np.array([result.posterior.loo().log_prob(data.y) for result in fits], float)
-    loo = held_out[:, observed].sum(1)
+    loo = np.array([_loo_score(result.posterior) for result in fits])
     order = np.argsort(-(evidence if by == "evidence" else loo), kind="stable")
     scores = counts, likelihood, evidence, loo, scipy.special.softmax(evidence)
     names = list(named)
     return Comparison(
         tuple(names[i] for i in order), tuple(fits[i] for i in order), *(s[order] for s in scores)
     )
+
+
+def _loo_score(posterior: Posterior) -> float:
+    try:
+        scores = np.asarray(posterior.loo().log_prob(posterior.data.y), float)
+    except Unsupported:
+        return math.nan
+    return scores[~posterior.data.missing].sum()
 
 
 def _count(gp: GP) -> int:

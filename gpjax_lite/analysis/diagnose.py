@@ -1,16 +1,15 @@
 """Check a kernel: whether it is a covariance, how well conditioned, and how smooth."""
 
-from typing import Any
-
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from gpjax_lite._typing import Inputs, Scalar
+from gpjax_lite._typing import Inputs, Scalar, UserArray
 from gpjax_lite.data.reading import read_points
 from gpjax_lite.linalg.cholesky import add_diagonal
+from gpjax_lite.linalg.rounding import epsilon, is_covariance
 from gpjax_lite.model.kernels.base import AbstractKernel, bind
 from gpjax_lite.model.kernels.differences import differences, spaced
-from gpjax_lite.parameters.display import short_name
+from gpjax_lite.parameters.module import short_name
 from gpjax_lite.runtime.jit import compiled
 from gpjax_lite.runtime.memory import require_memory
 from gpjax_lite.runtime.tables import Table, Tabular, number
@@ -45,7 +44,7 @@ class Diagnosis(Tabular):
         return Table(["Diagnosis"], [("property", "value"), *rows])
 
 
-def diagnose(kernel: AbstractKernel, x: Any) -> Diagnosis:
+def diagnose(kernel: AbstractKernel, x: UserArray) -> Diagnosis:
     """Examine `kernel(x)`, and the smoothness of the kernel's draws near `x`."""
     if not isinstance(kernel, AbstractKernel):
         raise TypeError(f"kernel is a {short_name(kernel)}. Pass a kernel, such as gp.kernel.")
@@ -62,9 +61,8 @@ def _diagnose(kernel: AbstractKernel, x: Inputs) -> Diagnosis:
     gram = add_diagonal(kernel.evaluate_matrix(x, x), kernel.evaluate_white(x))
     eigenvalues = jnp.linalg.eigvalsh(gram)
     smallest, largest = eigenvalues[0], jnp.abs(eigenvalues).max()
-    rounding = jnp.finfo(x.dtype).eps * largest
-    tolerance = 10 * len(x) ** 0.5 * rounding
-    valid = (smallest >= -tolerance) & (jnp.abs(gram - gram.T).max() <= tolerance)
+    rounding = epsilon(x.dtype) * largest
+    valid = jnp.asarray(is_covariance(gram, 10 * len(x) ** 0.5 * rounding))
     least = jnp.abs(eigenvalues).min()
     condition = jnp.where(least > rounding, largest / least, jnp.inf)
     slopes = differences(kernel, spaced(x)).slope.min(0)

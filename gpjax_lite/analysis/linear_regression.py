@@ -7,15 +7,18 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from gpjax_lite._typing import UserArray
 from gpjax_lite.data.conversion import as_numbers
 from gpjax_lite.data.dataset import Data, Points
 from gpjax_lite.data.reading import read_data, read_points, read_vector
-from gpjax_lite.gp.posterior import require_joint
-from gpjax_lite.inference.base import Evidence
+from gpjax_lite.gp.prepare import require_joint
+from gpjax_lite.inference.evidence import Evidence
 from gpjax_lite.linalg.cholesky import solve_lower
 from gpjax_lite.linalg.low_rank import Weights
 from gpjax_lite.linalg.products import matmul
-from gpjax_lite.model.distributions import Normal, read_gaussian, square_root
+from gpjax_lite.linalg.rounding import epsilon
+from gpjax_lite.model.distributions import Normal, read_gaussian
+from gpjax_lite.model.sampling import square_root
 from gpjax_lite.runtime.jit import compiled
 from gpjax_lite.runtime.trees import is_concrete
 
@@ -34,7 +37,7 @@ class LinearPosterior(eqx.Module):
         """The joint posterior of the weights."""
         return _predict(self, np.eye(len(self.prior_mean), dtype=self.prior_mean.dtype), True)
 
-    def predict_f(self, features: Any, full_cov: bool = False) -> Normal:
+    def predict_f(self, features: UserArray, full_cov: bool = False) -> Normal:
         """`features @ weights`. For new observations, add `.with_noise(variance)`."""
         rows = read_points(features, "features", Points(self.prior_root, self.columns)).x
         if full_cov:
@@ -43,7 +46,11 @@ class LinearPosterior(eqx.Module):
 
 
 def linear_regression(
-    features: Any, y: Any, noise_variance: Any, prior_covariance: Any, prior_mean: Any = 0.0
+    features: UserArray,
+    y: UserArray,
+    noise_variance: UserArray,
+    prior_covariance: UserArray,
+    prior_mean: UserArray = 0.0,
 ) -> LinearPosterior:
     """The posterior of w in `y = features @ w + noise`, in O(n m²).
 
@@ -88,7 +95,7 @@ def _regress(
     """Least squares with the prior as further rows. QR keeps the digits that ΦᵀΦ would lose."""
     root = square_root(covariance, jnp.diagonal(covariance))
     noise = jnp.where(data.observed, noise, 1)
-    weight = jnp.where(data.observed, noise**-0.5, 0)
+    weight = data.masked(noise**-0.5)
     design = jnp.concatenate(
         [weight[:, None] * matmul(data.x, root), jnp.diag(~flat).astype(root.dtype)]
     )
@@ -99,7 +106,7 @@ def _regress(
     log_determinant = jnp.log(noise).sum() + 2 * jnp.log(pivots).sum()
     evidence = Evidence(((target - matmul(design, white)) ** 2).sum(), log_determinant, data.count)
     total = jnp.where(flat.any(), -np.inf, evidence.total())
-    rounding = 8 * len(design) ** 0.5 * jnp.finfo(root.dtype).eps * jnp.linalg.norm(design, axis=0)
+    rounding = 8 * len(design) ** 0.5 * epsilon(root.dtype) * jnp.linalg.norm(design, axis=0)
     posterior = LinearPosterior(Weights(white, triangle.T), mean, root, total, data.columns)
     return posterior, ~(flat & (pivots <= rounding)).any()
 

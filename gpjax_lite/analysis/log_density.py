@@ -2,24 +2,24 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from gpjax_lite._typing import Scalar
+from gpjax_lite._typing import Scalar, UserArray
 from gpjax_lite.data.dataset import Data
 from gpjax_lite.data.reading import read_data
 from gpjax_lite.fitting.coordinates import Space
-from gpjax_lite.fitting.fit import init, with_column_names
-from gpjax_lite.fitting.options import read_model
-from gpjax_lite.gp.gp import GP, prepare, require_single, with_part
-from gpjax_lite.parameters.bijectors import Free, unconstrain
-from gpjax_lite.parameters.declare import Parameter
-from gpjax_lite.parameters.module import fixed, log_prior, parameters
+from gpjax_lite.fitting.fit import init
+from gpjax_lite.fitting.options import as_fitted, read_model
+from gpjax_lite.gp.gp import GP
+from gpjax_lite.gp.prepare import prepare, require_single
+from gpjax_lite.inference.model import AbstractModel, Model
+from gpjax_lite.parameters.bijectors import Bijector, Free, unconstrain
+from gpjax_lite.parameters.declare import fixed
+from gpjax_lite.parameters.module import log_prior, parameters
 from gpjax_lite.runtime.jit import compiled
-from gpjax_lite.runtime.trees import cast
+from gpjax_lite.runtime.trees import cast, with_fields
 
 Plateaus = dict[str, tuple[Array, Array, Array]]  # by parameter: two ends, and a step beyond them
 
@@ -28,7 +28,7 @@ _FALL = 0.5  # the width of the Gaussian with which it then falls, in steps
 
 
 def log_density(
-    gp: GP, x: Any, y: Any, y_std: Any = None
+    gp: GP, x: UserArray, y: UserArray, y_std: UserArray | None = None
 ) -> tuple[Callable[[Free], Scalar], Free, Callable[[Free], GP]]:
     """The hyperparameters' log posterior on unconstrained arrays, a start, and the way back.
 
@@ -37,12 +37,14 @@ def log_density(
     scales so that it can be sampled.
     """
     model, data = starting_point(gp, x, y, y_std)
-    start, rebuild = unconstrain(with_column_names(gp, model))
+    start, rebuild = unconstrain(as_fitted(read_model(gp), model))
     function = functools.partial(_log_density, model, data, _plateaus(model, data))
     return function, start, functools.partial(rebuild)  # Samplers hash the functions they take.
 
 
-def starting_point(gp: GP, x: Any, y: Any, y_std: Any) -> tuple[GP, Data]:
+def starting_point(
+    gp: GP, x: UserArray, y: UserArray, y_std: UserArray | None
+) -> tuple[Model, Data]:
     """The prepared model with every value filled in, and its data."""
     gp, data = read_model(gp), read_data(x, y, y_std)
     require_single(gp)
@@ -51,19 +53,19 @@ def starting_point(gp: GP, x: Any, y: Any, y_std: Any) -> tuple[GP, Data]:
     return holding_inference(prepare(gp, data)), data
 
 
-def holding_inference(gp: GP) -> GP:
+def holding_inference[T: AbstractModel](gp: T) -> T:
     """Inducing points and the like belong to the approximation, and are no hyperparameters."""
-    return with_part(gp, "inference", fixed(gp.inference))
+    return with_fields(gp, inference=fixed(gp.inference))
 
 
-def log_joint(gp: GP, data: Data) -> Scalar:
+def log_joint(gp: Model, data: Data) -> Scalar:
     """What `fit` maximises: the evidence and the priors."""
     working = cast(gp, data.y.dtype)
     return working.inference.evidence(working, data).total() + log_prior(gp)
 
 
 @compiled
-def _plateaus(gp: GP, data: Data) -> Plateaus:
+def _plateaus(gp: Model, data: Data) -> Plateaus:
     """Where each missing prior is flat: in the log if the parameter is positive."""
     declared, plateaus = parameters(gp), {}
     for name, axis in Space.of(gp, data).axes.items():
@@ -86,14 +88,14 @@ def _plateaus(gp: GP, data: Data) -> Plateaus:
 
 
 @compiled
-def _log_density(gp: GP, data: Data, plateaus: Plateaus, free: Free) -> Scalar:
+def _log_density(gp: Model, data: Data, plateaus: Plateaus, free: Free) -> Scalar:
     start, rebuild = unconstrain(gp)
     shapes = ({name: jnp.shape(z) for name, z in tree.items()} for tree in (free, start))
     if (found := next(shapes)) != (expected := next(shapes)):
         raise ValueError(f"The position has shapes {found}. Pass one like the start: {expected}.")
     model = rebuild(free)
     declared, total = parameters(model), log_joint(model, data)
-    total += sum(_log_slope(declared[name], z).sum() for name, z in free.items())
+    total += sum(Bijector(*declared[name].limits).log_jacobian(z).sum() for name, z in free.items())
     for name, (low, high, step) in plateaus.items():
         value = declared[name].value
         if declared[name].spec.positive:
@@ -101,12 +103,3 @@ def _log_density(gp: GP, data: Data, plateaus: Plateaus, free: Free) -> Scalar:
         beyond = jnp.maximum(value - high, 0) + jnp.maximum(low - value, 0)
         total -= jnp.sum((beyond / (_FALL * step)) ** 2) / 2
     return jnp.where(jnp.isnan(total), -jnp.inf, total)
-
-
-def _log_slope(parameter: Parameter, z: Array) -> Array:
-    """The log of `from_free`'s derivative, which would underflow if it were taken first."""
-    lower, upper = parameter.limits
-    has_lower, has_upper = jnp.isfinite(lower), jnp.isfinite(upper)
-    width = jnp.where(has_lower & has_upper, upper - lower, 1)
-    between = jnp.log(width) + jax.nn.log_sigmoid(z) + jax.nn.log_sigmoid(-z)
-    return jnp.where(has_lower, jnp.where(has_upper, between, z), jnp.where(has_upper, -z, 0))

@@ -1,6 +1,6 @@
 """The spectrum of a stationary kernel, as a public sampler."""
 
-from typing import Any
+import itertools
 
 import jax
 import jax.numpy as jnp
@@ -8,10 +8,9 @@ import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from gpjax_lite.data.reading import read_count
-from gpjax_lite.model.kernels.base import AbstractKernel, Constant, OnColumns, Product, Sum
-from gpjax_lite.model.kernels.spectra import Sample, spectrum
-from gpjax_lite.model.kernels.stationary import Periodic
-from gpjax_lite.parameters.module import one_value, per_column
+from gpjax_lite.model.kernels.base import AbstractKernel
+from gpjax_lite.model.kernels.normal_form import Factor, fold
+from gpjax_lite.model.kernels.spectra import SpectralSample
 from gpjax_lite.runtime.jit import compiled
 
 
@@ -23,45 +22,36 @@ def sample_spectrum(
     It takes stationary kernels, and their sums and products.
     """
     sizes = read_count(count, "count", least=1), read_count(num_columns, "num_columns", least=1)
-    return _compiled_sample(kernel, key, *sizes)
+    return _sample(kernel, key, *sizes)
 
 
-def _sample(kernel: Any, key: PRNGKeyArray, count: int, width: int) -> Sample:
-    x = jnp.zeros((1, width))
-    match kernel:
-        case OnColumns():
-            chosen = kernel.select(np.eye(width, dtype=x.dtype))
-            frequencies, variances = _sample(kernel.kernel, key, count, chosen.shape[1])
-            return frequencies @ chosen.T, variances
-        case Sum():  # The terms take turns, from a random one.
-            frequencies, variances = _shuffled(kernel.terms, key, count, width)
-            rows, terms = jnp.arange(count), len(kernel.terms)
-            term = (rows + jax.random.randint(key, (), 0, terms)) % terms
-            return frequencies[term, rows], terms * variances[term, rows]
-        case Product():  # Spectra convolve: frequencies add, each with either sign.
-            frequencies, variances = _shuffled(kernel.factors, key, count, width)
-            signs = jax.random.rademacher(key, (*variances.shape, 1), x.dtype)
-            return (signs * frequencies).sum(0), (count * variances).prod(0) / count
-        case Periodic():  # The harmonic is a difference of two Poisson counts.
-            rate = per_column(kernel, "lengthscale", x)[None, None] ** -2 / 2
-            up, down = jax.random.poisson(key, rate, (2, count, width))
-            frequencies = 2 * jnp.pi * (up - down) / per_column(kernel, "period", x)[None]
-        case Constant():
-            frequencies = jnp.zeros((count, width))
-        case _:
-            return spectrum(kernel, key, count, x)
-    return frequencies, jnp.full(count, one_value(kernel, "variance") / count)
+@compiled
+def _sample(kernel: AbstractKernel, key: PRNGKeyArray, count: int, width: int) -> SpectralSample:
+    keys = (jax.random.fold_in(key, 2**31 - i) for i in itertools.count())
 
+    def factor(part: Factor) -> SpectralSample:
+        chosen = np.eye(width, dtype=jnp.result_type(float))[list(part.columns)]
+        x = jnp.zeros((1, len(chosen)))
+        frequencies, variances = part.kernel.sample_spectrum(next(keys), count, x)
+        return frequencies @ chosen, variances
 
-def _shuffled(kernels: tuple[Any, ...], key: PRNGKeyArray, count: int, width: int) -> Sample:
-    """Each kernel's sample in an order of its own, stacked."""
-    samples = []
-    for i, kernel in enumerate(kernels):
-        own, order = jax.random.split(jax.random.fold_in(key, 2**31 - i))
-        rows = jax.random.permutation(order, count)
-        samples.append([part[rows] for part in _sample(kernel, own, count, width)])
-    frequencies, variances = zip(*samples, strict=True)
-    return jnp.stack(frequencies), jnp.stack(variances)
+    def shuffled(samples: list[SpectralSample]) -> tuple[Array, Array]:
+        """Each sample in an order of its own, stacked."""
+        orders = [jax.random.permutation(next(keys), count) for _ in samples]
+        pairs = list(zip(samples, orders, strict=True))
+        frequencies, variances = (jnp.stack([s[i][rows] for s, rows in pairs]) for i in (0, 1))
+        return frequencies, variances
 
+    def add(terms: list[SpectralSample]) -> SpectralSample:
+        """The terms take turns, from a random one."""
+        (frequencies, variances), rows = shuffled(terms), jnp.arange(count)
+        term = (rows + jax.random.randint(next(keys), (), 0, len(terms))) % len(terms)
+        return frequencies[term, rows], len(terms) * variances[term, rows]
 
-_compiled_sample = compiled(_sample)
+    def multiply(factors: list[SpectralSample]) -> SpectralSample:
+        """Spectra convolve: frequencies add, each with either sign."""
+        frequencies, variances = shuffled(factors)
+        signs = jax.random.rademacher(next(keys), (*variances.shape, 1), frequencies.dtype)
+        return (signs * frequencies).sum(0), (count * variances).prod(0) / count
+
+    return fold(kernel, width, factor, add, multiply)

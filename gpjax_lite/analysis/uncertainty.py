@@ -1,7 +1,6 @@
 """The uncertainty of fitted hyperparameters, from the Hessian at the optimum."""
 
 import warnings
-from typing import Any
 
 import jax
 import jax.flatten_util
@@ -13,8 +12,10 @@ from gpjax_lite._typing import Scalar, Vector
 from gpjax_lite.analysis.log_density import holding_inference, log_joint
 from gpjax_lite.data.dataset import Data
 from gpjax_lite.fitting.coordinates import Space
-from gpjax_lite.fitting.fit import Fit
+from gpjax_lite.fitting.result import Fit
 from gpjax_lite.gp.gp import GP
+from gpjax_lite.inference.model import Model
+from gpjax_lite.linalg.rounding import epsilon
 from gpjax_lite.model.distributions import Normal
 from gpjax_lite.parameters.module import parameters, with_values
 from gpjax_lite.runtime.jit import compiled
@@ -71,7 +72,7 @@ def uncertainty(fit: Fit) -> Uncertainty:
     """The Gaussian that matches the curvature of the evidence and priors at a fit's optimum."""
     if not isinstance(fit, Fit):
         raise TypeError(f"fit is a {type(fit).__name__}. Pass what fit returns, or one fits[i].")
-    gp, data = holding_inference(fit.posterior.model), fit.posterior.data
+    gp, data = holding_inference(fit.posterior.prepared), fit.posterior.data
     size = sum(np.size(p.value) for p in parameters(gp).values() if not p.spec.fixed)
     task, advice = f"The Hessian of {size:,} parameters", "Wrap any network in fixed(...)."
     require_memory(4 * size**2, float, task, advice)
@@ -86,7 +87,9 @@ def uncertainty(fit: Fit) -> Uncertainty:
 
 
 @compiled
-def _curvature(gp: GP, data: Data, at_bound: dict[str, Any]) -> tuple[Any, Array, Scalar]:
+def _curvature(
+    gp: Model, data: Data, at_bound: dict[str, Array]
+) -> tuple[dict[str, Array], Array, Scalar]:
     """Works in the search's coordinates, where the Hessian is well scaled whatever the units."""
     space, declared = Space.of(gp, data), parameters(gp)
     z = space.vector({name: declared[name].value for name in space.axes})
@@ -96,7 +99,9 @@ def _curvature(gp: GP, data: Data, at_bound: dict[str, Any]) -> tuple[Any, Array
     def loss(z: Vector) -> Scalar:
         return -log_joint(with_values(gp, space.values(z)), data)
 
-    def column(direction: Vector) -> Any:  # One at a time, memory is that of a gradient.
+    def column(
+        direction: Vector,
+    ) -> tuple[Vector, Vector]:  # One at a time, memory is that of a gradient.
         return jax.jvp(jax.grad(loss), (z,), (direction,))
 
     gradients, hessian = jax.lax.map(column, jnp.eye(len(z)))
@@ -105,7 +110,7 @@ def _curvature(gp: GP, data: Data, at_bound: dict[str, Any]) -> tuple[Any, Array
     gradient = jnp.where(held, 0, gradients[0])
     curvatures, directions = jnp.linalg.eigh(hessian)
     # Along a flat direction, what is left of the gradient shows up as curvature.
-    rounding = 100 * jnp.finfo(data.y.dtype).eps * curvatures.max()
+    rounding = 100 * epsilon(data.y.dtype) * curvatures.max()
     flat = curvatures <= rounding + jnp.minimum(4 * jnp.abs(gradient).max(), 1e-2)
     inverse = (directions * jnp.where(flat, 0, 1 / curvatures)[None]) @ directions.T
     unknown = directions**2 @ flat.astype(z.dtype) > _INVOLVED
@@ -120,7 +125,7 @@ def _curvature(gp: GP, data: Data, at_bound: dict[str, Any]) -> tuple[Any, Array
     return unflatten(jnp.sqrt(variance)), covariance, gain
 
 
-def _held(space: Space, z: Vector, at_bound: dict[str, Any]) -> Array:
+def _held(space: Space, z: Vector, at_bound: dict[str, Array]) -> Array:
     """The entries on a bound: of each parameter that the fit flagged, those nearest to one."""
     lower, upper = space.bounds
     sizes = [axis.typical.size for axis in space.axes.values()]

@@ -1,131 +1,130 @@
 """A folder of finished chunks, from which a killed run goes on.
 
-`run.json` identifies the run. Each `.npz` file holds the `indices` of some datasets and the arrays
-of their results, and appears under its name only once it is complete.
+`run.json` has the format's `version` and the run's identity. Each `chunk-*.npz` has the `indices`
+of some datasets and their results as named arrays. A file appears only once it is complete.
 """
 
-import hashlib
+import functools
 import json
-import re
-from collections.abc import Iterable, Iterator
+import zipfile
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any
+from typing import BinaryIO
 
-import equinox as eqx
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax.experimental import multihost_utils
+from jaxtyping import Array, PyTree
 
-from gpjax_lite.batch.datasets import Datasets, Indices
-from gpjax_lite.batch.stacking import take
-from gpjax_lite.fitting.optimizers import Optax
-from gpjax_lite.fitting.search import Settings
-from gpjax_lite.gp.gp import GP
-from gpjax_lite.model.kernels.base import bind
-from gpjax_lite.model.means import mean_at
+from gpjax_lite.batch.datasets import Indices
+from gpjax_lite.batch.identity import RunIdentity
+from gpjax_lite.batch.jobs import Result
+from gpjax_lite.fitting.search import Outcome
 from gpjax_lite.parameters.module import parameters
+from gpjax_lite.parameters.spec import Parameter
 from gpjax_lite.runtime.files import replacing
-from gpjax_lite.runtime.jit import compiled
-from gpjax_lite.runtime.trees import cast
 
-_VERSION = 1
+_VERSION = 2
 
 
-def open_folder(path: Any, model: GP, data: Datasets, settings: Settings, key: Any) -> Path:
-    """Claim a folder for this run, or check that it is this run's."""
-    folder, file = Path(path), Path(path) / "run.json"
-    options = (settings.max_steps, settings.restarts, settings.batch_size, settings.history)
-    run = {
-        "version": _VERSION,
-        "data": digest(data),
-        "model": digest(model),
-        "options": digest((options, settings.objective, key)),
-        "probes": np.nan_to_num(_probes(model, data, settings)).tolist(),
-    }
-    if file.exists():
+def version_of(folder: Path) -> int | None:
+    """The format version of the checkpoint in a folder, if there is one."""
+    file = folder / "run.json"
+    try:
+        return int(json.loads(file.read_text())["version"]) if file.exists() else None
+    except (ValueError, LookupError, TypeError) as error:
+        raise ValueError(f"{file} is damaged. Restore it, or name another folder.") from error
+
+
+def claim(folder: Path, run: RunIdentity) -> Path:
+    """Take a folder for this run, or check that it is this run's."""
+    file, version = folder / "run.json", version_of(folder)
+    if version is None and any(folder.glob("**/chunk-*.npz")):
+        raise ValueError(f"The checkpoint in {folder} has lost its run.json. Name another folder.")
+    if version not in (None, _VERSION):
+        raise ValueError(
+            f"The checkpoint in {folder} has format version {version}, and this release reads up "
+            f"to {_VERSION}. Upgrade gpjax-lite."
+        )
+    if version is not None:
         saved = json.loads(file.read_text())
-        differs = [part for part in run if part != "probes" and saved.get(part) != run[part]]
-        same_size = len(saved.get("probes", ())) == len(run["probes"])
-        if not differs and not (same_size and np.allclose(saved["probes"], run["probes"], 1e-4, 0)):
-            differs = ["model or optimizer"]
-        if differs:
+        differs = [
+            part for part in ("data", "model", "options") if saved[part] != getattr(run, part)
+        ]
+        if differs or not run.has_probes(saved["probes"]):
             raise ValueError(
                 f"The checkpoint in {folder} is from another run: it differs in its "
-                f"{' and '.join(differs)}. Name another folder, or delete this one."
+                f"{' and '.join(differs) or 'model or optimizer'}. "
+                "Name another folder, or delete this one."
             )
-    elif any(folder.glob("**/chunk-*.npz")):
-        raise ValueError(f"The checkpoint in {folder} has lost its run.json. Name another folder.")
     _barrier()
-    _write(file, lambda stream: stream.write(json.dumps(run).encode()))
+    if version is None:
+        text = json.dumps({"version": _VERSION} | run._asdict())
+        _write(file, lambda stream: stream.write(text.encode()))
+    _barrier()
     return folder
 
 
-def saved_chunks(folder: Path, template: Any) -> Iterator[tuple[Indices, Any]]:
-    """The results in a folder, in the structure of `template`."""
+def saved_chunks(folder: Path, template: Result) -> Iterator[tuple[Indices, Result]]:
+    """The results in a folder, in the structure of `template`. Damaged ones are fitted again."""
     files = sorted(folder.glob("chunk-*.npz"))
     _barrier()  # Every host lists the same files, because none has written yet.
-    arrays, rest = eqx.partition(template, lambda leaf: isinstance(leaf, jax.ShapeDtypeStruct))
-    structure = jax.tree.structure(arrays)
-    for file in files:
-        with np.load(file) as saved:
-            leaves = [saved[f"arr_{i}"] for i in range(structure.num_leaves)]
-            yield saved["indices"], eqx.combine(structure.unflatten(leaves), rest)
+    for arrays in filter(None, map(read_chunk, files)):
+        yield arrays["indices"], _from_arrays(arrays, template)
 
 
-def saving(folder: Path, pieces: Iterable[tuple[Indices, Any]]) -> Iterator[tuple[Indices, Any]]:
+def read_chunk(file: Path) -> dict[str, np.ndarray] | None:
+    """A file's arrays by name, or None if it is damaged."""
+    try:
+        with file.open("rb") as stream, np.load(stream) as saved:
+            return dict(saved)
+    except (zipfile.BadZipFile, EOFError, ValueError):
+        return None
+
+
+def saving(
+    folder: Path, pieces: Iterable[tuple[Indices, Result]]
+) -> Iterator[tuple[Indices, Result]]:
     """Pass results on, once they are safely in the folder."""
-    for indices, piece in pieces:
-        leaves = jax.tree.leaves(eqx.filter(piece, eqx.is_array))
-        file = folder / f"chunk-{indices[0]}.npz"
-        _write(file, lambda stream, a=leaves, i=indices: np.savez(stream, *a, indices=i))
-        yield indices, piece
+    for indices, result in pieces:
+        write = functools.partial(np.savez, indices=indices, **_as_arrays(result))
+        _write(folder / f"chunk-{indices[0]}.npz", write)
+        yield indices, result
 
 
-def digest(tree: Any) -> str:
-    """A hash of a pytree's structure and values that is the same in every process."""
-    leaves, structure = jax.tree.flatten(tree)
-    hashed = hashlib.sha256(_text(structure))
-    for leaf in leaves:
-        if eqx.is_array(leaf) and jax.dtypes.issubdtype(leaf.dtype, jax.dtypes.prng_key):
-            leaf = jax.random.key_data(leaf)
-        if eqx.is_array(leaf) and leaf.dtype.kind != "O":
-            hashed.update(f"{leaf.dtype}{leaf.shape}".encode())
-            hashed.update(np.ascontiguousarray(leaf).view(np.uint8).data)
-        else:
-            hashed.update(_text(leaf.tolist() if eqx.is_array(leaf) else leaf))
-    return hashed.hexdigest()
+def _as_arrays(result: Result) -> dict[str, PyTree]:
+    """These names are the format."""
+    outcome = result.outcome
+    arrays = {name: getattr(outcome, name) for name in ("status", "steps", "history", "objective")}
+    arrays |= {"evidence": result.evidence}
+    arrays |= {} if result.counted is None else {"counted": result.counted}
+    arrays |= {f"gradient {name}": v for name, v in (result.gradient or {}).items()}
+    arrays |= {f"on_bound {name}": v for name, v in outcome.on_bound.items()}
+    for name, parameter in parameters(outcome.model).items():
+        arrays[f"value {name}"] = parameter.value
+        arrays |= zip((f"lower {name}", f"upper {name}"), parameter.bounds or (), strict=False)
+    return arrays
 
 
-def _text(value: Any) -> bytes:
-    return re.sub(r" at 0x[0-9a-f]+", "", repr(value)).encode()
+def _from_arrays(arrays: dict[str, PyTree], template: Result) -> Result:
+    def named(kind: str, names: Iterable[str]) -> dict[str, Array]:
+        return {name: arrays[f"{kind} {name}"] for name in names}
+
+    def restored(name: str, parameter: Parameter) -> Parameter:
+        bounds = parameter.bounds and (arrays[f"lower {name}"], arrays[f"upper {name}"])
+        return Parameter(arrays[f"value {name}"], bounds, parameter.spec)
+
+    outcome = Outcome(
+        template.outcome.model.map_parameters(restored),
+        *(arrays[name] for name in ("status", "steps", "history")),
+        named("on_bound", template.outcome.on_bound),
+        arrays["objective"],
+    )
+    gradient = template.gradient and named("gradient", template.gradient)
+    return Result(outcome, arrays["evidence"], arrays.get("counted"), gradient)
 
 
-def _probes(model: GP, data: Datasets, settings: Settings) -> np.ndarray:
-    """A few outputs of the parts that are code, which a hash cannot see into."""
-    longest = np.argmax(data.lengths, keepdims=True)
-    sample = jax.tree.map(lambda leaf: np.nan_to_num(leaf[0]), data.padded(longest, 4))
-    return np.asarray(_outputs(take(model, longest[0]), sample, settings), float)
-
-
-@compiled
-def _outputs(gp: GP, data: Any, settings: Settings) -> jax.Array:
-    gp = cast(bind(gp, data), data.x.dtype)
-    outputs = [gp.kernel.evaluate_matrix(data.x, data.x).sum(), mean_at(gp.mean, data.x).sum()]
-    for p in parameters(gp).values():
-        if p.spec.prior:
-            outputs += [p.spec.prior.distribution.log_prob(p.value * c) for c in (1, 0.9)]
-    if isinstance(settings.stepper, Optax):
-        z = jnp.ones(1)
-        state = settings.stepper.optimizer.init(z)
-        for slope in (1.0, -0.3):
-            extras = {"value": z[0], "grad": slope * z, "value_fn": jnp.sum}
-            change, state = settings.stepper.update(slope * z, state, z, **extras)
-            outputs.append(change)
-    return jnp.stack([jnp.sum(output) for output in outputs])
-
-
-def _write(file: Path, write: Any) -> None:
+def _write(file: Path, write: Callable[[BinaryIO], object]) -> None:
     if jax.process_index() == 0:
         file.parent.mkdir(parents=True, exist_ok=True)
         with replacing(file) as stream:

@@ -7,9 +7,9 @@ import equinox as eqx
 import numpy as np
 from jaxtyping import Float, Int
 
-from gpjax_lite._typing import ColumnNames
+from gpjax_lite._typing import ColumnNames, UserArray
 from gpjax_lite.data.conversion import as_numbers, column_names, date_columns, working_dtype
-from gpjax_lite.data.dataset import Data
+from gpjax_lite.data.dataset import Data, repeat_last
 from gpjax_lite.data.reading import as_inputs, check_alignment, in_order, read_vector
 from gpjax_lite.runtime.trees import is_concrete
 
@@ -31,7 +31,9 @@ class Datasets(eqx.Module):
     dates: tuple[int, ...] = eqx.field(static=True, default=())  # the columns that held dates
 
     @staticmethod
-    def from_groups(ids: Any, x: Any, y: Any = None, y_std: Any = None) -> "Datasets":
+    def from_groups(
+        ids: UserArray, x: UserArray, y: UserArray | None = None, y_std: UserArray | None = None
+    ) -> "Datasets":
         """Read a long table with one id per row. Datasets come in order of first appearance.
 
         Leave out `y` for test inputs.
@@ -79,21 +81,21 @@ class Datasets(eqx.Module):
         """Some datasets as one `Data` with a leading axis, cut or padded to `size` rows."""
         starts = self.offsets[indices][:, None]
         lengths = self.offsets[indices + 1][:, None] - starts
-        within = np.clip(np.arange(size), 0, np.maximum(lengths - 1, 0))
+        within = repeat_last(lengths, size)
 
         def take(rows: Any) -> Any:
             if len(rows) == 0:
                 return np.zeros((*within.shape, *rows.shape[1:]), rows.dtype)
             return rows.take(within + starts * (len(rows) == len(self.y)), axis=0, mode="clip")
 
-        x: Any = np.where(lengths[..., None] > 0, take(self.x), 0)
-        y: Any = np.where(np.arange(size) < lengths, take(self.y), np.nan)
+        x: UserArray = np.where(lengths[..., None] > 0, take(self.x), 0)
+        y: UserArray = np.where(np.arange(size) < lengths, take(self.y), np.nan)
         return Data(
             x, y, None if self.y_std is None else take(self.y_std), self.columns, self.dates
         )
 
 
-def read_datasets(xs: Any, ys: Any, y_std: Any) -> Datasets:
+def read_datasets(xs: UserArray, ys: UserArray, y_std: UserArray | None) -> Datasets:
     """Training data in any of the forms that `fit_many` takes."""
     if isinstance(xs, Datasets):
         if ys is not None or y_std is not None:
@@ -116,7 +118,7 @@ def read_datasets(xs: Any, ys: Any, y_std: Any) -> Datasets:
     return _assemble(ids, lengths, x, y, std, columns, dates)
 
 
-def read_noise(y_std: Any, ids: np.ndarray, lengths: Indices) -> np.ndarray:
+def read_noise(y_std: UserArray | None, ids: np.ndarray, lengths: Indices) -> np.ndarray:
     """One number, one row common to all datasets, or values for each dataset."""
     if is_nested(y_std):
         std, found = join_values(y_std, "y_std", ids)
@@ -182,7 +184,7 @@ def join_tables(
     return _concatenate(parts), np.array([len(part) for part in parts]), columns
 
 
-def as_ids(ids: Any) -> np.ndarray:
+def as_ids(ids: UserArray) -> np.ndarray:
     """Ids as an array of one plain type where they have one, and otherwise of objects."""
     if not isinstance(ids, list | tuple) and np.asarray(ids).dtype.kind != "O":
         return np.asarray(ids)
@@ -199,7 +201,7 @@ def position_of(ids: np.ndarray, id: Any) -> int:
     raise KeyError(f"No dataset has the id {id!r}. The first id is {ids[0]!r}.")
 
 
-def _groups(ids: Any, rows: int) -> tuple[np.ndarray, Int[np.ndarray, " rows"]]:
+def _groups(ids: UserArray, rows: int) -> tuple[np.ndarray, Int[np.ndarray, " rows"]]:
     """The distinct ids in order of appearance, and each row's position among them."""
     if np.ndim(ids := as_ids(ids)) != 1 or len(ids) != rows or not rows:
         raise ValueError(f"ids has shape {ids.shape}, but x has {rows} rows. Pass one id per row.")
@@ -221,7 +223,9 @@ def _plain(value: Any) -> Any:
     return value.item() if isinstance(value, np.generic) else value
 
 
-def _join_inputs(xs: Any, ids: np.ndarray, lengths: Indices) -> tuple[np.ndarray, ColumnNames]:
+def _join_inputs(
+    xs: UserArray, ids: np.ndarray, lengths: Indices
+) -> tuple[np.ndarray, ColumnNames]:
     if column_names(xs) or not is_nested(xs):
         x = _rows(as_numbers(xs, "xs"), "xs")
         _match(np.full(len(lengths), len(x)), lengths, ids, "xs")
@@ -266,7 +270,13 @@ def _concatenate(parts: Sequence[np.ndarray]) -> np.ndarray:
 
 
 def _assemble(
-    ids: np.ndarray, lengths: Indices, x: Any, y: Any, y_std: Any, columns: ColumnNames, dates: Any
+    ids: np.ndarray,
+    lengths: Indices,
+    x: UserArray,
+    y: UserArray,
+    y_std: UserArray | None,
+    columns: ColumnNames,
+    dates: Any,
 ) -> Datasets:
     """Bring the arrays to one dtype. Bad values stay, to give their dataset its status."""
     dtype = working_dtype(x, y, y_std if getattr(y_std, "ndim", 0) else None)

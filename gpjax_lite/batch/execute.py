@@ -12,14 +12,17 @@ import jax.numpy as jnp
 import numpy as np
 import psutil
 from jax.experimental import multihost_utils
+from jaxtyping import Array, Bool, PyTree
 
+from gpjax_lite._typing import AnyArray
 from gpjax_lite.batch.datasets import Datasets, Indices
 from gpjax_lite.batch.schedule import Chunk, Layout, Schedule
 from gpjax_lite.batch.stacking import has_one_covariance, take
 from gpjax_lite.data.dataset import Data
-from gpjax_lite.gp.gp import GP, with_part
+from gpjax_lite.gp.gp import GP
 from gpjax_lite.runtime.devices import by_rows, over_devices, platform
 from gpjax_lite.runtime.jit import compiled
+from gpjax_lite.runtime.trees import with_fields
 from gpjax_lite.runtime.tuning import tuning
 
 
@@ -28,15 +31,7 @@ class Item(NamedTuple):
 
     gp: GP
     data: Data
-    own: Any  # anything else that differs by dataset
-
-
-class _Complete(Data):
-    """Data whose mask does not depend on y, so that a covariance does not either."""
-
-    @property
-    def observed(self) -> Any:
-        return jnp.ones(len(self.x), bool)
+    own: PyTree  # anything else that differs by dataset
 
 
 class Items(NamedTuple):
@@ -45,12 +40,12 @@ class Items(NamedTuple):
     layout: Layout
     common: Item  # the leaves that all datasets have alike
     rows: Item  # the others, with a leading axis
-    real: Any  # which places hold a dataset
+    real: Bool[AnyArray, " width"]  # which places hold a dataset
 
     def item(self, row: Item) -> Item:
         return eqx.combine(row, self.common)
 
-    def map(self, function: Callable[[Item], Any]) -> Any:
+    def map[T](self, function: Callable[[Item], T]) -> T:
         """`function` of each dataset, stacked."""
         if self.layout.schedule != Schedule.STREAM:
             return eqx.filter_vmap(lambda row: function(self.item(row)))(self.rows)
@@ -58,7 +53,7 @@ class Items(NamedTuple):
         shapes = eqx.filter_eval_shape(one, jax.tree.map(lambda leaf: leaf[0], self.rows))
         shapes, rest = eqx.partition(shapes, lambda leaf: isinstance(leaf, jax.ShapeDtypeStruct))
 
-        def fill(i: Any, results: Any) -> Any:
+        def fill(i: Array, results: Any) -> Any:
             result = eqx.filter(one(jax.tree.map(lambda leaf: leaf[i], self.rows)), eqx.is_array)
             return jax.tree.map(lambda all_, new: all_.at[i].set(new), results, result)
 
@@ -87,15 +82,15 @@ class Batch(NamedTuple):
         """The arrays of a chunk, with its datasets dealt out evenly to the devices."""
         places = _places(chunk)
         indices = chunk.indices[np.minimum(places, len(chunk.indices) - 1)]
-        data = self.data.padded(indices, chunk.layout.sizes[-1])
-        item = Item(take(self.model, indices), data, self.own(indices))
-        stacked = jax.tree.leaves(eqx.filter(item[:2], eqx.is_inexact_array))
-        if chunk.layout.schedule == Schedule.TOGETHER:
-            gp = with_part(take(self.model, 0), "mean", item.gp.mean)
+        gp, data = take(self.model, indices), self.data.padded(indices, chunk.layout.sizes[-1])
+        has_axis: PyTree = eqx.is_inexact_array, True, True
+        if chunk.layout.schedule == Schedule.TOGETHER:  # Only the means and the targets differ.
+            gp = with_fields(take(self.model, 0), mean=gp.mean)
             std = None if data.y_std is None else data.y_std[0]
-            item = Item(gp, _Complete(data.x[0], data.y, std, data.columns, data.dates), item.own)
-        differing = set(map(id, stacked + jax.tree.leaves(item.own)))
-        rows, common = eqx.partition(item, lambda leaf: id(leaf) in differing)
+            data = with_fields(data, x=data.x[0], y_std=std, complete=True)
+            means = with_fields(jax.tree.map(lambda _: False, gp), mean=eqx.is_inexact_array)
+            has_axis = means, with_fields(jax.tree.map(lambda _: False, data), y=True), True
+        rows, common = eqx.partition(Item(gp, data, self.own(indices)), Item(*has_axis))
         return Items(chunk.layout, common, rows, places < len(chunk.indices))
 
 
@@ -142,14 +137,16 @@ def execute(
             pool.shutdown(cancel_futures=True)
 
 
-def result_shapes(job: Job, options: Any, batch: Batch, chunk: Chunk) -> Any:
-    """What `execute` would give for a chunk, without running it."""
+def blank_results(job: Job, options: PyTree, batch: Batch, chunk: Chunk) -> PyTree:
+    """Zeros in the structure of what `execute` would give for one dataset, without running it."""
     items = batch.pack(chunk)
     rows = items.rows, items.real
-    return eqx.filter_eval_shape(_program, job, options, chunk.layout, items.common, rows)
+    shapes = eqx.filter_eval_shape(_program, job, options, chunk.layout, items.common, rows)
+    shapes, rest = eqx.partition(shapes, lambda leaf: isinstance(leaf, jax.ShapeDtypeStruct))
+    return eqx.combine(jax.tree.map(lambda s: np.zeros((1, *s.shape[1:]), s.dtype), shapes), rest)
 
 
-def collect(pieces: Iterable[tuple[Indices, Any]], count: int) -> Any:
+def collect(pieces: Iterable[tuple[Indices, PyTree]], count: int) -> PyTree:
     """Put chunks' results in the order of the datasets."""
     whole = None
     for indices, piece in pieces:

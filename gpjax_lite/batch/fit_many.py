@@ -5,38 +5,41 @@ import os
 import warnings
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import jax
 import numpy as np
 import optax
-from jaxtyping import PRNGKeyArray
+from jaxtyping import Array, PRNGKeyArray, PyTree
+from tqdm import tqdm
 
-from gpjax_lite.batch import checkpoint as checkpoints
+from gpjax_lite._typing import UserArray
+from gpjax_lite.batch.checkpoint import claim, saved_chunks, saving, version_of
+from gpjax_lite.batch.checkpoint_v1 import verified_fits
 from gpjax_lite.batch.datasets import Indices, read_datasets
-from gpjax_lite.batch.execute import Batch, Job, collect, execute, result_shapes, workers
+from gpjax_lite.batch.execute import Batch, Job, blank_results, collect, execute, workers
 from gpjax_lite.batch.fits import Fits
+from gpjax_lite.batch.identity import fingerprint, identify
 from gpjax_lite.batch.jobs import Result, Task, fit_items
-from gpjax_lite.batch.schedule import plan
+from gpjax_lite.batch.schedule import Chunk, plan
 from gpjax_lite.batch.shared import fit_shared, holding, pooled_space, shared_axes, shared_names
 from gpjax_lite.batch.stacking import as_each, stack
-from gpjax_lite.fitting.fit import with_column_names
-from gpjax_lite.fitting.options import read_model, read_settings
+from gpjax_lite.fitting.options import as_fitted, read_model, read_settings
 from gpjax_lite.fitting.progress import progress_bar
-from gpjax_lite.fitting.search import resolution
-from gpjax_lite.gp.gp import GP, with_part
-from gpjax_lite.inference.base import ConvergenceWarning
-from gpjax_lite.inference.status import Status
+from gpjax_lite.fitting.tolerances import resolution
+from gpjax_lite.gp.gp import GP
+from gpjax_lite.inference.base import AbstractInference
+from gpjax_lite.inference.status import ConvergenceWarning, Status
+from gpjax_lite.runtime.trees import with_fields
 
 _SAMPLE = 64  # datasets on which starts for shared parameters are screened
 
 
 def fit_many(
     gp: GP,
-    xs: Any,
-    ys: Any = None,
+    xs: UserArray,
+    ys: UserArray | None = None,
     *,
-    y_std: Any = None,
+    y_std: UserArray | None = None,
     optimizer: optax.GradientTransformation | None = None,
     max_steps: int = 1000,
     restarts: int | None = None,
@@ -62,29 +65,27 @@ def fit_many(
         schedule: `"stream"`, the default on a CPU, or `"lockstep"`, the default elsewhere.
     """
     gp, data = read_model(gp), read_datasets(xs, ys, y_std)
-    model = stack(with_part(gp, "likelihood", gp.likelihood.resolve(data.whole)), len(data))
-    longest = data.padded(np.argmax(data.lengths, keepdims=True), max(data.lengths.max(), 1))
-    longest = jax.tree.map(lambda leaf: leaf[0], longest)
+    model = stack(with_fields(gp, likelihood=gp.likelihood.resolve(data.whole)), len(data))
+    longest = int(data.lengths.max())
     settings = read_settings(
         gp, longest, optimizer, max_steps, restarts, objective, batch_size, history
     )
-    folder = None
-    if checkpoint is not None:
-        folder = checkpoints.open_folder(checkpoint, model, data, settings, key)
     with progress_bar(progress, total=len(data), unit=" datasets") as bar:
         runner = _Runner(data.observed_lengths, schedule, bar)
         batch, task = Batch(model, data), Task(settings, key)
+        folder = None if checkpoint is None else _open_checkpoint(checkpoint, runner, batch, task)
         if shared_names(model) and runner.lengths.any():
             result = _fit_sharing(runner, batch, task, folder)
         else:
-            result = runner.run(fit_items, task, batch, folder=folder)
-    outcome: Any = result.outcome
-    _warn(outcome.status)
+            result = runner.fit(task, batch, folder)
+    outcome = result.outcome
+    status = np.asarray(outcome.status)
+    _warn(status, outcome.model.inference)
     return Fits(
-        as_each(with_column_names(model, outcome.model)),
+        as_each(as_fitted(model, outcome.model)),
         data,
-        outcome.status,
-        outcome.steps,
+        status,
+        np.asarray(outcome.steps),
         np.asarray(result.evidence),
         outcome.history if history else None,
         outcome.on_bound,
@@ -96,42 +97,60 @@ class _Runner(NamedTuple):
 
     lengths: Indices
     schedule: str | None
-    bar: Any
+    bar: tqdm
 
-    def run(
-        self,
-        job: Job,
-        options: Any,
-        batch: Batch,
-        indices: Indices | None = None,
-        folder: Path | None = None,
-    ) -> Any:
-        """The results for the datasets at `indices`, which are sorted, or for all."""
-        chosen = np.arange(len(self.lengths)) if indices is None else indices
+    def chunks(self, batch: Batch, pending: Indices) -> Iterator[Chunk]:
         schedule = batch.schedule(self.schedule, fitted=False)
+        return plan(self.lengths, pending, schedule, workers(), cuts=True)
 
-        def chunks(pending: Indices) -> Iterator[Any]:
-            return plan(self.lengths, pending, schedule, workers(), cuts=True)
+    def template(self, task: Task, batch: Batch) -> Result:
+        """A result for one dataset that has the right structure and shapes, and holds zeros."""
+        chunk = next(self.chunks(batch, np.arange(len(self.lengths))))
+        return blank_results(fit_items, task, batch, chunk)
 
-        def pieces() -> Iterable[tuple[Indices, Any]]:
-            if folder is None:
-                yield from execute(job, options, batch, chunks(chosen))
-                return
-            done = np.zeros(len(self.lengths), bool)
-            template = result_shapes(job, options, batch, next(chunks(chosen)))
-            for found, piece in checkpoints.saved_chunks(folder, template):
-                done[found] = True
+    def run(self, job: Job, options: PyTree, batch: Batch, indices: Indices) -> PyTree:
+        """The results for the datasets at `indices`, which are sorted."""
+        return self._collect(execute(job, options, batch, self.chunks(batch, indices)), indices)
+
+    def fit(self, task: Task, batch: Batch, folder: Path | None) -> Result:
+        """The fits of all the datasets. Those that are not yet in `folder` are added to it."""
+        every = np.arange(len(self.lengths))
+        if folder is None:
+            return self.run(fit_items, task, batch, every)
+
+        def pieces() -> Iterator[tuple[Indices, Result]]:
+            pending = np.ones(len(every), bool)
+            for found, piece in saved_chunks(folder, self.template(task, batch)):
+                pending[found] = False
                 yield found, piece
-            fresh = execute(job, options, batch, chunks(chosen[~done[chosen]]))
-            yield from checkpoints.saving(folder, fresh)
+            yield from saving(
+                folder, execute(fit_items, task, batch, self.chunks(batch, every[pending]))
+            )
 
-        def counted() -> Iterable[tuple[Indices, Any]]:
+        return self._collect(pieces(), every)
+
+    def _collect(self, pieces: Iterable[tuple[Indices, PyTree]], indices: Indices) -> PyTree:
+        def counted() -> Iterator[tuple[Indices, PyTree]]:
             self.bar.n = 0
-            for found, piece in pieces():
+            for found, piece in pieces:
                 self.bar.update(len(found))
-                yield np.searchsorted(chosen, found), piece
+                yield np.searchsorted(indices, found), piece
 
-        return collect(counted(), len(chosen))
+        return collect(counted(), len(indices))
+
+
+def _open_checkpoint(
+    path: str | os.PathLike[str], runner: _Runner, batch: Batch, task: Task
+) -> Path:
+    """The folder that holds this run's chunks."""
+    folder, run = Path(path).expanduser(), identify(batch, task)
+    if version_of(folder) != 1:
+        return claim(folder, run)
+    upgraded = folder / "version-2"  # The old files stay as they are.
+    if version_of(upgraded) is None:
+        fits = verified_fits(folder, run, batch, task, runner.template(task, batch), runner.run)
+        collections.deque(saving(claim(upgraded, run), fits), maxlen=0)
+    return claim(upgraded, run)
 
 
 def _fit_sharing(runner: _Runner, batch: Batch, task: Task, folder: Path | None) -> Result:
@@ -141,19 +160,22 @@ def _fit_sharing(runner: _Runner, batch: Batch, task: Task, folder: Path | None)
     space = pooled_space(model, runner.run(shared_axes, None, batch, sample))
     latest: dict[str, Result] = {}
 
-    def evaluate(values: dict[str, Any], indices: Indices | None) -> Result:
-        name = checkpoints.digest((values, indices))[:16]
+    def evaluate(values: dict[str, Array], indices: Indices | None) -> Result:
+        name = fingerprint((values, indices))[:16]
         if name not in latest:
             latest.clear()
             held = batch._replace(model=holding(model, values))
-            place = folder / name if folder and indices is None else None
-            latest[name] = runner.run(fit_items, task._replace(shared=values), held, indices, place)
+            holding_task = task._replace(shared=values)
+            if indices is None:
+                latest[name] = runner.fit(holding_task, held, folder and folder / name)
+            else:
+                latest[name] = runner.run(fit_items, holding_task, held, indices)
         return latest[name]
 
     least = np.sum(resolution(lengths, batch.data.y.dtype)).item()
     shared = fit_shared(space, evaluate, sample, least, task.settings, task.key)
     result = evaluate(shared.values, None)
-    outcome: Any = result.outcome
+    outcome = result.outcome
     on_bound = {name: np.full(len(lengths), flag) for name, flag in shared.on_bound.items()}
     outcome = outcome._replace(
         model=holding(outcome.model, shared.values, fixed=False),
@@ -163,9 +185,11 @@ def _fit_sharing(runner: _Runner, batch: Batch, task: Task, folder: Path | None)
     return result._replace(outcome=outcome)
 
 
-def _warn(status: np.ndarray) -> None:
+def _warn(status: np.ndarray, method: AbstractInference) -> None:
     counts = collections.Counter(map(Status, status[status != Status.CONVERGED].tolist()))
     if counts:
-        lines = (f"\n  {n:,} {kind.name}: {kind.message}" for kind, n in sorted(counts.items()))
+        lines = (
+            f"\n  {n:,} {kind.name}: {method.explain(kind)}" for kind, n in sorted(counts.items())
+        )
         summary = f"{counts.total():,} of {len(status):,} datasets need a look; see fits.status."
         warnings.warn(summary + "".join(lines), ConvergenceWarning, stacklevel=3)

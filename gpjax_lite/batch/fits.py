@@ -1,33 +1,34 @@
 """The results of `fit_many`."""
 
 import collections
-import functools
 import operator
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Bool, Float, Int, PRNGKeyArray
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree
 
-from gpjax_lite.batch.datasets import Datasets, position_of
+from gpjax_lite._typing import AnyArray, Inputs, UserArray, Vector
+from gpjax_lite.batch.datasets import Datasets, Indices, position_of
 from gpjax_lite.batch.execute import Batch, Item, Items, Job, collect, execute, workers
 from gpjax_lite.batch.queries import Query, read_query
 from gpjax_lite.batch.schedule import plan
 from gpjax_lite.batch.stacking import take
+from gpjax_lite.data.dataset import Points, repeat_last
 from gpjax_lite.data.reading import read_count
-from gpjax_lite.fitting.fit import Fit, as_fit
+from gpjax_lite.fitting.result import Fit, as_fit
 from gpjax_lite.fitting.search import Outcome
-from gpjax_lite.gp.gp import GP, condition, prepare
-from gpjax_lite.gp.posterior import require_std
-from gpjax_lite.inference.status import Status
-from gpjax_lite.model.distributions import AbstractPrediction, Normal
-from gpjax_lite.model.kernels.base import bind, by_position
-from gpjax_lite.parameters.display import describe
+from gpjax_lite.gp.display import describe
+from gpjax_lite.gp.gp import GP, Posterior, condition
+from gpjax_lite.gp.prepare import match_parts, prepare, require_std
+from gpjax_lite.inference.status import Status, is_converged, is_failed
+from gpjax_lite.model.distributions import AbstractPrediction, Normal, take_points
+from gpjax_lite.model.kernels.base import bind
 from gpjax_lite.parameters.module import parameters
 from gpjax_lite.runtime.tables import Table, Tabular
+from gpjax_lite.runtime.trees import with_fields
 
 
 class Fits(Tabular):
@@ -51,7 +52,7 @@ class Fits(Tabular):
 
     @property
     def converged(self) -> Bool[np.ndarray, " datasets"]:
-        return self.status <= Status.CONSTANT
+        return np.asarray(is_converged(self.status))
 
     def __len__(self) -> int:
         return len(self.data)
@@ -70,8 +71,10 @@ class Fits(Tabular):
         on_bound = {name: flags[i] for name, flags in self.at_bound.items()}
         gp = jax.device_put(eqx.filter(single := take(self.model, i), eqx.is_array))
         gp = eqx.combine(gp, single)
-        fields: Any = self.status[i], self.steps[i], history, on_bound, np.nan
-        return as_fit(gp, Outcome(by_position(gp, data.columns), *fields), data)
+        fields: PyTree = self.status[i], self.steps[i], history, on_bound, np.nan
+        # A failed dataset's inputs would not pass the checks on values.
+        model = match_parts(gp, Points(data.x[:0], data.columns))
+        return as_fit(gp, Outcome(model, *fields), data)
 
     def by_id(self, id: Any) -> Fit:
         """The fit of one dataset, by its id."""
@@ -91,46 +94,49 @@ class Fits(Tabular):
                 columns[f"{name}{list(index) or ''}"] = parameter.value[:, *index]
         return columns
 
-    def predict_f(self, x: Any, full_cov: bool = False) -> Normal:
+    def predict_f(self, x: UserArray, full_cov: bool = False) -> Normal:
         """Each latent function, at common inputs or at each dataset's own."""
         return self._ask(_predict_f, bool(full_cov), read_query(x, None, self.data), full_cov)
 
-    def predict_y(self, x: Any, y_std: Any = None, full_cov: bool = False) -> AbstractPrediction:
+    def predict_y(
+        self, x: UserArray, y_std: UserArray | None = None, full_cov: bool = False
+    ) -> AbstractPrediction:
         """New observations of each dataset, with all their noise."""
         query = read_query(x, y_std, self.data)
         require_std(self.data.whole, query.points.y_std)
         return self._ask(_predict_y, bool(full_cov), query, full_cov)
 
     def sample(
-        self, key: PRNGKeyArray, x: Any, num_samples: int = 1
+        self, key: PRNGKeyArray, x: UserArray, num_samples: int = 1
     ) -> Float[np.ndarray, "datasets samples m"]:
         """Joint draws of each latent function. Dataset `i` uses `jax.random.fold_in(key, i)`."""
         count = read_count(num_samples)
-        draws = self._ask(_sample, (key, count), read_query(x, None, self.data), True, count)
-        return np.swapaxes(draws, 1, 2)
+        return self._ask(_sample, (key, count), read_query(x, None, self.data), True, count)
 
     def loo(self) -> AbstractPrediction:
         """The prediction of each training row from the other rows of its dataset."""
-        size = int(self.data.lengths.max())
-        return self._run(_loo, size, Batch(self.model, self.data), self.data.lengths, size, 0)
+        valid = self._valid_points(self.data.lengths)
+        return self._run(_loo, None, Batch(self.model, self.data, valid), 0)
 
-    def _ask(self, job: Job, options: Any, query: Query, joint: bool, draws: int = 1) -> Any:
-        size, points = query.size, query.points
-        bind(take(self.model, 0), points.whole)
+    def _ask(self, job: Job, options: PyTree, query: Query, joint: bool, draws: int = 1) -> PyTree:
+        size, points, valid = query.size, query.points, self._valid_points(query.points.lengths)
+        bind(take(self.model, 0), with_fields(points.whole, columns=self.data.columns))
         entries = size * (draws + size * joint + min(int(self.data.lengths.max()), 2**20 // 512))
-        batch = Batch(self.model, self.data, lambda indices: (*query.at(indices), indices))
-        lengths = np.broadcast_to(points.lengths, len(self))
-        return self._run(job, options, batch, lengths, size, entries)
 
-    def _run(
-        self, job: Job, options: Any, batch: Batch, lengths: np.ndarray, size: int, entries: int
-    ) -> Any:
-        """A result for `lengths` points of each dataset, and NaN beyond them."""
+        def own(indices: Indices) -> _Request:
+            return _Request(*query.at(indices), valid(indices), indices)
+
+        return self._run(job, options, Batch(self.model, self.data, own), entries)
+
+    def _valid_points(self, lengths: Indices) -> Callable[[Indices], np.ndarray]:
+        """For some datasets: which of the padded points are theirs. One that failed has none."""
+        counts = np.where(is_failed(self.status), 0, lengths)
+        return lambda indices: np.arange(lengths.max())[None] < counts[indices, None]
+
+    def _run(self, job: Job, options: PyTree, batch: Batch, entries: int) -> PyTree:
         schedule, rows = batch.schedule(None, fitted=True), self.data.lengths
         chunks = plan(rows, np.arange(len(self)), schedule, workers(), entries=entries)
-        whole = collect(execute(job, options, batch, chunks), len(self))
-        lengths = np.where(self.status < Status.BAD_DATA, lengths, 0)
-        return jax.tree.map(functools.partial(_blank, lengths=lengths, size=size), whole)
+        return collect(execute(job, options, batch, chunks), len(self))
 
     def _table(self) -> Table:
         table = describe(f"Fits of {len(self):,} datasets", self.model)
@@ -139,41 +145,47 @@ class Fits(Tabular):
         return table
 
 
-def _blank(leaf: Any, lengths: np.ndarray, size: int) -> Any:
-    """NaN in the padding of an array whose second axis, and any of equal length, are points."""
-    if not eqx.is_inexact_array(leaf) or leaf.ndim < 2 or leaf.shape[1] != max(size, 1):
-        return leaf
-    leaf[np.arange(leaf.shape[1]) >= lengths[:, None]] = np.nan
-    return leaf[:, :size]
+class _Request(NamedTuple):
+    """Where one dataset is asked for a prediction. There is always at least one row of `x`."""
+
+    x: Inputs
+    y_std: Vector | None
+    valid: Bool[AnyArray, " m"]
+    position: Int[AnyArray, ""]
+
+    def trim[T: AbstractPrediction](self, prediction: T) -> T:
+        return prediction.select_points(np.arange(len(self.valid)), self.valid)
 
 
-def _posterior(item: Item) -> Any:
+def _posterior(item: Item) -> Posterior:
     return condition(prepare(item.gp, item.data), item.data)
 
 
-def _predict_f(items: Items, full_cov: bool) -> Any:
-    return items.map(lambda item: _posterior(item).predict_f(item.own[0], full_cov))
+def _predict_f(items: Items, full_cov: bool) -> Normal:
+    return items.map(lambda item: item.own.trim(_posterior(item).predict_f(item.own.x, full_cov)))
 
 
-def _predict_y(items: Items, full_cov: bool) -> Any:
-    return items.map(lambda item: _posterior(item).predict_y(*item.own[:2], full_cov))
+def _predict_y(items: Items, full_cov: bool) -> AbstractPrediction:
+    def predict(item: Item) -> AbstractPrediction:
+        return item.own.trim(_posterior(item).predict_y(item.own.x, item.own.y_std, full_cov))
+
+    return items.map(predict)
 
 
-def _sample(items: Items, options: tuple[PRNGKeyArray, int]) -> Any:
+def _sample(items: Items, options: tuple[PRNGKeyArray, int]) -> Array:
     key, count = options
 
-    def draws(item: Item) -> Any:
-        own_key = jax.random.fold_in(key, item.own[2])
-        return jnp.swapaxes(_posterior(item).sample(own_key, item.own[0], count), 0, 1)
+    def sample(item: Item) -> Array:
+        x, _, valid, position = item.own
+        draws = _posterior(item).sample(jax.random.fold_in(key, position), x, count)
+        return take_points(draws, np.arange(len(valid)), valid, axis=1)
 
-    return items.map(draws)
+    return items.map(sample)
 
 
-def _loo(items: Items, size: int) -> Any:
-    rows = items.layout.sizes[-1]
+def _loo(items: Items, _: None) -> AbstractPrediction:
+    def predict(item: Item) -> AbstractPrediction:
+        index = repeat_last(len(item.data.x), len(item.own))
+        return _posterior(item).loo().select_points(index, item.own)
 
-    def resize(leaf: Any) -> Any:
-        per_row = eqx.is_array(leaf) and leaf.shape[:1] == (rows,)
-        return leaf[np.minimum(np.arange(max(size, 1)), rows - 1)] if per_row else leaf
-
-    return items.map(lambda item: jax.tree.map(resize, _posterior(item).loo()))
+    return items.map(predict)

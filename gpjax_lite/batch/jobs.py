@@ -1,78 +1,82 @@
 """The fit of each dataset in a chunk, on the loop that `fit` uses."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, PRNGKeyArray
+from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
+from gpjax_lite._typing import Number, Scalar
 from gpjax_lite.batch.execute import Item, Items
+from gpjax_lite.batch.lockstep import advance_in_lockstep
 from gpjax_lite.batch.schedule import Schedule
 from gpjax_lite.data.dataset import Data
-from gpjax_lite.fitting import search as loop
+from gpjax_lite.fitting.loop import Search, Settings
 from gpjax_lite.fitting.objective import Objective, Problem
-from gpjax_lite.gp.gp import GP, prepare, with_part
-from gpjax_lite.inference.status import Status
+from gpjax_lite.fitting.search import UNLIMITED, Outcome, advance, begin, finish
+from gpjax_lite.gp.prepare import prepare
+from gpjax_lite.inference.model import Model
+from gpjax_lite.inference.status import Status, diagnosed, is_failed
 from gpjax_lite.parameters.module import log_prior, with_values
-from gpjax_lite.runtime.trees import cast
-
-_UNLIMITED = 2**31 - 1
-_ROUND = 4  # evaluations in lockstep, before finished datasets give up their places
+from gpjax_lite.runtime.trees import cast, with_fields
 
 
 class Task(NamedTuple):
-    settings: loop.Settings
+    settings: Settings
     key: PRNGKeyArray | None
     shared: dict[str, Array] | None = None  # values to differentiate the fitted objective by
 
 
 class Result(NamedTuple):
-    outcome: loop.Outcome
+    outcome: Outcome
     evidence: Float[Array, " datasets"]
-    counted: Any = None  # whether the dataset takes part in fitting shared parameters
-    gradient: Any = None  # of its objective in those; only the sum over a chunk has a meaning
+    counted: Bool[Array, " datasets"] | None = (
+        None  # whether the dataset takes part in fitting shared parameters
+    )
+    gradient: dict[str, Array] | None = None  # in those; only a chunk's sum has a meaning
 
 
 def fit_items(items: Items, task: Task) -> Result:
     """Fit each dataset."""
     settings = task.settings
 
-    def begin(item: Item) -> tuple[Problem, loop.Search]:
-        gp = prepare(item.gp, item.data)
-        return loop.begin(gp, item.data, task.key, settings, items.layout.sizes)
+    def start(item: Item) -> tuple[Problem, Search]:
+        return begin(prepare(item.gp, item.data), item.data, task.key, settings, items.layout.sizes)
 
-    def finish(problem: Problem, search: loop.Search) -> Result:
-        outcome = loop.finish(problem, search)
+    def conclude(problem: Problem, search: Search) -> Result:
+        outcome = finish(problem, search)
         evidence = outcome.objective - log_prior(outcome.model)
-        if settings.objective is not None or settings.stepper.noisy:
-            evidence = _score(outcome.model, problem.data, None)
-        evidence = jnp.where(outcome.status < Status.BAD_DATA, evidence, jnp.nan)
-        result = Result(outcome, evidence.astype(problem.data.y.dtype))
+        diagnosis = search.winner.solution.diagnosis
+        if settings.objective is not None or search.trainer.is_rough:
+            evidence, diagnosis = score_of(outcome.model, problem.data, None)
+        evidence = jnp.where(is_failed(outcome.status), jnp.nan, evidence)
+        status = diagnosed(outcome.status, jnp.asarray(diagnosis))
+        result = Result(outcome._replace(status=status), evidence.astype(problem.data.y.dtype))
         if task.shared is None:
             return result
         # A constant's own scale collapses, and its likelihood would then outweigh all the others.
         collapses = (outcome.status == Status.CONSTANT) & bool(problem.space.axes)
-        result = result._replace(counted=(outcome.status < Status.EMPTY) & ~collapses)
+        result = result._replace(counted=~is_failed(status) & (status != Status.EMPTY) & ~collapses)
         if items.layout.schedule == Schedule.TOGETHER:
             return result
 
-        def gradient(cut: Problem) -> Any:
+        def gradient(cut: Problem) -> dict[str, Array]:
             return jax.grad(lambda v: score(with_values(outcome.model, v), cut.data))(task.shared)
 
         return result._replace(gradient=problem.trimmed(gradient))
 
-    def score(gp: GP, data: Data) -> Array:
-        return _score(gp, data, settings.objective)
+    def score(model: Model, data: Data) -> Array:
+        return score_of(model, data, settings.objective)[0]
 
     def whole(item: Item) -> Result:
-        problem, search = begin(item)
-        return finish(problem, loop.advance(problem, search, _UNLIMITED, settings))
+        problem, search = start(item)
+        return conclude(problem, advance(problem, search, UNLIMITED, settings))
 
     if items.layout.schedule == Schedule.LOCKSTEP:
-        problems, searches = items.map(begin)
-        return eqx.filter_vmap(finish)(
-            problems, _lockstep(problems, searches, items.real, settings)
+        problems, searches = items.map(start)
+        return eqx.filter_vmap(conclude)(
+            problems, advance_in_lockstep(problems, searches, items.real, settings)
         )
     result = items.map(whole)
     if task.shared is None or items.layout.schedule == Schedule.STREAM:
@@ -91,8 +95,8 @@ def fit_items(items: Items, task: Task) -> Result:
 
     def total(values: dict[str, Array]) -> Array:
         def one(item: Item) -> Array:
-            gp = with_part(prepare(item.gp, item.data), "mean", item.own)
-            return score(with_values(gp, values), item.data)
+            model = with_fields(prepare(item.gp, item.data), mean=item.own)
+            return score(with_values(model, values), item.data)
 
         return jnp.where(counted, fitted.map(one), 0).sum()
 
@@ -101,33 +105,10 @@ def fit_items(items: Items, task: Task) -> Result:
     return result._replace(gradient=shares)
 
 
-def _score(gp: GP, data: Data, objective: Objective | None) -> Array:
-    gp = cast(gp, data.y.dtype)
-    return objective(gp, data) if objective else gp.inference.evidence(gp, data).total()
-
-
-def _lockstep(
-    problems: Problem, searches: loop.Search, real: Array, settings: loop.Settings
-) -> loop.Search:
-    """Advance unfinished searches side by side, in narrower rounds once few are left."""
-    arrays, rest = eqx.partition(problems, eqx.is_array)
-
-    def unfinished(searches: loop.Search) -> Array:
-        return real & ~searches.finished
-
-    @jax.vmap
-    def advance(problem: Problem, search: loop.Search) -> loop.Search:
-        return loop.advance(eqx.combine(problem, rest), search, _ROUND, settings)
-
-    def run(searches: loop.Search, width: int, until: int) -> loop.Search:
-        def one_round(searches: loop.Search) -> loop.Search:
-            places = jnp.argsort(~unfinished(searches))[:width]
-            advanced = advance(*jax.tree.map(lambda leaf: leaf[places], (arrays, searches)))
-            return jax.tree.map(lambda old, new: old.at[places].set(new), searches, advanced)
-
-        return jax.lax.while_loop(lambda s: unfinished(s).sum() > until, one_round, searches)
-
-    wide, narrow = max(len(real) // 4, min(len(real), 64)), len(real) // 64
-    if narrow < 8:
-        return run(searches, wide, 0)
-    return run(run(searches, wide, 4 * narrow), narrow, 0)
+def score_of(model: Model, data: Data, objective: Objective | None) -> tuple[Scalar, Number]:
+    """The objective without priors, or else the evidence, and its diagnosis."""
+    model = cast(model, data.y.dtype)
+    if objective is not None:
+        return objective(model, data)
+    evidence = model.inference.evidence(model, data)
+    return evidence.total(), evidence.diagnosis

@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from gpjax_lite._typing import UserArray
 from gpjax_lite.batch.datasets import (
     Datasets,
     Indices,
@@ -15,7 +16,7 @@ from gpjax_lite.batch.datasets import (
 )
 from gpjax_lite.data.conversion import as_numbers, column_names
 from gpjax_lite.data.dataset import Points
-from gpjax_lite.data.reading import read_points, read_std
+from gpjax_lite.data.reading import column_positions, read_points, read_std
 
 
 class Query(NamedTuple):
@@ -34,7 +35,7 @@ class Query(NamedTuple):
         return padded.x, padded.y_std
 
 
-def read_query(x: Any, y_std: Any, data: Datasets) -> Query:
+def read_query(x: UserArray, y_std: UserArray | None, data: Datasets) -> Query:
     """Check test inputs against the training data."""
     like: Any = Points(data.x[:1], data.columns)  # ty: ignore[invalid-argument-type]
     if isinstance(x, Datasets):
@@ -63,12 +64,12 @@ def read_query(x: Any, y_std: Any, data: Datasets) -> Query:
     return Query(_points(data.ids, lengths, x, y_std))
 
 
-def _points(ids: np.ndarray, lengths: Indices, x: Any, y_std: Any) -> Datasets:
+def _points(ids: np.ndarray, lengths: Indices, x: UserArray, y_std: UserArray | None) -> Datasets:
     offsets = np.concatenate([[0], np.cumsum(lengths)])
     return Datasets(ids, offsets, x, np.broadcast_to(np.zeros((), x.dtype), offsets[-1]), y_std)
 
 
-def _is_common(x: Any, data: Datasets) -> bool:
+def _is_common(x: UserArray, data: Datasets) -> bool:
     if column_names(x) or not is_nested(x):
         return True
     width = data.x.shape[1]
@@ -95,9 +96,7 @@ def _by_id(query: Datasets, data: Datasets) -> tuple[np.ndarray, Indices, Any]:
     order, lengths = np.argsort(target, kind="stable"), np.bincount(target, minlength=len(data))
     x = query.x.take(order, axis=0, mode="wrap")
     if query.columns and data.columns:
-        if missing := [column for column in data.columns if column not in query.columns]:
-            raise ValueError(f"x lacks the columns {missing}: it has {list(query.columns)}.")
-        x = x[:, [query.columns.index(column) for column in data.columns]]
+        x = x[:, column_positions(data.columns, query.columns, "x")]
     if query.y_std is None:
         return x, lengths, None
     return x, lengths, np.split(query.y_std.take(order, mode="wrap"), np.cumsum(lengths)[:-1])

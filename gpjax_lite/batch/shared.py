@@ -6,27 +6,32 @@ gradient in the shared parameters is simply the partial one, so memory stays tha
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array
+from jaxtyping import Array, PRNGKeyArray
 
-from gpjax_lite._typing import Vector
+from gpjax_lite._typing import Number, Vector
 from gpjax_lite.batch.datasets import Indices
 from gpjax_lite.batch.execute import Item, Items
 from gpjax_lite.batch.jobs import Result
 from gpjax_lite.batch.stacking import take
-from gpjax_lite.fitting import search as loop
 from gpjax_lite.fitting.coordinates import Axis, Space
+from gpjax_lite.fitting.loop import Search, Settings, Trial, record
 from gpjax_lite.fitting.objective import Solution
 from gpjax_lite.fitting.optimizers import LBFGS, StepContext
 from gpjax_lite.fitting.starts import Candidates
-from gpjax_lite.gp.gp import GP, prepare
-from gpjax_lite.parameters.declare import Parameter
-from gpjax_lite.parameters.module import log_prior, map_parameters, parameters, with_values
+from gpjax_lite.fitting.tolerances import SHARED_ROWS
+from gpjax_lite.gp.gp import GP
+from gpjax_lite.gp.prepare import prepare
+from gpjax_lite.inference.base import Stateless
+from gpjax_lite.inference.model import AbstractModel, Model
+from gpjax_lite.parameters.module import log_prior, parameters, with_values
+from gpjax_lite.parameters.spec import Parameter
 from gpjax_lite.runtime.jit import compiled
+from gpjax_lite.runtime.trees import assemble
 
 NamedValues = dict[str, Array]
 
@@ -37,11 +42,11 @@ class SharedFit(NamedTuple):
     status: Array
 
 
-def shared_names(gp: GP) -> list[str]:
+def shared_names(gp: AbstractModel) -> list[str]:
     return [name for name, p in parameters(gp).items() if p.spec.shared and not p.spec.fixed]
 
 
-def holding(model: GP, values: NamedValues, fixed: bool = True) -> GP:
+def holding[T: AbstractModel](model: T, values: NamedValues, fixed: bool = True) -> T:
     """A stacked model with these values for every dataset."""
 
     def visit(name: str, p: Parameter) -> Parameter:
@@ -50,7 +55,7 @@ def holding(model: GP, values: NamedValues, fixed: bool = True) -> GP:
         shape = (len(p.value), *values[name].shape)
         return p.replace(np.broadcast_to(values[name], shape), fixed=fixed)
 
-    return map_parameters(visit, model)
+    return model.map_parameters(visit)
 
 
 def shared_axes(items: Items, _: None) -> dict[str, Axis]:
@@ -64,7 +69,7 @@ def shared_axes(items: Items, _: None) -> dict[str, Axis]:
     return items.map(axes)
 
 
-def pooled_space(model: GP, axes: dict[str, Axis]) -> Space:
+def pooled_space(gp: GP, axes: dict[str, Axis]) -> Space:
     """One space from many datasets' axes: their medians, within the widest bounds."""
 
     def pool(axis: Axis) -> Axis:
@@ -76,8 +81,8 @@ def pooled_space(model: GP, axes: dict[str, Axis]) -> Space:
             choices = np.swapaxes(choices, 0, 1).reshape(-1, *choices.shape[2:])[: choices.shape[1]]
         return dataclasses.replace(middle, bounds=bounds, choices=choices)
 
-    single = map_parameters(lambda name, p: p.replace(fixed=name not in axes), take(model, 0))
-    return Space(single, {name: pool(axis) for name, axis in axes.items()})
+    single = take(gp, 0).map_parameters(lambda name, p: p.replace(fixed=name not in axes))
+    return Space(assemble(Model, **vars(single)), {name: pool(axis) for name, axis in axes.items()})
 
 
 def fit_shared(
@@ -85,13 +90,13 @@ def fit_shared(
     evaluate: Callable[[NamedValues, Indices | None], Result],
     sample: Indices,
     resolution: float,
-    settings: loop.Settings,
-    key: Any,
+    settings: Settings,
+    key: PRNGKeyArray | None,
 ) -> SharedFit:
     """Screen starts on a sample of the datasets, then search on them all."""
-    settings = dataclasses.replace(settings, stepper=LBFGS(), history=False)
+    settings = dataclasses.replace(settings, optimizer=LBFGS(), history=False)
 
-    def summed(z: Vector, indices: Indices | None) -> tuple[Any, NamedValues]:
+    def summed(z: Vector, indices: Indices | None) -> tuple[Number, NamedValues]:
         result = evaluate(_values(space, z), indices)
         counted = result.counted
         gradient = jax.tree.map(lambda g: g[counted].sum(0), result.gradient)
@@ -129,23 +134,22 @@ def _loss(space: Space, z: Vector, score: Array, slopes: NamedValues) -> tuple[A
 
 
 @compiled
-def _start(space: Space, losses: Array, key: Any, settings: loop.Settings) -> loop.Search:
+def _start(space: Space, losses: Array, key: PRNGKeyArray | None, settings: Settings) -> Search:
     candidates = Candidates.of(space, settings.restarts, key)
-    rows = None if settings.restarts is not None else 1000
-    return loop.new_search(
-        candidates.pick(losses, Solution(None, None, jnp.zeros_like(losses)), rows), None, settings
-    )
+    rows = None if settings.restarts is not None else SHARED_ROWS
+    solutions = jax.tree.map(lambda value: jnp.full_like(losses, value), Solution())
+    return Search.of(candidates.pick(losses, solutions, rows), Stateless(), settings)
 
 
 @compiled
 def _record(
     space: Space,
-    search: loop.Search,
+    search: Search,
     score: Array,
     slopes: NamedValues,
     resolution: Array,
-    settings: loop.Settings,
-) -> loop.Search:
+    settings: Settings,
+) -> Search:
     loss, gradient = _loss(space, search.z, score, slopes)
     context = StepContext(*space.bounds, resolution)
-    return loop.record(search, loss, gradient, search.run.solution, None, context, settings)
+    return record(search, Trial(loss, gradient, Solution(), search.trainer), context, settings)

@@ -1,14 +1,13 @@
 """Models whose parameters have a leading axis, with one entry for each dataset."""
 
-from typing import Any
-
 import equinox as eqx
 import jax
 import numpy as np
 
+from gpjax_lite.batch.datasets import Indices
 from gpjax_lite.gp.gp import GP
-from gpjax_lite.parameters.declare import Parameter
-from gpjax_lite.parameters.module import map_parameters, parameters
+from gpjax_lite.parameters.module import parameters
+from gpjax_lite.parameters.spec import Parameter
 
 
 def stack(gp: GP, count: int) -> GP:
@@ -28,7 +27,7 @@ def stack(gp: GP, count: int) -> GP:
         )
         return Parameter(value, bounds, parameter.spec).replace(each_ndim=None)
 
-    return map_parameters(visit, gp)
+    return gp.map_parameters(visit)
 
 
 def as_each(gp: GP) -> GP:
@@ -38,12 +37,12 @@ def as_each(gp: GP) -> GP:
         bounds = p.bounds and tuple(np.broadcast_to(end.T, p.value.T.shape).T for end in p.bounds)
         return Parameter(p.value, bounds, p.spec).replace(each_ndim=p.value.ndim - 1)
 
-    return map_parameters(visit, gp)
+    return gp.map_parameters(visit)
 
 
-def take(gp: GP, indices: Any) -> GP:
+def take(gp: GP, indices: Indices | int) -> GP:
     """The entries of a stacked model for one dataset, or for several."""
-    gp = map_parameters(lambda _, p: p.replace(each_ndim=None), gp)
+    gp = gp.map_parameters(lambda _, p: p.replace(each_ndim=None))
     return jax.tree.map(lambda v: np.asarray(v[indices]) if eqx.is_inexact_array(v) else v, gp)
 
 

@@ -1,6 +1,7 @@
 """Turn arrays, lists, tables and dates into arrays of real numbers."""
 
 import datetime
+from collections.abc import Hashable
 from typing import Any
 
 import equinox as eqx
@@ -8,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gpjax_lite._typing import ColumnNames
+from gpjax_lite._typing import ColumnNames, UserArray
 from gpjax_lite.runtime.trees import is_concrete
 
 _DAY = np.timedelta64(1, "D")
@@ -17,7 +18,7 @@ _DAY = np.timedelta64(1, "D")
 _SECONDS_PER_DAY = 86_400
 
 
-def column_names(x: Any) -> ColumnNames:
+def column_names(x: UserArray) -> ColumnNames:
     if not hasattr(x, "columns"):
         return None
     names = tuple(x.columns)
@@ -26,10 +27,10 @@ def column_names(x: Any) -> ColumnNames:
     return names
 
 
-def date_columns(x: Any) -> tuple[int, ...]:
+def date_columns(x: UserArray) -> tuple[int, ...]:
     """The positions of the columns that hold dates."""
     if names := column_names(x):
-        return tuple(i for i, name in enumerate(names) if date_columns(x[name]))
+        return tuple(i for i, name in enumerate(names) if date_columns(select_columns(x, name)))
     if (eqx.is_array(x) and x.dtype.kind not in "MO") or not is_concrete(x):
         return ()
     row = np.atleast_1d(np.asarray(x[:1] if isinstance(x, list | tuple) else x))[:1].flat
@@ -50,7 +51,9 @@ def as_numbers(values: Any, name: str) -> Any:
     if not is_concrete(values):
         return jnp.asarray(values)
     if columns := column_names(values):
-        parts = [as_numbers(values[column], f"{name}[{column!r}]") for column in columns]
+        parts = [
+            as_numbers(select_columns(values, column), f"{name}[{column!r}]") for column in columns
+        ]
         floats = [part.dtype for part in parts if part.dtype.kind == "f"]
         narrow = floats and all(np.array_equal(p, p.astype("f4"), equal_nan=True) for p in parts)
         return np.stack(parts, axis=1, dtype=np.result_type(*floats) if narrow else None)
@@ -98,3 +101,8 @@ def _number(item: Any, name: str) -> float:
             "pandas.to_datetime, or number categories by np.unique(values, return_inverse=True)[1]."
         )
     return float(item)
+
+
+def select_columns(table: UserArray, names: Hashable | list[Hashable]) -> UserArray:
+    """One column, or a table of several, from anything that has `column_names`."""
+    return table[names]  # ty: ignore[not-subscriptable, invalid-argument-type]

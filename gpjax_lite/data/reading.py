@@ -1,18 +1,26 @@
 """Check users' data, and bring it to one shape and dtype."""
 
 import warnings
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
-from gpjax_lite._typing import ColumnNames
-from gpjax_lite.data.conversion import as_numbers, column_names, date_columns, working_dtype
+from gpjax_lite._typing import ColumnNames, UserArray
+from gpjax_lite.data.conversion import (
+    as_numbers,
+    column_names,
+    date_columns,
+    select_columns,
+    working_dtype,
+)
 from gpjax_lite.data.dataset import Data, Points
 from gpjax_lite.runtime.trees import is_concrete
 
 
-def read_data(x: Any, y: Any, y_std: Any = None) -> Data:
+def read_data(x: UserArray, y: UserArray, y_std: UserArray | None = None) -> Data:
     """Check training data and bring it to one dtype."""
     columns, dates = column_names(x), date_columns(x)
     check_alignment(x, y=y, y_std=y_std)
@@ -32,7 +40,7 @@ def read_data(x: Any, y: Any, y_std: Any = None) -> Data:
 
 
 def read_points(
-    x: Any, name: str = "x", like: Data | Points | None = None, promote: bool = False
+    x: UserArray, name: str = "x", like: Data | Points | None = None, promote: bool = False
 ) -> Points:
     """Check inputs. With `like`, match its columns and take its dtype, or the wider of the two."""
     columns = column_names(x)
@@ -50,17 +58,22 @@ def read_points(
     return Points(points, like.columns)
 
 
-def in_order(x: Any, wanted: ColumnNames, name: str) -> Any:
+def column_positions(wanted: Sequence[Hashable], found: Sequence[Hashable], name: str) -> list[int]:
+    """Where each wanted column is among those found in the argument called `name`."""
+    if missing := [column for column in wanted if column not in found]:
+        raise ValueError(
+            f"{name} lacks the columns {missing}: it has {list(found)}, and the "
+            f"model's inputs are {list(wanted)}."
+        )
+    return [found.index(column) for column in wanted]
+
+
+def in_order(x: UserArray, wanted: ColumnNames, name: str) -> UserArray:
     """A table's columns, matched by name. Anything without names passes as it is."""
     columns = column_names(x)
     if not (columns and wanted) or columns == wanted:
         return x
-    if missing := [column for column in wanted if column not in columns]:
-        raise ValueError(
-            f"{name} lacks the columns {missing}: it has {list(columns)}, and the "
-            f"model's inputs are {list(wanted)}."
-        )
-    return x[list(wanted)]
+    return select_columns(x, [columns[i] for i in column_positions(wanted, columns, name)])
 
 
 def read_vector(values: Any, name: str, rows: int) -> Any:
@@ -74,7 +87,7 @@ def read_vector(values: Any, name: str, rows: int) -> Any:
     return values.reshape(rows)
 
 
-def read_std(y_std: Any, rows: int, dtype: Any, needed: Any = True) -> Any:
+def read_std(y_std: UserArray | None, rows: int, dtype: DTypeLike, needed: Any = True) -> Any:
     """Known noise for each row, from one number or one per row."""
     std = as_numbers(y_std, "y_std")
     std = std.repeat(rows) if std.ndim == 0 else read_vector(std, "y_std", rows)
@@ -90,7 +103,7 @@ def read_count(count: Any, name: str = "num_samples", least: int = 0) -> int:
     return int(count)
 
 
-def as_inputs(x: Any, name: str, dtype: Any, groups: Any = None) -> Any:
+def as_inputs(x: UserArray, name: str, dtype: DTypeLike, groups: Any = None) -> Any:
     """Finite inputs of shape `(n, d)`. Rows of different `groups` may be rounded together."""
     if x.ndim > 2 or (x.ndim == 2 and x.shape[1] == 0):
         raise ValueError(f"{name} has shape {x.shape}. Pass shape (n,) or (n, d), with d > 0.")
@@ -121,7 +134,7 @@ def _check_distinct(x: np.ndarray, converted: np.ndarray, name: str, groups: Any
         warnings.warn(f"{message}; they differ only by rounding.", stacklevel=5)
 
 
-def check_alignment(x: Any, **others: Any) -> None:
+def check_alignment(x: UserArray, **others: Any) -> None:
     """Rows pair up by position, so pandas objects in different orders would be misread."""
     index: Any = getattr(x, "index", None)
     for name, other in others.items():

@@ -6,20 +6,20 @@ typical value, each in steps that matter. The search therefore never sees the us
 
 import math
 from collections.abc import Collection, Mapping
-from typing import Any
 
 import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from gpjax_lite._typing import Vector
+from gpjax_lite._typing import Number, Vector
 from gpjax_lite.data.dataset import Data
-from gpjax_lite.gp.gp import GP
+from gpjax_lite.inference.model import Model
 from gpjax_lite.model.means import AbstractMean, mean_at
-from gpjax_lite.parameters.declare import REAL, Parameter
-from gpjax_lite.parameters.module import map_parameters, parameters, with_values
+from gpjax_lite.parameters.bijectors import Bijector
+from gpjax_lite.parameters.module import parameters, with_values
 from gpjax_lite.parameters.search_ranges import DataScales, SearchRange, nested
+from gpjax_lite.parameters.spec import REAL, Parameter
 from gpjax_lite.runtime.trees import cast
 
 
@@ -37,11 +37,11 @@ class Axis(eqx.Module):
     weight: bool = eqx.field(static=True)
 
     def value(self, z: Array) -> Array:
-        change = self.step * z.reshape(self.typical.shape)
-        return self.typical * jnp.exp(change) if self.positive else self.typical + change
+        centre = self._bijector.inverse(self.typical)
+        return self._bijector.forward(centre + self.step * z.reshape(self.typical.shape))
 
     def coordinate(self, value: Array) -> Array:
-        change = jnp.log(value / self.typical) if self.positive else value - self.typical
+        change = self._bijector.inverse(value) - self._bijector.inverse(self.typical)
         return (change / self.step).ravel()
 
     def on_bound(self, value: Array) -> Array:
@@ -49,16 +49,20 @@ class Axis(eqx.Module):
         z = self.coordinate(value)
         return (jnp.minimum(z - lower, upper - z) < 1e-4).any()
 
+    @property
+    def _bijector(self) -> Bijector:
+        return Bijector(0.0) if self.positive else Bijector()
+
 
 class Space(eqx.Module):
     """A model, and an axis for each of its trained parameters."""
 
-    model: GP
+    model: Model
     axes: dict[str, Axis]
 
     @staticmethod
-    def of(gp: GP, data: Data) -> "Space":
-        ranges = _ranges(gp, data)
+    def of(model: Model, data: Data) -> "Space":
+        ranges = _ranges(model, data)
         axes = {}
 
         def visit(name: str, parameter: Parameter) -> Parameter:
@@ -71,7 +75,7 @@ class Space(eqx.Module):
                 axes[name] = axis
             return parameter.replace(axis.typical if axis.given is None else axis.given, fixed=hold)
 
-        return Space(map_parameters(visit, gp), dict(sorted(axes.items())))
+        return Space(model.map_parameters(visit), dict(sorted(axes.items())))
 
     @property
     def bounds(self) -> tuple[Vector, Vector]:
@@ -98,24 +102,26 @@ class Space(eqx.Module):
         return {name: axis.value(part) for (name, axis), part in parts}
 
 
-def _ranges(gp: GP, data: Data) -> dict[str, SearchRange]:
+def _ranges(model: Model, data: Data) -> dict[str, SearchRange]:
     """Ask the mean first, and then the other parts about what the mean leaves."""
-    gp = cast(gp, data.y.dtype)
-    scales = gp.likelihood.latent_scales(DataScales.of(data))
-    mean, ranges, has_level = gp.mean, {}, False
+    model = cast(model, data.y.dtype)
+    scales = model.likelihood.latent_scales(DataScales.of(data))
+    mean, ranges, has_intercept = model.mean, {}, False
     if isinstance(mean, AbstractMean):
         declared, ranges = parameters(mean), mean.search_ranges(scales)
-        has_level = mean.intercept_name is not None and not declared[mean.intercept_name].spec.fixed
+        has_intercept = (
+            mean.intercept_name is not None and not declared[mean.intercept_name].spec.fixed
+        )
         left_out = [name for name in ranges if declared[name].spec.left_out]
         mean = with_values(mean, {name: ranges[name].start_min for name in left_out})
-    if not any(p.spec.weight for name, p in parameters(gp).items() if name.startswith("mean")):
+    if not any(p.spec.weight for name, p in parameters(model).items() if name.startswith("mean")):
         scales = scales.with_targets(scales.data.y - mean_at(mean, data.x))
-    if not has_level:  # The kernel has to explain the offset too.
+    if not has_intercept:  # The kernel has to explain the offset too.
         scales = scales._replace(variance=scales.variance + scales.y_centre**2)
     ranges = nested("mean", ranges)
     for part in ("kernel", "likelihood", "inference"):
-        ranges |= nested(part, getattr(gp, part).search_ranges(scales))
-    return gp.inference.narrow(gp, ranges)
+        ranges |= nested(part, getattr(model, part).search_ranges(scales))
+    return model.inference.restrict_ranges(ranges)
 
 
 def _axis(parameter: Parameter, found: SearchRange | None) -> Axis:
@@ -127,7 +133,7 @@ def _axis(parameter: Parameter, found: SearchRange | None) -> Axis:
     shape = jnp.shape(where.start_min) if per_column else value.shape
     shape = jnp.broadcast_shapes(shape, *map(jnp.shape, parameter.limits))
 
-    def fitted(entries: Any, leading: tuple[int, ...] = ()) -> Array:
+    def fitted(entries: Number, leading: tuple[int, ...] = ()) -> Array:
         """`entries` in the parameter's shape, averaged if they are for columns that share it."""
         entries = jnp.asarray(entries, float)
         own = entries.shape[len(leading) :]

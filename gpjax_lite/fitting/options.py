@@ -1,44 +1,57 @@
 """Check the options that `fit` and `fit_many` share, and fill in their defaults."""
 
-from typing import Any
+import functools
 
 import numpy as np
 import optax
 
-from gpjax_lite.data.dataset import Data
 from gpjax_lite.data.reading import read_count
+from gpjax_lite.fitting.loop import Settings
 from gpjax_lite.fitting.objective import OBJECTIVES
 from gpjax_lite.fitting.optimizers import LBFGS, Optax, Staged
-from gpjax_lite.fitting.search import Settings
 from gpjax_lite.gp.gp import GP
-from gpjax_lite.parameters.declare import Parameter
-from gpjax_lite.parameters.module import map_parameters, parameters
-from gpjax_lite.runtime.trees import is_concrete
+from gpjax_lite.gp.prepare import check_parts
+from gpjax_lite.inference.base import AbstractInference
+from gpjax_lite.inference.model import AbstractModel, Model
+from gpjax_lite.model.multioutput import match_gradients, without_outputs
+from gpjax_lite.parameters.module import parameters
+from gpjax_lite.parameters.spec import Parameter
+from gpjax_lite.runtime.errors import Unsupported
+from gpjax_lite.runtime.trees import is_concrete, with_fields
 
 
 def read_model(gp: GP) -> GP:
-    """The model, where a left-out value that was since replaced by `tree_at` counts as given."""
+    """The model, with its parameters under the names that they have once fitted.
+
+    A left-out value that was since replaced by `tree_at` counts as given.
+    """
     if not isinstance(gp, GP):
         raise TypeError(f"gp is a {type(gp).__name__}. Pass a model, such as GP(Matern52()).")
+    check_parts(gp)
 
     def visit(_: str, p: Parameter) -> Parameter:
-        replaced = (
-            p.spec.left_out
-            and is_concrete(p.value)
-            and np.any(np.asarray(p.value) != p.spec.default)
+        readable = p.spec.left_out and is_concrete(p.value)
+        return (
+            p.replace(p.value) if readable and np.any(np.asarray(p.value) != p.spec.default) else p
         )
-        return p.replace(p.value) if replaced else p
 
-    return map_parameters(visit, gp)
+    return with_fields(gp, mean=match_gradients(gp.kernel, gp.mean)).map_parameters(visit)
+
+
+def as_fitted(gp: GP, model: Model) -> GP:
+    """`gp` as the user wrote it, with the parameters and the resolved method of `model`."""
+    values, likelihood = parameters(model), without_outputs(model.mean, model.likelihood)[1]
+    resolved = with_fields(gp, likelihood=likelihood, inference=model.inference)
+    return resolved.map_parameters(lambda name, _: values[name])
 
 
 def read_settings(
-    gp: GP,
-    data: Data,
+    gp: AbstractModel,
+    rows: int,
     optimizer: optax.GradientTransformation | None,
     max_steps: int,
     restarts: int | None,
-    objective: Any,
+    objective: str,
     batch_size: int | None,
     history: bool = True,
 ) -> Settings:
@@ -47,15 +60,32 @@ def read_settings(
     if optimizer is not None and not hasattr(optimizer, "update"):
         raise TypeError(f"optimizer is {optimizer!r}. Pass one such as optax.adam(0.05).")
     max_steps = read_count(max_steps, "max_steps")
-    batch_size = None if batch_size is None else read_count(batch_size, "batch_size", least=1)
-    noisy = gp.inference.default_optimizer(data, batch_size, max_steps)
-    optimizer = optimizer or noisy
+    batch_size = _read_batch_size(batch_size, gp.inference, rows)
+    if batch_size is not None:
+        optimizer = optimizer or _minibatch_adam(max_steps)
     if optimizer is not None:
-        stepper = Optax(optimizer, noisy is not None, max_steps)
+        chosen = Optax(optimizer, batch_size is not None, max_steps)
     elif any(p.spec.weight and not p.spec.fixed for p in parameters(gp).values()):
-        stepper = Staged()
+        chosen = Staged()
     else:
-        stepper = LBFGS()
+        chosen = LBFGS()
     if restarts is not None or optimizer is not None:
         restarts = read_count(restarts or 0, "restarts")
-    return Settings(stepper, max_steps, restarts, OBJECTIVES[objective], batch_size, history)
+    return Settings(chosen, max_steps, restarts, OBJECTIVES[objective], batch_size, history)
+
+
+def _read_batch_size(batch_size: int | None, method: AbstractInference, rows: int) -> int | None:
+    """None if each step takes all the rows."""
+    if batch_size is None:
+        return None
+    batch_size = read_count(batch_size, "batch_size", least=1)
+    if not method.accepts_minibatches:
+        raise Unsupported(
+            f"{type(method).__name__} uses every row at every step. Drop batch_size, or use SVGP."
+        )
+    return batch_size if batch_size < rows else None
+
+
+@functools.cache  # An equal but new optimiser would compile again.
+def _minibatch_adam(steps: int) -> optax.GradientTransformation:
+    return optax.adam(optax.cosine_decay_schedule(0.05, max(steps, 1)), b2=0.99)

@@ -1,18 +1,18 @@
 """Screen many candidates with one cheap evaluation each, and pick the starts among them."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
+from gpjax_lite._typing import Matrix, Number
 from gpjax_lite.fitting.coordinates import Axis, Space
 from gpjax_lite.fitting.objective import Problem, Solution
-
-_APART = 0.2  # Candidates closer than this share of the ranges count as one basin.
-_MARGIN = 1.0  # For two dimensions: how far, in log likelihood, a start may trail the best.
-_RESTART_ROWS = 2000  # Restarts times rows stay below this.
+from gpjax_lite.fitting.tolerances import APART, RESTART_ROWS, START_MARGIN, START_MARGIN_PER_ROW
+from gpjax_lite.inference.base import AbstractTrainer
+from gpjax_lite.linalg.sequences import additive_sequence
 
 
 class Starts(NamedTuple):
@@ -40,39 +40,43 @@ class Candidates(NamedTuple):
         simple = sum(axis.typical.size for axis in varied) <= 2 and not _choices(varied)
         default = 2 if simple else 3 + _choices(varied) // 4
         starts = 1 + (default if restarts is None else restarts)
-        groups = [_spread(space, _how_many(left_out, starts), True, key)]
+        groups = [_candidates_over_ranges(space, _how_many(left_out, starts), True, key)]
         if starts > 1 and any(a.given is not None and not a.weight for a in space.axes.values()):
-            groups.append(_spread(space, _how_many(varied, starts), False, key))
+            groups.append(_candidates_over_ranges(space, _how_many(varied, starts), False, key))
         z, place = (jnp.concatenate(parts) for parts in zip(*groups, strict=True))
         z = jnp.clip(z, *(bound[None] for bound in space.bounds))
         return Candidates(z, place, len(groups[0][0]), starts, simple)
 
-    def pick(self, loss: Float[Array, " count"], solutions: Solution, rows: Any) -> Starts:
+    def pick(
+        self, loss: Float[Array, " count"], solutions: Solution, rows: Number | None
+    ) -> Starts:
         """The best that lie apart. Given the number of `rows`, only those worth their cost."""
         first = jnp.argmin(loss[: self.with_given])
         # A candidate with a better neighbour probably leads where that neighbour does.
-        near = jnp.abs(self.place[:, None] - self.place[None]).max(-1, initial=0) < _APART
+        near = jnp.abs(self.place[:, None] - self.place[None]).max(-1, initial=0) < APART
         shadowed = (near & (loss[None] < loss[:, None])).any(1)
         chosen = jnp.lexsort((loss, shadowed, jnp.arange(len(loss)) != first))[: self.starts]
         wanted = jnp.isfinite(loss[chosen])
         if rows is not None and self.simple:
-            wanted &= ~shadowed[chosen] & (loss[chosen] <= loss.min() + _MARGIN + rows / 50)
+            wanted &= ~shadowed[chosen] & (
+                loss[chosen] <= loss.min() + START_MARGIN + START_MARGIN_PER_ROW * rows
+            )
         elif rows is not None:  # More data leave fewer optima, and make each run dearer.
-            affordable = jnp.arange(len(chosen)) * rows < _RESTART_ROWS
+            affordable = jnp.arange(len(chosen)) * rows < RESTART_ROWS
             wanted &= affordable | (loss[chosen] == loss.min())
         solution = jax.tree.map(lambda leaf: leaf[first], solutions)
         return Starts(self.z[chosen], 1 + wanted[1:].sum(), solution)
 
 
 def choose_starts(
-    problem: Problem, state: Any, restarts: int | None, key: PRNGKeyArray | None
+    problem: Problem, trainer: AbstractTrainer, restarts: int | None, key: PRNGKeyArray | None
 ) -> Starts:
     """Screen a problem's candidates."""
     candidates = Candidates.of(problem.space, restarts, key)
 
     def screen(problem: Problem) -> tuple[Array, Solution]:
         loss, (solutions, _) = jax.lax.map(
-            lambda z: problem.loss(z, state, rough=True), candidates.z
+            lambda z: problem.loss(z, trainer, screening=True), candidates.z
         )
         return loss, solutions
 
@@ -90,14 +94,14 @@ def _how_many(axes: list[Axis], starts: int) -> int:
     return max(min(8 * len(axes), 64) + 2 * _choices(axes), 2 * starts)
 
 
-def _spread(
+def _candidates_over_ranges(
     space: Space, count: int, keep_given: bool, key: PRNGKeyArray | None
 ) -> tuple[Float[Array, "count p"], Float[Array, "count q"]]:
     """Points spread evenly over the ranges, and where each lies in them, from 0 to 1."""
     varied = [name for name, axis in space.axes.items() if axis.varies]
     moving = [name for name in varied if not keep_given or space.axes[name].given is None]
-    plain = max(_choices([space.axes[name] for name in moving]), 1)
-    shares = _even_points(count, len(moving), plain, key)
+    central = max(_choices([space.axes[name] for name in moving]), 1)
+    shares = _even_points(count, len(moving), central, key)
     columns, places = [jnp.zeros((count, 0))], [jnp.zeros((count, 0))]
     for name, axis in space.axes.items():
         low, high = (axis.coordinate(end)[None] for end in axis.starts)
@@ -118,9 +122,10 @@ def _spread(
     return jnp.concatenate(columns, axis=1), jnp.concatenate(places, axis=1)
 
 
-def _even_points(count: int, size: int, plain: int, key: PRNGKeyArray | None) -> Any:
-    """`plain` points at the centre of the unit cube, then Roberts's additive sequence."""
-    ratio = np.roots([1, *[0] * (size - 1), -1, -1]).real.max()
-    steps = np.maximum(np.arange(count) - plain + 1, 0)[:, None]
+def _even_points(count: int, size: int, central: int, key: PRNGKeyArray | None) -> Matrix:
+    """`central` points at the centre of the unit cube, and then points spread evenly over it."""
+    steps = np.maximum(np.arange(count) - central + 1, 0)
     origin = 0.5 if key is None else jax.random.uniform(key, (1, size))
-    return jnp.where(steps > 0, (origin + steps * ratio ** -np.arange(1.0, size + 1)) % 1, 0.5)
+    return jnp.where(
+        steps[:, None] > 0, (origin + additive_sequence(count + 1, size)[steps]) % 1, 0.5
+    )

@@ -1,18 +1,18 @@
-"""Which methods to offer for data that are too large for `Exact`."""
+"""Which methods to offer when the chosen one cannot fit in memory."""
 
 import contextlib
 
 from gpjax_lite.data.dataset import Data
-from gpjax_lite.inference.base import Model
 from gpjax_lite.inference.inducing.collapsed import SGPR
 from gpjax_lite.inference.kronecker.method import Kronecker
 from gpjax_lite.inference.matrix_free.iterative import Iterative
 from gpjax_lite.inference.matrix_free.kiss import KISS
+from gpjax_lite.inference.model import Model
 from gpjax_lite.inference.state_space.method import StateSpace
 
 
 def alternatives(model: Model, data: Data) -> str:
-    """A sentence that names the methods which accept this model and these data."""
+    """A sentence that names the methods which accept this model and these data, if any do."""
     candidates = {
         "StateSpace() (exact)": StateSpace(),
         "Kronecker() (exact)": Kronecker(),
@@ -22,7 +22,9 @@ def alternatives(model: Model, data: Data) -> str:
     }
     suited = []
     for name, method in candidates.items():
+        if type(method) is type(model.inference):
+            continue
         with contextlib.suppress(ValueError, MemoryError):
             method.resolve(model, data)
             suited.append(name)
-    return f"Use inference={' or '.join(suited)}." if suited else "Use fewer rows."
+    return f" These data suit inference={' or '.join(suited)}." if suited else ""

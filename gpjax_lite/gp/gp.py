@@ -1,126 +1,245 @@
-"""The model."""
+"""The model, and the model conditioned on data."""
 
-from typing import Any
+from collections.abc import Callable
 
 import equinox as eqx
-import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, PRNGKeyArray
+from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
 
+from gpjax_lite._typing import AnyArray, Inputs, Scalar, UserArray, Vector
 from gpjax_lite.data.dataset import Data
-from gpjax_lite.data.reading import read_count, read_data, read_points
-from gpjax_lite.gp.posterior import Posterior, checked, require_joint
-from gpjax_lite.inference.base import AbstractInference, AbstractState, Evidence
+from gpjax_lite.data.reading import read_count, read_data, read_points, read_std
+from gpjax_lite.gp.display import describe
+from gpjax_lite.gp.function_samples import Functions, draw_functions
+from gpjax_lite.gp.operations import (
+    ask,
+    conditioned_state,
+    evidence_of,
+    leave_one_out,
+    predict_gradients,
+    predict_terms,
+    sample_prior,
+    total_evidence,
+)
+from gpjax_lite.gp.prepare import (
+    check_parts,
+    checked,
+    match_parts,
+    prepare,
+    require_joint,
+    require_std,
+    warn_unless_converged,
+)
+from gpjax_lite.gp.update import read_rows, updated
+from gpjax_lite.inference.base import AbstractInference
+from gpjax_lite.inference.evidence import Evidence, EvidenceParts
 from gpjax_lite.inference.exact import Exact
-from gpjax_lite.model.distributions import draw
+from gpjax_lite.inference.model import AbstractModel, Model
+from gpjax_lite.inference.state import AbstractState
+from gpjax_lite.inference.status import Status
+from gpjax_lite.model.distributions import AbstractPrediction, Normal
 from gpjax_lite.model.kernels.base import AbstractKernel, bind
+from gpjax_lite.model.kernels.derivatives import require_gradient
 from gpjax_lite.model.likelihoods.base import AbstractLikelihood
 from gpjax_lite.model.likelihoods.gaussian import Gaussian
-from gpjax_lite.model.means import ConstantMean, Mean, mean_at
-from gpjax_lite.model.multioutput import match_outputs
-from gpjax_lite.parameters.display import describe
-from gpjax_lite.parameters.module import Parametrised, parameters
-from gpjax_lite.runtime.jit import compiled
+from gpjax_lite.model.means import ConstantMean, Mean, as_mean
+from gpjax_lite.model.multioutput import without_outputs
+from gpjax_lite.runtime.memory import require_memory
 from gpjax_lite.runtime.tables import Table, Tabular
-from gpjax_lite.runtime.trees import cast, is_concrete
+from gpjax_lite.runtime.trees import assemble, is_concrete
 
 
-class GP(Tabular, Parametrised):
-    """A Gaussian-process model: four independent parts in one immutable pytree."""
+class GP(Tabular, AbstractModel):
+    """A Gaussian-process model: four independent parts in one immutable pytree.
+
+    It only holds the parts. They are matched to one another when the model meets data, so swapping
+    one with `eqx.tree_at` or `dataclasses.replace` is the same as building the model anew.
+    """
 
     kernel: AbstractKernel
-    mean: Mean = eqx.field(default_factory=ConstantMean)
+    mean: Mean = eqx.field(default_factory=ConstantMean, converter=as_mean)
     likelihood: AbstractLikelihood = eqx.field(default_factory=Gaussian)
     inference: AbstractInference = eqx.field(default_factory=Exact)
 
     def __check_init__(self) -> None:
-        for name, valid, example in (
-            ("kernel", isinstance(self.kernel, AbstractKernel), "Matern52()"),
-            ("mean", callable(self.mean) and not isinstance(self.mean, type), "ConstantMean(0.5)"),
-            ("likelihood", isinstance(self.likelihood, AbstractLikelihood), "Gaussian(0.1)"),
-            ("inference", isinstance(self.inference, AbstractInference), "Exact()"),
-        ):
-            if not valid:
-                raise TypeError(f"{name} is {getattr(self, name)!r}. Pass one such as {example}.")
-        mean, likelihood = match_outputs(self.kernel, self.mean, self.likelihood)
-        object.__setattr__(self, "mean", mean)
-        object.__setattr__(self, "likelihood", likelihood)
+        check_parts(self)
 
-    def log_marginal_likelihood(self, x: Any, y: Any, y_std: Any = None) -> Float[Array, ""]:
+    def log_marginal_likelihood(
+        self, x: UserArray, y: UserArray, y_std: UserArray | None = None
+    ) -> Scalar:
         """The total, in the data's units. For an approximate method, its bound or estimate."""
         data = read_data(x, y, y_std)
-        total, evidence = _evidence(prepare(self, data), data)
-        if is_concrete(evidence):
-            self.inference.check(evidence)
+        model = prepare(self, data)
+        total, evidence = evidence_of(model, data)
+        warn_unless_converged("The log marginal likelihood", model.inference, evidence.status)
         return checked(total)
 
-    def condition(self, x: Any, y: Any, y_std: Any = None) -> Posterior:
+    def evidence(self, x: UserArray, y: UserArray, y_std: UserArray | None = None) -> Evidence:
+        """The log marginal likelihood in parts, with a `status` that can be read under `jit`."""
+        data = read_data(x, y, y_std)
+        return evidence_of(prepare(self, data), data)[1]
+
+    def condition(self, x: UserArray, y: UserArray, y_std: UserArray | None = None) -> "Posterior":
         """The posterior given data, at the present parameter values."""
         data = read_data(x, y, y_std)
-        posterior = condition(prepare(self, data), data)
-        if is_concrete(posterior):
-            checked(posterior.log_marginal_likelihood)
-            posterior.state.check()
-        return posterior
+        return _verified(condition(prepare(self, data), data))
 
-    def sample(self, key: PRNGKeyArray, x: Any, num_samples: int = 1) -> Float[Array, "samples m"]:
+    def sample(
+        self, key: PRNGKeyArray, x: UserArray, num_samples: int = 1
+    ) -> Float[Array, "samples m"]:
         """Joint draws of the latent function from the prior."""
         points = read_points(x)
         require_joint(points.x)
-        kernel, mean = bind((self.kernel, self.mean), points)
-        return checked(_sample(kernel, mean, key, points.x, read_count(num_samples)))
+        return checked(
+            sample_prior(match_parts(self, points), key, points.x, read_count(num_samples))
+        )
 
     def _table(self) -> Table:
         return describe("GP", self)
 
 
-def prepare(gp: GP, data: Data) -> GP:
-    """Check a model against its data, and settle everything in it that depends on them."""
-    gp = with_part(gp, "likelihood", gp.likelihood.resolve(data))
-    if is_concrete(data.y):
-        gp.likelihood.check_targets(np.asarray(data.y))
-    gp = bind(gp, data)
-    return with_part(gp, "inference", gp.inference.resolve(gp, data))
+class Posterior(Tabular):
+    """What `GP.condition` returns. The work on the training data is done once, and kept here."""
+
+    prepared: Model
+    data: Data
+    state: AbstractState
+
+    @property
+    def model(self) -> GP:
+        """The model that was conditioned. It selects columns by position."""
+        kernel, mean, likelihood, inference = self.prepared.parts
+        mean, likelihood = without_outputs(mean, likelihood)
+        return assemble(GP, kernel=kernel, mean=mean, likelihood=likelihood, inference=inference)
+
+    @property
+    def log_marginal_likelihood(self) -> Scalar:
+        """The total over the training data, in their units."""
+        return total_evidence(self.state.evidence)
+
+    @property
+    def status(self) -> Status | Int[AnyArray, "*batch"]:
+        """`CONVERGED`, or what inference missed. Under a JAX transform, an integer array."""
+        return self.state.evidence.status
+
+    @property
+    def converged(self) -> bool | AnyArray:
+        """Whether the method met its own tolerances."""
+        return self.state.evidence.converged
+
+    @property
+    def jitter(self) -> Scalar:
+        """The variance added to the diagonal to factorise it: 0 unless that was needed."""
+        return self.state.jitter
+
+    def predict_f(self, x: UserArray, full_cov: bool = False) -> Normal:
+        """The latent function at `x`, without noise."""
+        return self._ask(type(self.state).predict_f, self._read(x, full_cov), bool(full_cov))
+
+    def predict_y(
+        self, x: UserArray, y_std: UserArray | None = None, full_cov: bool = False
+    ) -> AbstractPrediction:
+        """A new observation at each `x`, with all its noise."""
+        x = self._read(x, full_cov)
+        require_std(self.data, y_std)
+        std = None if y_std is None else read_std(y_std, len(x), x.dtype)
+        return self._ask(type(self.state).predict_y, x, std, bool(full_cov))
+
+    def sample(
+        self, key: PRNGKeyArray, x: UserArray, num_samples: int = 1
+    ) -> Float[Array, "samples m"]:
+        """Joint draws of the latent function at `x`."""
+        x, count = self._read(x, joint=True), read_count(num_samples)
+        draws = self._ask(type(self.state).sample, key, x, count)
+        return checked(draws) if is_concrete(draws) and self._is_usable else draws
+
+    def sample_functions(
+        self, key: PRNGKeyArray, num_samples: int = 1, *, num_features: int = 2048
+    ) -> Functions:
+        """Draws of the latent function that can be evaluated and differentiated anywhere."""
+        counts = read_count(num_samples), read_count(num_features, "num_features", least=1)
+        return draw_functions(self.prepared, self.data, self.state, key, *counts)
+
+    def update(
+        self, x: UserArray, y: UserArray, y_std: UserArray | None = None, *, in_place: bool = False
+    ) -> "Posterior":
+        """The posterior given further rows too, at the same parameter values.
+
+        `Exact` extends its factor in O(n²) a row; other methods condition again. With `in_place`,
+        the rows replace NaN rows at the end of the data, so that no shape changes.
+        """
+        require_std(self.data, y_std)
+        new = read_rows(self.data, x, y, y_std)
+        if new is None:
+            return self
+        return _verified(
+            Posterior(*updated(self.prepared, self.data, self.state, new, bool(in_place)))
+        )
+
+    def loo(self) -> AbstractPrediction:
+        """Each training row's `y`, with all its noise, predicted from the other rows."""
+        return self._ask(
+            leave_one_out, not is_concrete(self.data.y) or bool(self.data.missing.any())
+        )
+
+    @property
+    def evidence_parts(self) -> EvidenceParts:
+        """The log marginal likelihood as data fit, complexity, constant and any correction."""
+        return EvidenceParts.of(self.state.evidence)
+
+    @property
+    def weights(self) -> Vector:
+        """α = K⁻¹ (y - mean): how much of each training row's kernel the posterior mean holds."""
+        return self._ask(type(self.state).representer_weights)
+
+    def smoother_weights(self, x: UserArray) -> Float[Array, "m n"]:
+        """How much each training target counts in the posterior mean at each `x`."""
+        x, n = self._read(x, joint=False), len(self.data.y)
+        require_memory(3 * len(x) * n, x.dtype, f"A smoother {len(x), n}", "Pass fewer points.")
+        return self._ask(type(self.state).smoother_weights, x)
+
+    @property
+    def degrees_of_freedom(self) -> Scalar:
+        """The effective number of parameters: the trace of the smoother at the training inputs."""
+        return self._ask(type(self.state).degrees_of_freedom)
+
+    def terms(self, x: UserArray, full_cov: bool = False) -> tuple[Normal, ...]:
+        """Each term of a sum kernel at `x`. With the prior mean, they add up to the function."""
+        return self._ask(predict_terms, self._read(x, full_cov), bool(full_cov))
+
+    def predict_gradient(self, x: UserArray) -> Normal:
+        """The latent function's gradient: a mean `(m, d)`, and a covariance `(m, d, d)`."""
+        x = self._read(x, joint=False)
+        require_gradient(self.prepared.kernel)
+        return self._ask(predict_gradients, x)
+
+    @property
+    def _is_usable(self) -> bool:
+        """A dataset of a batch that failed predicts NaN, and raises nothing."""
+        return bool(np.isfinite(self.state.evidence.log_determinant).all())
+
+    def _ask[T](self, method: Callable[..., T], *args: PyTree) -> T:
+        return ask(method, self.state, self.prepared, self.data, *args)
+
+    def _read(self, x: UserArray, joint: bool) -> Inputs:
+        points = read_points(x, like=self.data)
+        bind(self.prepared.kernel, points)
+        if joint:
+            require_joint(points.x)
+        return points.x
+
+    def _table(self) -> Table:
+        dated = bool(self.data.dates)
+        return describe("Posterior", self.model, self.log_marginal_likelihood, dated=dated)
 
 
-def with_part(gp: GP, name: str, part: Any) -> GP:
-    """The model with one of its four parts replaced."""
-    return gp if part is getattr(gp, name) else eqx.tree_at(lambda g: getattr(g, name), gp, part)
+def condition(model: Model, data: Data) -> Posterior:
+    """The posterior of a prepared model, with no check on the result."""
+    return Posterior(model, data, conditioned_state(model, data))
 
 
-def condition(gp: GP, data: Data) -> Posterior:
-    """The posterior of a prepared model."""
-    return Posterior(gp, data, conditioned_state(gp, data))
-
-
-def require_single(gp: GP) -> None:
-    for name, parameter in parameters(gp).items():
-        rank = parameter.spec.each_ndim
-        if rank is not None and jnp.ndim(parameter.value) > rank:
-            raise ValueError(
-                f"{name} has one value per dataset, which needs fit_many. "
-                "For a single dataset of a batch, use fits[i].model."
-            )
-
-
-@compiled
-def _evidence(gp: GP, data: Data) -> tuple[Array, Evidence]:
-    require_single(gp)
-    gp = cast(gp, data.y.dtype)
-    evidence = gp.inference.evidence(gp, data)
-    return evidence.total(), evidence
-
-
-@compiled
-def conditioned_state(gp: GP, data: Data) -> AbstractState:
-    require_single(gp)
-    gp = cast(gp, data.y.dtype)
-    return cast(gp.inference.condition(gp, data), data.y.dtype)
-
-
-@compiled
-def _sample(kernel: AbstractKernel, mean: Mean, key: PRNGKeyArray, x: Array, count: int) -> Array:
-    kernel, mean = cast((kernel, mean), x.dtype)
-    return draw(
-        key, mean_at(mean, x), kernel.evaluate_matrix(x, x), kernel.evaluate_diagonal(x), count
-    )
+def _verified(posterior: Posterior) -> Posterior:
+    if is_concrete(posterior.state.evidence):
+        checked(posterior.log_marginal_likelihood)
+        warn_unless_converged("The posterior", posterior.prepared.inference, posterior.status)
+    return posterior

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, UInt32
 
 from gpjax_lite.inference.base import AbstractInference
-from gpjax_lite.parameters.module import fixed
+from gpjax_lite.parameters.declare import fixed
 
 
 def _as_floats(key: Any) -> Any:

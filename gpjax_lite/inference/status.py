@@ -1,10 +1,24 @@
-"""Why a fit stopped."""
+"""Whether a result can be trusted: why a fit stopped, or what its inference method missed."""
 
 import enum
 
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Int
+
+from gpjax_lite._typing import AnyArray, Scalar
+from gpjax_lite.runtime.trees import is_concrete
+
+
+class ConvergenceWarning(UserWarning):
+    """A result's `Status` is not `CONVERGED`."""
+
 
 class Status(enum.IntEnum):
-    """Why a fit stopped. In batches and under JAX transforms, an integer array of these."""
+    """How a fit or a solve ended. In batches and under JAX transforms, an array of its integers.
+
+    The integers are saved in files, so a new member takes the next one.
+    """
 
     CONVERGED = 0
     CONSTANT = 1
@@ -14,6 +28,11 @@ class Status(enum.IntEnum):
     EMPTY = 5
     BAD_DATA = 6
     FAILED = 7
+    STALLED = 8
+    UNCONVERGED_SOLVE = 9
+    MISSED_MODE = 10
+    COARSE_GRID = 11
+    FEW_HARMONICS = 12
 
     @property
     def message(self) -> str:
@@ -43,4 +62,47 @@ _MESSAGES = {
         "found no finite value of the objective; check the fixed values, the priors, and any "
         "kernel or mean of your own, and use float64 if variances may pass float32's range"
     ),
+    Status.STALLED: (
+        "stalled where the gradient is not small, so it may be short of the optimum; check that "
+        "any kernel, mean or likelihood of your own is smooth, and use float64"
+    ),
+    Status.UNCONVERGED_SOLVE: "is inexact, as an iterative solve did not converge",
+    Status.MISSED_MODE: (
+        "is unreliable, as Laplace() did not reach the mode of the latent values; it needs a "
+        "log_prob that is smooth in f, which SVGP(inducing) does not"
+    ),
+    Status.COARSE_GRID: (
+        "is inexact, as the grid is too coarse for the kernel; raise grid_size until a lengthscale "
+        "spans several nodes, or use inference=Iterative()"
+    ),
+    Status.FEW_HARMONICS: (
+        "has a periodic lengthscale that is the shortest its harmonics resolve, and a sharper "
+        "pattern may fit better; raise the harmonics of StateSpace"
+    ),
 }
+
+
+def as_status(code: Int[AnyArray, "*batch"]) -> Status | Int[AnyArray, "*batch"]:
+    """A `Status`, or the array of integers where there is no single concrete value."""
+    return Status(int(code)) if is_concrete(code) and np.ndim(code) == 0 else code
+
+
+def is_converged(code: Status | AnyArray) -> bool | AnyArray:
+    return code <= Status.CONSTANT
+
+
+def is_failed(code: Status | AnyArray) -> bool | AnyArray:
+    """Whether there is no result at all."""
+    return (code == Status.BAD_DATA) | (code == Status.FAILED)
+
+
+def unless(holds: Bool[Array, ""], status: Status) -> Scalar:
+    """The `diagnosis` of an `Evidence`: `CONVERGED` if a check holds, and otherwise `status`."""
+    return jnp.where(holds, float(Status.CONVERGED), float(status))
+
+
+def diagnosed(code: AnyArray, diagnosis: AnyArray) -> AnyArray:
+    """The status of a search, unless it converged on a result that inference cannot vouch for."""
+    xp = np if is_concrete(code, diagnosis) else jnp
+    code, diagnosis = xp.asarray(code), xp.asarray(diagnosis)
+    return xp.where(is_converged(code) & (diagnosis > 0), diagnosis.astype(code.dtype), code)

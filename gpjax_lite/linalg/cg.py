@@ -9,7 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from gpjax_lite._typing import Matrix, Vector
+from gpjax_lite._typing import Matrix, Trees, Vector
+from gpjax_lite.linalg.gaussian import conditional_covariance
 from gpjax_lite.linalg.operators import AbstractOperator
 from gpjax_lite.linalg.products import matmul
 from gpjax_lite.runtime.trees import jvp_with_zeros, stop_gradient
@@ -141,7 +142,7 @@ def with_solve_derivatives(system: AbstractSystem, rhs: Matrix, solution: Matrix
 
 
 @with_solve_derivatives.def_jvp
-def _differentiable_jvp(primals: Any, tangents: Any) -> Any:
+def _differentiable_jvp(primals: Trees, tangents: Trees) -> Trees:
     system, solution = primals[0], with_solve_derivatives(*primals)
     _, change = eqx.filter_jvp(lambda a, b: b - a.times(solution), primals[:2], tangents[:2])
     if change is None:
@@ -172,10 +173,7 @@ def posterior_covariance(
     total = prior if prior.ndim == 1 else jnp.diagonal(prior)
     weights = solve(system, cross, system.tolerance ** (1 / 4), total)
     measured, image = system.metric(weights), 2 * cross - system.covariance_times(weights)
-    if prior.ndim == 1:
-        return prior - (measured * image).sum(0)
-    explained = matmul(measured.T, image)
-    return prior - (explained + explained.T) / 2
+    return conditional_covariance(prior, measured, image)
 
 
 def inverse_form(rhs: Matrix, solution: Matrix, residual: Matrix) -> Float[Array, "k k"]:
@@ -197,7 +195,7 @@ def estimated_terms(
 
 
 @estimated_terms.def_jvp
-def _estimated_terms_jvp(primals: Any, tangents: Any) -> Any:
+def _estimated_terms_jvp(primals: Trees, tangents: Trees) -> Trees:
     solution, probes = with_solve_derivatives(*primals[:3]), primals[1][:, 1:]
 
     def forms(system: AbstractSystem, rhs: Matrix) -> tuple[Array, Array]:

@@ -1,5 +1,6 @@
 """Cholesky factors that add jitter only when they must, and solves with them."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -7,20 +8,23 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float
 
+from gpjax_lite._typing import Arrays, Matrix, Scalar, Vector
 from gpjax_lite.linalg.products import matmul
+from gpjax_lite.linalg.rounding import factorisation_error
 from gpjax_lite.runtime.tuning import tuning
 
 _MAX_JITTER = 2e-2  # Rounding cannot explain more: the matrix is not a covariance.
 
 
 def with_jitter[T](
-    attempt: Callable[[Float[Array, ""]], tuple[T, Bool[Array, ""]]], size: int, dtype: Any
+    attempt: Callable[[Float[Array, ""]], tuple[T, Bool[Array, ""]]], size: int, dtype: DTypeLike
 ) -> tuple[T, Float[Array, ""]]:
     """Call `attempt(jitter)` with 0, then ever more, until it reports success."""
     zero = jnp.zeros((), dtype)
-    least = 4 * math.sqrt(size) * float(jnp.finfo(dtype).eps)
+    least = factorisation_error(size, dtype)
     attempt = jax.jit(attempt)  # Traced once, for its shapes and for the loop.
     shapes = jax.eval_shape(attempt, zero)
     nothing = jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), shapes)
@@ -58,12 +62,33 @@ def cholesky(
 
 
 @cholesky.defjvp
-def _cholesky_jvp(primals: Any, tangents: Any) -> Any:
+def _cholesky_jvp(primals: Arrays, tangents: Arrays) -> tuple[Arrays, Arrays]:
     factor, jitter = cholesky(*primals)
-    change = add_diagonal(tangents[0], jitter * tangents[1])
-    inner = solve_lower(factor, solve_lower(factor, (change + change.T) / 2).T)
-    lower_half = jnp.tril(inner) / add_diagonal(jnp.ones_like(factor), 1)
-    return (factor, jitter), (matmul(factor, lower_half), jnp.zeros_like(jitter))
+    rate = _relative_change(functools.partial(solve_lower, factor), jitter, *tangents)
+    return (factor, jitter), (matmul(factor, rate), jnp.zeros_like(jitter))
+
+
+@jax.custom_jvp
+def cholesky_with_inverse(matrix: Matrix, scale: Vector) -> tuple[Matrix, Matrix, Scalar]:
+    """`cholesky`, with the factor's inverse. Its derivative takes products in place of solves."""
+    factor, jitter = cholesky(matrix, scale)
+    return factor, invert_lower(factor, halvings=0), jitter
+
+
+@cholesky_with_inverse.defjvp
+def _cholesky_with_inverse_jvp(primals: Arrays, tangents: Arrays) -> tuple[Arrays, Arrays]:
+    factor, inverse, jitter = results = cholesky_with_inverse(*primals)
+    rate = _relative_change(functools.partial(matmul, inverse), jitter, *tangents)
+    return results, (matmul(factor, rate), -matmul(rate, inverse), jnp.zeros_like(jitter))
+
+
+def _relative_change(
+    whiten: Callable[[Matrix], Matrix], jitter: Scalar, d_matrix: Matrix, d_scale: Vector
+) -> Matrix:
+    """`L⁻¹ dL`, where `whiten` applies `L⁻¹`: the lower half of `L⁻¹ dK L⁻ᵀ`."""
+    change = add_diagonal(d_matrix, jitter * d_scale)
+    inner = whiten(whiten((change + change.T) / 2).T)
+    return inner * add_diagonal(jnp.tril(jnp.ones(inner.shape, inner.dtype)), -0.5)
 
 
 def log_determinant(factor: Float[Array, "n n"]) -> Float[Array, ""]:

@@ -1,11 +1,12 @@
 """A sine that a CPU can vectorise. XLA's own calls the C library once for each number."""
 
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
+
+from gpjax_lite._typing import Trees
 
 _SERIES = [(-1) ** k * (2 * math.pi) ** (2 * k + 1) / math.factorial(2 * k + 1) for k in range(11)]
 
@@ -23,5 +24,5 @@ def sine(turns: Float[Array, " *shape"]) -> Float[Array, " *shape"]:
 
 
 @sine.defjvp
-def _sine_jvp(primals: Any, tangents: Any) -> Any:
+def _sine_jvp(primals: Trees, tangents: Trees) -> Trees:
     return sine(*primals), 2 * math.pi * sine(primals[0] + 0.25) * tangents[0]

@@ -1,12 +1,12 @@
 """Conditioning one block of a Gaussian on another, for GPs and finite Gaussians alike."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from gpjax_lite._typing import Matrix
+from gpjax_lite._typing import Covariance, Matrix, Trees, Vector
 from gpjax_lite.linalg.cholesky import add_diagonal, invert_lower, log_determinant, solve_lower
 from gpjax_lite.linalg.products import matmul, squares
 
@@ -32,17 +32,28 @@ def solve_both(factor: Matrix, rhs: Float[Array, " n *k"]) -> Float[Array, " n *
 
 
 def conditional(
-    prior: Float[Array, " m *m"],
-    cross: Float[Array, "n m"],
-    white: Float[Array, "n m"],
-    weights: Float[Array, " n"],
-) -> tuple[Float[Array, " m"], Float[Array, " m *m"]]:
-    """The change in some variables' mean, and what is left of their `prior` spread.
+    prior: Covariance, cross: Matrix, white: Matrix, weights: Vector
+) -> tuple[Vector, Covariance]:
+    """The change in some variables' mean, and their covariance, given what was observed.
 
-    `prior` holds variances or a covariance, `cross` is their covariance with what was observed,
-    and `white` is `factor⁻¹ cross`.
+    `cross` is their covariance with the observations, and `white` is `factor⁻¹ cross`.
     """
-    return matmul(weights, cross), prior - squares(white, full=prior.ndim == 2)
+    return matmul(weights, cross), conditional_covariance(prior, white)
+
+
+def conditional_covariance(
+    prior: Covariance, left: Matrix, right: Matrix | None = None
+) -> Covariance:
+    """`prior - leftᵀ right`, or only its diagonal if `prior` holds variances.
+
+    For `crossᵀ K⁻¹ cross`, pass `cross` and `K⁻¹ cross`, or `factor⁻¹ cross` alone.
+    """
+    if right is None:
+        return prior - squares(left, full=prior.ndim == 2)
+    if prior.ndim == 1:
+        return prior - (left * right).sum(0)
+    explained = matmul(left.T, right)
+    return prior - (explained + explained.T) / 2
 
 
 @jax.custom_jvp
@@ -57,16 +68,15 @@ def precision(covariance: Matrix, factor: Matrix) -> tuple[Matrix, Float[Array, 
 
 
 @precision.defjvp
-def _precision_jvp(primals: Any, tangents: Any) -> Any:
+def _precision_jvp(primals: Trees, tangents: Trees) -> Trees:
     inverse, diagonal = precision(*primals)
     half = -matmul(inverse, tangents[0])
     return (inverse, diagonal), (matmul(half, inverse), (half * inverse).sum(1))
 
 
-def best_intercept(form: Float[Array, "2 2"]) -> Float[Array, ""]:
-    """The constant that best explains a residual, from `TᵀK⁻¹T` for the residual and ones."""
-    known = form[1, 1] > 0
-    return jnp.where(known, form[0, 1], 0) / jnp.where(known, form[1, 1], 1)
+def best_intercept(cross: Array, square: Array) -> Array:
+    """The constant that best explains a residual r, from `1ᵀK⁻¹r` and `1ᵀK⁻¹1`."""
+    return jnp.where(square > 0, cross, 0) / jnp.where(square > 0, square, 1)
 
 
 def ridge(basis: Float[Array, "n m"], y: Float[Array, " n"], penalty: float) -> Float[Array, " m"]:

@@ -10,7 +10,13 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
 from gpjax_lite._typing import Scalar
-from gpjax_lite.linalg.cholesky import add_diagonal, cholesky, log_determinant, solve_lower
+from gpjax_lite.linalg.cholesky import (
+    add_diagonal,
+    cholesky,
+    invert_lower,
+    log_determinant,
+    solve_lower,
+)
 from gpjax_lite.linalg.gaussian import best_intercept
 from gpjax_lite.linalg.products import matmul, outer_sum, squares
 
@@ -72,6 +78,11 @@ class Weights(NamedTuple):
         """Turn standard normal numbers into draws of w."""
         return self.mean[:, None] + solve_lower(self.factor, normals, transpose=True)
 
+    @property
+    def degrees_of_freedom(self) -> Scalar:
+        """How far the variances of the weights, which are 1 a priori, have fallen in all."""
+        return len(self.mean) - (invert_lower(self.factor) ** 2).sum()
+
 
 class Regression(NamedTuple):
     """The posterior of w, and the terms of the log density of r, with K = ΦΦᵀ + Λ."""
@@ -79,19 +90,23 @@ class Regression(NamedTuple):
     weights: Weights
     quadratic: Scalar  # rᵀK⁻¹r
     log_determinant: Scalar  # log|K|
-    shift: Scalar
+    intercept: Scalar
 
 
-def regress(moments: Moments, shift: bool = False) -> Regression:
-    """With `shift`, r first loses the constant that minimises rᵀK⁻¹r, which has no derivative."""
+def regress(moments: Moments, profile_mean: bool = False) -> Regression:
+    """With `profile_mean`, r first loses the constant that minimises rᵀK⁻¹r, which has no derivative."""
     precision = add_diagonal(moments.gram, 1)
     factor, _ = cholesky(precision, jnp.diagonal(precision))
     white = solve_lower(factor, moments.cross)
     products = moments.square - matmul(white.T, white)  # TᵀK⁻¹T
-    level = (
-        jax.lax.stop_gradient(best_intercept(products)) if shift else jnp.zeros((), factor.dtype)
+    intercept = (
+        jax.lax.stop_gradient(best_intercept(*products[1]))
+        if profile_mean
+        else jnp.zeros((), factor.dtype)
     )
-    mix = jnp.stack([jnp.ones_like(level), -level])
+    mix = jnp.stack([jnp.ones_like(intercept), -intercept])
     quadratic = jnp.maximum(matmul(mix, matmul(products, mix)), 0)
     weights = Weights(solve_lower(factor, matmul(white, mix), transpose=True), factor)
-    return Regression(weights, quadratic, moments.log_determinant + log_determinant(factor), level)
+    return Regression(
+        weights, quadratic, moments.log_determinant + log_determinant(factor), intercept
+    )

@@ -1,12 +1,12 @@
 """Matrix products that skip, on a CPU, the blocks that symmetry or zeros make needless."""
 
 import functools
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from gpjax_lite._typing import Trees
 from gpjax_lite.runtime.tuning import tuning
 
 # Derivative rules are traced outside `compiled`, so they ask for full precision themselves.
@@ -29,7 +29,7 @@ def outer_sum(columns: Float[Array, "m n"]) -> Float[Array, "m m"]:
 
 
 @outer_sum.defjvp
-def _outer_sum_jvp(primals: Any, tangents: Any) -> Any:
+def _outer_sum_jvp(primals: Trees, tangents: Trees) -> Trees:
     half = matmul(tangents[0], primals[0].T)
     return outer_sum(*primals), half + half.T
 

@@ -1,11 +1,14 @@
-"""Random orders and signs in which a row's draw depends on its number alone.
+"""Quasi-random points, and random orders and signs.
 
-Padding therefore changes nothing. The integer hash compiles far faster than JAX's generator.
+In the random ones, a row's draw depends on its number alone, so padding changes nothing. They come
+from an integer hash, which compiles far faster than JAX's generator.
 """
+
+import functools
 
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Int, UInt32
+from jaxtyping import Array, Bool, Float, Int, UInt32
 
 
 def shuffled(wanted: Bool[Array, " n"], seed: UInt32[Array, ""]) -> Int[Array, " n"]:
@@ -26,3 +29,25 @@ def _hash(number: UInt32[Array, "*shape"]) -> UInt32[Array, "*shape"]:
     for shift, factor in ((16, 0x85EBCA6B), (13, 0xC2B2AE35)):
         number = (number ^ (number >> shift)) * np.uint32(factor)
     return number ^ (number >> 16)
+
+
+def additive_sequence(count: int, size: int) -> Float[np.ndarray, "count size"]:
+    """Roberts's low-discrepancy sequence in the unit cube, starting at the origin.
+
+    Every run of neighbours is evenly spread. In one dimension, its step is the golden ratio.
+    """
+    ratio = np.roots([1, *[0] * (size - 1), -1, -1]).real.max()
+    return np.arange(count)[:, None] * ratio ** -np.arange(1.0, size + 1) % 1
+
+
+def golden_sequence(count: int) -> Float[np.ndarray, " count"]:
+    """`additive_sequence` on (0, 1), starting in the middle."""
+    return (0.5 + additive_sequence(count, 1)[:, 0]) % 1
+
+
+@functools.cache
+def sobol_points(count: int, size: int) -> Float[np.ndarray, "count size"]:
+    """Scrambled Sobol points in the unit cube, the same at every call."""
+    from scipy.stats import qmc  # Slow to import, and seldom needed.
+
+    return qmc.Sobol(size, seed=0).random_base2((count - 1).bit_length())[:count]

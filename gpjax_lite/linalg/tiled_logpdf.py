@@ -6,13 +6,14 @@ a block Cholesky factorisation, so the two terms are as accurate as Cholesky's.
 """
 
 import functools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from gpjax_lite._typing import Trees
 from gpjax_lite.linalg.cholesky import (
     cholesky,
     invert_lower,
@@ -21,7 +22,7 @@ from gpjax_lite.linalg.cholesky import (
     solve_lower,
     with_jitter,
 )
-from gpjax_lite.linalg.gaussian import solve_both
+from gpjax_lite.linalg.gaussian import best_intercept, solve_both
 from gpjax_lite.linalg.products import matmul
 from gpjax_lite.linalg.tiles import Tiling, add_to_tiles
 from gpjax_lite.runtime.trees import select
@@ -40,22 +41,22 @@ class _Swept(NamedTuple):
 
 @jax.custom_jvp
 def gaussian_terms(
-    tiles: Tiles, scale: Float[Array, "count size"], residual: Blocks, level: Blocks | None
+    tiles: Tiles, scale: Float[Array, "count size"], residual: Blocks, ones: Blocks | None
 ) -> tuple[Float[Array, ""], Float[Array, " k"], Float[Array, " k"]]:
-    """`log|K|`, `rᵀK⁻¹r` for each column r of `residual`, and each column's shift.
+    """`log|K|`, `rᵀK⁻¹r` for each column r of `residual`, and each column's intercept.
 
-    Given `level`, each r first loses the multiple of it (the shift) that minimises `rᵀK⁻¹r`.
-    `scale` is the diagonal that jitter is relative to. The shift has no derivative.
+    Given `ones`, which is 1 in observed rows, each r first loses the intercept that minimises `rᵀK⁻¹r`.
+    `scale` is the diagonal that jitter is relative to. The intercept has no derivative.
     """
-    swept, _ = _sweep(tiles, scale, _with_level(residual, level), invert=False)
-    return _terms(swept, level)[0]
+    swept, _ = _sweep(tiles, scale, _with_ones(residual, ones), invert=False)
+    return _terms(swept, ones)[0]
 
 
 @gaussian_terms.defjvp
-def _gaussian_terms_jvp(primals: Any, tangents: Any) -> Any:
-    tiles, scale, residual, level = primals
-    swept, jitter = _inverted(tiles, scale, _with_level(residual, level))
-    terms, alpha = _terms(swept, level)
+def _gaussian_terms_jvp(primals: Trees, tangents: Trees) -> Trees:
+    tiles, scale, residual, ones = primals
+    swept, jitter = _inverted(tiles, scale, _with_ones(residual, ones))
+    terms, alpha = _terms(swept, ones)
     rows, columns = Tiling(*scale.shape).positions
     change = add_to_tiles(tangents[0], jitter * tangents[1])
     change = change * np.where(rows == columns, 1, 2).astype(tiles.dtype)[:, None, None]
@@ -67,18 +68,18 @@ def _gaussian_terms_jvp(primals: Any, tangents: Any) -> Any:
     return terms, (-(swept.tiles * change).sum(), d_quadratic, jnp.zeros_like(terms[2]))
 
 
-def _with_level(residual: Blocks, level: Blocks | None) -> Blocks:
-    return residual if level is None else jnp.concatenate([residual, level], axis=-1)
+def _with_ones(residual: Blocks, ones: Blocks | None) -> Blocks:
+    return residual if ones is None else jnp.concatenate([residual, ones], axis=-1)
 
 
-def _terms(swept: _Swept, level: Blocks | None) -> tuple[tuple[Array, Array, Array], Blocks]:
+def _terms(swept: _Swept, ones: Blocks | None) -> tuple[tuple[Array, Array, Array], Blocks]:
     white, alpha = swept.white, swept.solved
-    shift = jnp.zeros_like(white[0, 0])
-    if level is not None:
+    intercept = jnp.zeros_like(white[0, 0])
+    if ones is not None:
         products = (white * white[..., -1:]).sum((0, 1))
-        shift = products[:-1] / jnp.where(products[-1] > 0, products[-1], 1)
-        white, alpha = (v[..., :-1] - shift * v[..., -1:] for v in (white, alpha))
-    return (swept.log_determinant, (white**2).sum((0, 1)), shift), alpha
+        intercept = best_intercept(products[:-1], products[-1])
+        white, alpha = (v[..., :-1] - intercept * v[..., -1:] for v in (white, alpha))
+    return (swept.log_determinant, (white**2).sum((0, 1)), intercept), alpha
 
 
 @jax.custom_jvp
@@ -87,7 +88,7 @@ def _inverted(tiles: Tiles, scale: Array, rhs: Blocks) -> tuple[_Swept, Array]:
 
 
 @_inverted.defjvp
-def _inverted_jvp(primals: Any, tangents: Any) -> Any:
+def _inverted_jvp(primals: Trees, tangents: Trees) -> Trees:
     """Second and higher derivatives, by plain autodiff of the same quantities."""
     tiling = Tiling(*primals[1].shape)
     jitter = _inverted(*primals)[1]

@@ -1,31 +1,27 @@
 """Predictive distributions."""
 
 import abc
-from typing import Any
+import functools
+from typing import Any, Self
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, PRNGKeyArray
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
+from gpjax_lite._typing import AnyArray, UserArray
 from gpjax_lite.data.conversion import as_numbers, working_dtype
 from gpjax_lite.data.reading import read_count, read_vector
-from gpjax_lite.linalg.cholesky import add_diagonal, cholesky, solve_lower
+from gpjax_lite.linalg.cholesky import add_diagonal, solve_lower
 from gpjax_lite.linalg.gaussian import conditional, solve_observed
-from gpjax_lite.linalg.products import matmul
+from gpjax_lite.linalg.rounding import epsilon, is_covariance, safe_sqrt
+from gpjax_lite.model.sampling import draw, square_root
 from gpjax_lite.runtime.jit import compiled
 from gpjax_lite.runtime.tables import number
-from gpjax_lite.runtime.trees import is_concrete
+from gpjax_lite.runtime.trees import is_concrete, with_fields
 
 Values = Float[Array, "*batch n"]
-
-
-@jax.jit
-def root(variance: Array) -> Array:
-    """A square root whose derivative at 0 is 0."""
-    zero = variance <= 0
-    return jnp.where(zero, 0, jnp.sqrt(jnp.where(zero, 1, variance)))
 
 
 class AbstractPrediction(eqx.Module):
@@ -40,7 +36,7 @@ class AbstractPrediction(eqx.Module):
     @property
     def std(self) -> Values:
         """The standard deviation. Where it is 0, so is its derivative."""
-        return root(self.variance)
+        return safe_sqrt(self.variance)
 
     def interval(self, level: float = 0.95) -> tuple[Values, Values]:
         """The central `(lower, upper)` that holds this share of the probability."""
@@ -48,16 +44,33 @@ class AbstractPrediction(eqx.Module):
             raise ValueError(f"level is {level}, but must lie between 0 and 1, such as 0.95.")
         return self.quantile((1 - level) / 2), self.quantile((1 + level) / 2)
 
+    @property
+    def target_shape(self) -> tuple[int, ...]:
+        """The shape of the values that `log_prob` takes. For classes, `mean` has one more axis."""
+        return self.mean.shape
+
+    def select_points(self, index: Int[AnyArray, " m"], valid: Bool[AnyArray, " m"]) -> Self:
+        """One dataset's prediction at the points in `index`, with NaN where not `valid`."""
+        return jax.tree.map(lambda values: take_points(values, index, valid), self)
+
     @abc.abstractmethod
-    def quantile(self, probability: Any) -> Values:
+    def quantile(self, probability: UserArray) -> Values:
         """The value below which `probability` lies, at each point."""
 
     @abc.abstractmethod
-    def log_prob(self, y: Any) -> Values:
+    def log_prob(self, y: UserArray) -> Values:
         """The log density of one value at each point."""
 
 
-def read_values(y: Any, shape: tuple[int, ...]) -> Array:
+def take_points(
+    values: Array, index: Int[AnyArray, " m"], valid: Bool[AnyArray, " m"], axis: int = 0
+) -> Array:
+    """`select_points` for an array that has the points along `axis`."""
+    chosen = jnp.moveaxis(values, axis, -1)[..., index]
+    return jnp.moveaxis(jnp.where(jnp.broadcast_to(valid, chosen.shape), chosen, jnp.nan), -1, axis)
+
+
+def read_values(y: UserArray, shape: tuple[int, ...]) -> Array:
     """One value for each point of a prediction, never broadcast into a matrix."""
     y = as_numbers(y, "y")
     if y.shape not in ((), shape, (*shape, 1), shape[-1:]):
@@ -99,11 +112,18 @@ class Normal(AbstractPrediction):
         covariance = None if self.covariance is None else add_diagonal(self.covariance, variance)
         return Normal(self.mean, self.variance + variance, covariance)
 
-    def quantile(self, probability: Any) -> Values:
+    def quantile(self, probability: UserArray) -> Values:
         return _quantile(self, as_numbers(probability, "probability"))
 
-    def log_prob(self, y: Any) -> Values:
+    def log_prob(self, y: UserArray) -> Values:
         return _log_prob(self, read_values(y, self.mean.shape))
+
+    def select_points(self, index: Int[AnyArray, " m"], valid: Bool[AnyArray, " m"]) -> Self:
+        take, joint = functools.partial(take_points, index=index, valid=valid), self.covariance
+        joint = None if joint is None else take(take(joint, axis=-1), axis=-2)
+        return with_fields(
+            self, mean=take(self.mean), variance=take(self.variance), covariance=joint
+        )
 
     def marginal(self, indices: Any) -> "Normal":
         """The components at `indices`: positions, a slice or a mask."""
@@ -162,7 +182,7 @@ def read_gaussian(mean: Any, covariance: Any, *names: str) -> tuple[Array, Array
     dtype = working_dtype(mean if mean.ndim else None, covariance)
     if is_concrete(mean) and not np.isfinite(mean).all():
         raise ValueError(f"{names[0]} is {mean}, but must be finite.")
-    if is_concrete(covariance) and not _is_covariance(covariance.astype(dtype)):
+    if is_concrete(covariance) and not is_given_covariance(covariance.astype(dtype)):
         raise ValueError(
             f"{names[1]} is not a covariance. Pass a finite, symmetric, positive semi-definite "
             "matrix."
@@ -170,14 +190,13 @@ def read_gaussian(mean: Any, covariance: Any, *names: str) -> tuple[Array, Array
     return jnp.broadcast_to(jnp.asarray(mean, dtype), size), jnp.asarray(covariance, dtype)
 
 
-def _is_covariance(matrix: np.ndarray) -> bool:
+def is_given_covariance(matrix: np.ndarray) -> bool:
+    """Whether a user's matrix is a covariance, allowing for the loss of half its digits."""
     if not np.isfinite(matrix).all():
         return False
-    tolerance, variance = np.finfo(matrix.dtype).eps ** 0.5, np.abs(np.diagonal(matrix))
+    tolerance, variance = epsilon(matrix.dtype) ** 0.5, np.abs(np.diagonal(matrix))
     std = np.sqrt(variance + tolerance * variance.max(initial=0) + np.finfo(matrix.dtype).tiny)
-    correlation = matrix / std[:, None] / std
-    symmetric = np.allclose(correlation, correlation.T, rtol=0, atol=tolerance)
-    return symmetric and np.linalg.eigvalsh(correlation).min(initial=0) > -tolerance * len(matrix)
+    return bool(is_covariance(matrix / std[:, None] / std, tolerance * len(matrix)))
 
 
 @compiled
@@ -205,26 +224,6 @@ def _condition(joint: Normal, seen: Array, rest: Array, values: Array) -> Normal
     weights = solve_observed(factor, residual).weights
     change, spread = conditional(prior, cross, solve_lower(factor, cross), weights)
     return Normal.of(joint.mean[rest] + change, spread)
-
-
-def square_root(
-    covariance: Float[Array, "n n"], prior_variance: Float[Array, " n"]
-) -> Float[Array, "n n"]:
-    """A lower factor. Rounding error, and so any jitter, is relative to the prior variance."""
-    scale = jnp.maximum(prior_variance, 1e-6 * prior_variance.mean())
-    return cholesky(covariance, scale + jnp.finfo(covariance.dtype).tiny ** 0.5)[0]
-
-
-def draw(
-    key: PRNGKeyArray,
-    mean: Float[Array, " n"],
-    covariance: Float[Array, "n n"],
-    prior_variance: Float[Array, " n"],
-    count: int,
-) -> Float[Array, "count n"]:
-    """Joint draws."""
-    factor = square_root(covariance, prior_variance)
-    return mean[None] + matmul(jax.random.normal(key, (count, len(mean)), mean.dtype), factor.T)
 
 
 _draw = compiled(draw)

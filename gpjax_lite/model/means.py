@@ -2,19 +2,30 @@
 
 import abc
 from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import ClassVar, Self, final
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jax.typing import ArrayLike
+from jaxtyping import Array, Float, PyTree
 
+from gpjax_lite._typing import Point, Scalar
 from gpjax_lite.linalg.gaussian import ridge
-from gpjax_lite.parameters.declare import REAL, Domain, real
-from gpjax_lite.parameters.module import Parametrised, one_value, parameters, per_column
+from gpjax_lite.parameters.module import (
+    HasParameters,
+    Parametrised,
+    Visitor,
+    one_value,
+    parameters,
+    per_column,
+    short_name,
+)
 from gpjax_lite.parameters.search_ranges import DataScales, SearchRange
+from gpjax_lite.parameters.spec import REAL, WEIGHT, Domain, Parameter, real
+from gpjax_lite.runtime.trees import assemble
 
-Mean = Callable[[Float[Array, " d"]], Any]
+Mean = Callable[[Point], ArrayLike]
 
 
 class AbstractMean(Parametrised):
@@ -35,6 +46,7 @@ class AbstractMean(Parametrised):
 class ZeroMean(AbstractMean):
     """Zero everywhere."""
 
+    @final
     def __call__(self, x: Float[Array, " d"]) -> Float[Array, ""]:
         return jnp.zeros((), x.dtype)
 
@@ -46,6 +58,7 @@ class ConstantMean(AbstractMean):
 
     value: Float[Array, ""] = eqx.field(converter=real, default=None)
 
+    @final
     def __call__(self, x: Float[Array, " d"]) -> Float[Array, ""]:
         return one_value(self, "value")
 
@@ -62,13 +75,14 @@ class LinearMean(AbstractMean):
     intercept: Float[Array, ""] = eqx.field(converter=real, default=None)
     origin: Float[Array, "*d"] = eqx.field(converter=real, default=None)
 
+    @final
     def __call__(self, x: Float[Array, " d"]) -> Float[Array, ""]:
         slope, origin = (per_column(self, name, x) for name in ("slope", "origin"))
         return one_value(self, "intercept") + (slope * (x - origin)).sum()
 
     def search_ranges(self, scales: DataScales) -> dict[str, SearchRange]:
         data, declared = scales.data, parameters(self)
-        x = jnp.where(data.observed[:, None], (data.x - scales.centre) / scales.spread, 0)
+        x = data.masked((data.x - scales.centre) / scales.spread)
         slope = ridge(x, data.residual(scales.y_centre), 1e-4) / scales.spread
         centred = declared["origin"].spec.left_out and declared["intercept"].spec.left_out
         origin = scales.centre if centred else per_column(self, "origin", x)
@@ -79,6 +93,52 @@ class LinearMean(AbstractMean):
             "intercept": SearchRange.around(intercept, scale),
             "origin": SearchRange.around(origin, scales.spread, per_column=True, hold=True),
         }
+
+
+class DeclaredMean(AbstractMean):
+    """A user's module as a mean, with what `fixed`, `param` or `each` declared of its leaves.
+
+    It stands for that module, and has its attributes. The declarations therefore stay with the mean
+    when it moves to another model.
+    """
+
+    function: Mean
+
+    def __call__(self, x: Point) -> Scalar:
+        return jnp.asarray(self.function(x))
+
+    def __getattr__(self, name: str) -> PyTree:
+        if name.startswith("_") or name == "function":
+            raise AttributeError(name)
+        return getattr(self.function, name)
+
+    def short_name(self) -> str:
+        return short_name(self.function)
+
+    def map_parameters(self, function: Visitor, path: str = "") -> Self:
+        def renamed(name: str, parameter: Parameter) -> Parameter:
+            return function(path.removesuffix(".") + name.removeprefix("function"), parameter)
+
+        return Parametrised.map_parameters(self, renamed)
+
+    def simplified(self) -> Mean:
+        """The user's own module, if nothing was declared."""
+        return self.function if all(spec == WEIGHT for _, spec in self._specs) else self
+
+
+def as_mean(mean: Mean) -> Mean:
+    """`mean`, with the numbers in a user's module as arrays, and any declarations set aside."""
+    if isinstance(mean, HasParameters) or jax.tree_util.all_leaves([mean]):
+        return mean
+    return DeclaredMean(mean).simplified()
+
+
+def map_mean_parameters(mean: Mean, function: Visitor, path: str) -> Mean:
+    """`map_parameters` for any kind of mean."""
+    if isinstance(mean, AbstractMean):
+        return mean.map_parameters(function, path)
+    wrapped = assemble(DeclaredMean, _specs=(), _bounds=None, function=mean)
+    return wrapped.map_parameters(function, path).simplified()
 
 
 def mean_at(mean: Mean, x: Float[Array, "n d"]) -> Float[Array, " n"]:

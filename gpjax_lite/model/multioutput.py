@@ -1,82 +1,95 @@
 """The mean and the noise of a model whose rows are different outputs, or derivatives.
 
-Outputs have their own units and offsets, so `GP` swaps these in to match its kernel.
+Outputs have their own units and offsets. When a model meets data, `match_outputs` puts the classes
+here in place of its mean and likelihood, with the same parameters.
 """
 
-import dataclasses
-from typing import Any
+from typing import ClassVar, NamedTuple, Self
 
 import equinox as eqx
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Int
 
-from gpjax_lite._typing import Inputs, Point, Scalar
-from gpjax_lite.model.kernels.base import AbstractKernel, OnColumns, Product, Sum
+from gpjax_lite._typing import Inputs, Point, Scalar, Vector
+from gpjax_lite.model.kernels.base import AbstractKernel
 from gpjax_lite.model.kernels.coregion import (
-    Coregion,
     as_indices,
     look_up,
     output_averages,
     output_sizes,
     per_output,
 )
-from gpjax_lite.model.kernels.derivatives import WithGradients, observe, parts_of, value_scales
+from gpjax_lite.model.kernels.derivatives import WithGradients, observe, value_scales
+from gpjax_lite.model.kernels.normal_form import factors_of
 from gpjax_lite.model.likelihoods.base import AbstractLikelihood
-from gpjax_lite.model.likelihoods.gaussian import Gaussian
-from gpjax_lite.model.means import AbstractMean, ConstantMean, Mean, ZeroMean, mean_at
-from gpjax_lite.parameters.module import Parametrised, parameters
+from gpjax_lite.model.likelihoods.gaussian import AbstractGaussian, Gaussian
+from gpjax_lite.model.means import (
+    AbstractMean,
+    ConstantMean,
+    Mean,
+    ZeroMean,
+    as_mean,
+    map_mean_parameters,
+    mean_at,
+)
+from gpjax_lite.parameters.module import Parametrised, Visitor, parameters
 from gpjax_lite.parameters.search_ranges import DataScales, SearchRange, nested
+from gpjax_lite.runtime.trees import assemble, with_fields
 
 
-class SameOutput(AbstractKernel):
-    """1 between rows of one output. With `on`, it marks the column that holds their indices."""
+class Outputs(NamedTuple):
+    """Which column of x tells the outputs apart, and how many there are."""
 
-    count: int | None = eqx.field(static=True)  # None for a value and each of its derivatives
+    column: int
+    size: int | None  # None for a value and each of its derivatives
 
-    def evaluate(self, x1: Point, x2: Point) -> Scalar:
-        return (as_indices(x1) == as_indices(x2)).all().astype(x1.dtype)
+    def count_in(self, x: Inputs) -> int:
+        return self.size or x.shape[1]
+
+    def of_rows(self, x: Inputs) -> Int[Array, " n"]:
+        return as_indices(x[:, self.column])
+
+    def moments(self, scales: DataScales) -> tuple[Vector, Vector]:
+        """The mean and variance of each output's targets."""
+        index, y = self.of_rows(scales.data.x), scales.data.y
+        count = self.count_in(scales.data.x)
+        centre = output_averages(scales, y, index, count)
+        centre = jnp.where(jnp.isnan(centre), scales.y_centre, centre)
+        return centre, output_sizes(scales.with_targets(y - centre[index]), index, count)
 
 
-def _output_indices(outputs: Any, x: Inputs) -> tuple[Int[Array, " n"], int]:
-    """Each row's output, and how many there are."""
-    return as_indices(outputs.select(x)[:, 0]), outputs.kernel.count or x.shape[1]
+class OutputMean(AbstractMean):
+    """A `ConstantMean` with a `value` for each output."""
 
+    intercept_name: ClassVar[str | None] = "value"
 
-class OutputMean(ConstantMean):
-    """A constant `value` for each output."""
-
-    outputs: AbstractKernel = eqx.field(kw_only=True)
+    value: Vector
+    outputs: Outputs = eqx.field(static=True)
 
     def __call__(self, x: Point) -> Scalar:
-        index, count = _output_indices(self.outputs, x[None])
-        return look_up(per_output(self.value, count, "ConstantMean.value"), index)[0]
+        values = per_output(self.value, self.outputs.count_in(x[None]), "ConstantMean.value")
+        return look_up(values, self.outputs.of_rows(x[None]))[0]
 
     def search_ranges(self, scales: DataScales) -> dict[str, SearchRange]:
-        index, count = _output_indices(self.outputs, scales.data.x)
-        centre = output_averages(scales, scales.data.y, index, count)
-        centre = jnp.where(jnp.isnan(centre), scales.y_centre, centre)
-        size = output_sizes(scales.with_targets(scales.data.y - centre[index]), index, count)
-        return {"value": SearchRange.around(centre, jnp.sqrt(size), per_column=True)}
+        centre, variance = self.outputs.moments(scales)
+        return {"value": SearchRange.around(centre, jnp.sqrt(variance), per_column=True)}
 
 
-class OutputNoise(Gaussian):
-    """Gaussian noise with a `variance` for each output."""
+class OutputNoise(AbstractGaussian):
+    """A `Gaussian` with a `variance` for each output."""
 
-    outputs: AbstractKernel = eqx.field(kw_only=True)
+    outputs: Outputs = eqx.field(static=True, kw_only=True)
 
-    def noise_variance_at(self, x: Inputs) -> Float[Array, " n"]:
-        index, count = _output_indices(self.outputs, x)
-        noise = look_up(per_output(self.variance, count, "Gaussian.variance"), index)
-        return noise if self.kernel is None else noise + self.kernel.evaluate_white(x)
+    def own_variance_at(self, x: Inputs) -> Vector:
+        variances = per_output(self.variance, self.outputs.count_in(x), "Gaussian.variance")
+        return look_up(variances, self.outputs.of_rows(x))
 
     def search_ranges(self, scales: DataScales) -> dict[str, SearchRange]:
-        index, count = _output_indices(self.outputs, scales.data.x)
-        centre = output_averages(scales, scales.data.y, index, count)
-        spread = output_sizes(scales.with_targets(scales.data.y - centre[index]), index, count)
-        own = scales._replace(y_variance=spread, variance=output_sizes(scales, index, count))
-        return Gaussian.search_ranges(self, scales) | {
-            "variance": own.noise()._replace(per_column=True)
-        }
+        x = scales.data.x
+        sizes = output_sizes(scales, self.outputs.of_rows(x), self.outputs.count_in(x))
+        own = scales._replace(y_variance=self.outputs.moments(scales)[1], variance=sizes)
+        shared = AbstractGaussian.search_ranges(self, scales)
+        return shared | {"variance": own.noise()._replace(per_column=True)}
 
 
 class GradientMean(AbstractMean):
@@ -84,8 +97,15 @@ class GradientMean(AbstractMean):
 
     mean: Mean
 
+    @staticmethod
+    def of(mean: Mean) -> "GradientMean":
+        return assemble(GradientMean, _specs=(), _bounds=None, mean=mean)
+
     def __call__(self, x: Point) -> Scalar:
         return observe(lambda places: mean_at(self.mean, places), x[None], axis=0)[0]
+
+    def map_parameters(self, function: Visitor, path: str = "") -> Self:
+        return with_fields(self, mean=map_mean_parameters(self.mean, function, f"{path}mean."))
 
     def search_ranges(self, scales: DataScales) -> dict[str, SearchRange]:
         if not isinstance(self.mean, AbstractMean):
@@ -93,50 +113,57 @@ class GradientMean(AbstractMean):
         return nested("mean", self.mean.search_ranges(value_scales(scales)))
 
 
+def match_gradients(kernel: AbstractKernel, mean: Mean) -> Mean:
+    """The mean, differentiated if and only if the kernel is `WithGradients`."""
+    mean = as_mean(mean.mean if isinstance(mean, GradientMean) else mean)
+    differentiated = isinstance(kernel, WithGradients) and not isinstance(mean, ZeroMean)
+    return GradientMean.of(mean) if differentiated else mean
+
+
 def match_outputs(
-    kernel: AbstractKernel, mean: Mean, likelihood: AbstractLikelihood
+    kernel: AbstractKernel, mean: Mean, likelihood: AbstractLikelihood, width: int
 ) -> tuple[Mean, AbstractLikelihood]:
-    """The mean and likelihood that suit the kinds of row in `kernel`.
+    """The mean and likelihood that suit the kinds of row in `kernel`, for x of `width` columns.
 
     As with lengthscales, a value that is left out gets one per output, and a scalar stays shared.
     """
+    mean, likelihood = without_outputs(match_gradients(kernel, mean), likelihood)
     if isinstance(kernel, WithGradients):
-        outputs = SameOutput(None).on(-1)
-        if not isinstance(mean, GradientMean | ZeroMean):
-            mean = GradientMean(match_outputs(kernel.kernel, mean, likelihood)[0])
-    elif any(isinstance(part, WithGradients) for part in parts_of(kernel)):
-        raise ValueError(
-            f"The kernel is {kernel.short_name()}, but WithGradients has to enclose all of it. "
-            "Write WithGradients(k1 + k2) or WithGradients(k1 * k2)."
-        )
-    elif (outputs := _find_outputs(kernel)) is None:
+        outputs = Outputs(-1, None)
+        if isinstance(mean, GradientMean) and width > 1:
+            inner, _ = match_outputs(kernel.kernel, mean.mean, likelihood, width - 1)
+            mean = GradientMean.of(inner)
+    elif (outputs := _find_outputs(kernel, width)) is None:
         return mean, likelihood
-    elif type(mean) is ConstantMean and (value := _for_each_output(mean, "value")):
-        mean = OutputMean(value, outputs=outputs)
-    if type(likelihood) is Gaussian and (variance := _for_each_output(likelihood, "variance")):
-        likelihood = OutputNoise(variance, likelihood.kernel, outputs=outputs)
+    elif type(mean) is ConstantMean and _is_per_output(mean, "value"):
+        mean = assemble(OutputMean, **vars(mean), outputs=outputs)
+    if type(likelihood) is Gaussian and _is_per_output(likelihood, "variance"):
+        likelihood = assemble(OutputNoise, **vars(likelihood), outputs=outputs)
     return mean, likelihood
 
 
-def _find_outputs(kernel: AbstractKernel) -> Any:
-    """`SameOutput` on the column of the first `Coregion`, if there is one."""
-    if isinstance(kernel, Coregion):
-        return SameOutput(kernel.num_outputs).on(0)
-    if isinstance(kernel, Sum | Product):
-        parts = kernel.terms if isinstance(kernel, Sum) else kernel.factors
-        return next(filter(None, map(_find_outputs, parts)), None)
-    if isinstance(kernel, OnColumns) and (inner := _find_outputs(kernel.kernel)):
-        (column,), columns = inner.columns, kernel.columns
-        if isinstance(column, str):
-            return inner
-        return inner.kernel.on(columns[column]) if -len(columns) <= column < len(columns) else None
+def without_outputs(mean: Mean, likelihood: AbstractLikelihood) -> tuple[Mean, AbstractLikelihood]:
+    """The `ConstantMean` and `Gaussian` that `match_outputs` replaced."""
+
+    def plain[T](kind: type[T], part: Parametrised) -> T:
+        return assemble(kind, **{k: v for k, v in vars(part).items() if k != "outputs"})
+
+    if isinstance(mean, GradientMean):
+        mean = GradientMean.of(without_outputs(mean.mean, likelihood)[0])
+    elif isinstance(mean, OutputMean):
+        mean = plain(ConstantMean, mean)
+    return mean, plain(Gaussian, likelihood) if isinstance(likelihood, OutputNoise) else likelihood
+
+
+def _find_outputs(kernel: AbstractKernel, width: int) -> Outputs | None:
+    """Those of the first factor that has any."""
+    for factor in factors_of(kernel, width):
+        if size := factor.kernel.count_outputs():
+            return Outputs(factor.columns[0], size)
     return None
 
 
-def _for_each_output(module: Parametrised, name: str) -> Any:
-    """The declaration of a parameter, unless it was given as one number for all outputs."""
+def _is_per_output(module: Parametrised, name: str) -> bool:
+    """Whether a parameter was not given as one number for all outputs."""
     parameter = parameters(module)[name]
-    if parameter.spec.left_out:
-        return dataclasses.replace(parameter, value=None)
-    rank = parameter.spec.each_ndim
-    return parameter if (jnp.ndim(parameter.value) if rank is None else rank) else None
+    return parameter.spec.left_out or jnp.ndim(parameter.value) > 0

@@ -1,59 +1,103 @@
-"""Map a model to unconstrained arrays and back, for optimisers and samplers of one's own."""
+"""Map parameters to unconstrained arrays and back."""
 
+import math
 from collections.abc import Callable
+from typing import NamedTuple
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from gpjax_lite.parameters.declare import Parameter
-from gpjax_lite.parameters.module import Parametrised, parameters, with_values
+from gpjax_lite._typing import Number
+from gpjax_lite.parameters.module import HasParameters, parameters, with_values
 
 Free = dict[str, Float[Array, "..."]]
 
 _INSET = 1e-6  # how far inside its bound a value that lies on it starts
 
 
-def unconstrain[T: Parametrised](model: T) -> tuple[Free, Callable[[Free], T]]:
+class Bijector(NamedTuple):
+    """From the real line onto an interval, entry by entry. Either limit may be infinite.
+
+    It is the identity without limits, an exponential with one, and a sigmoid with two.
+    """
+
+    lower: Number = -math.inf
+    upper: Number = math.inf
+
+    def forward(self, z: Array) -> Array:
+        lower, upper = self._limits
+        return self._choose(
+            neither=lambda: z,
+            lower=lambda: lower + jnp.exp(self._only(0, z)),
+            upper=lambda: upper - jnp.exp(-self._only(1, z)),
+            both=lambda: lower + (upper - lower) * jax.nn.sigmoid(z),
+        ).astype(z.dtype)
+
+    def inverse(self, value: Array) -> Array:
+        lower, upper = self._limits
+
+        def log(distance: Array, width: Number = 1) -> Array:
+            return jnp.log(jnp.where(distance > 0, distance, _INSET * width))
+
+        return self._choose(
+            neither=lambda: value,
+            lower=lambda: log(value - lower),
+            upper=lambda: -log(upper - value),
+            both=lambda: log(value - lower, self._width) - log(upper - value, self._width),
+        ).astype(value.dtype)
+
+    def log_jacobian(self, z: Array) -> Array:
+        """The log of `forward`'s derivative, which would underflow if it were taken first."""
+        return self._choose(
+            neither=lambda: jnp.zeros_like(z),
+            lower=lambda: z,
+            upper=lambda: -z,
+            both=lambda: jnp.log(self._width) + jax.nn.log_sigmoid(z) + jax.nn.log_sigmoid(-z),
+        )
+
+    def _choose(self, **cases: Callable[[], Array]) -> Array:
+        """The case that suits each entry's limits. Limits that are plain floats trace only one."""
+        neither, lower, upper, both = cases.values()
+        if isinstance(self.lower, float) and isinstance(self.upper, float):
+            return ((neither, upper), (lower, both))[self.lower > -math.inf][
+                self.upper < math.inf
+            ]()
+        has_lower, has_upper = jnp.isfinite(self.lower), jnp.isfinite(self.upper)
+        from_lower = jnp.where(has_upper, both(), lower())
+        return jnp.where(has_lower, from_lower, jnp.where(has_upper, upper(), neither()))
+
+    # The cases that an entry does not take must stay finite, or they would spoil its derivative.
+
+    @property
+    def _limits(self) -> tuple[Number, Number]:
+        lower, upper = (
+            end if isinstance(end, float) else jnp.where(jnp.isfinite(end), end, 0) for end in self
+        )
+        return lower, upper
+
+    @property
+    def _width(self) -> Array:
+        return jnp.where(jnp.isfinite(self.upper - self.lower), self.upper - self.lower, 1)
+
+    def _only(self, side: int, z: Array) -> Array:
+        if isinstance(self.lower, float):
+            return z
+        return jnp.where(jnp.isfinite(self[side]) & ~jnp.isfinite(self[1 - side]), z, 0)
+
+
+def unconstrain[T: HasParameters](model: T) -> tuple[Free, Callable[[Free], T]]:
     """The trained parameters as unconstrained arrays by name, and the function back to a model.
 
     Every finite value of the arrays gives a model that respects signs and bounds.
     """
-    free = {name: _to_free(p) for name, p in parameters(model).items() if not p.spec.fixed}
+    trained = ((name, p) for name, p in parameters(model).items() if not p.spec.fixed)
+    free = {name: Bijector(*p.limits).inverse(jnp.asarray(p.value)) for name, p in trained}
     return free, eqx.Partial(_rebuild, model)
 
 
-def _rebuild[T: Parametrised](model: T, free: Free) -> T:
+def _rebuild[T: HasParameters](model: T, free: Free) -> T:
     declared = parameters(model)
-    return with_values(model, {name: from_free(declared[name], z) for name, z in free.items()})
-
-
-def _interval(parameter: Parameter) -> tuple[Array, Array, Array, Array]:
-    """Which limits are finite, and the limits with the others replaced by harmless numbers."""
-    lower, upper = parameter.limits
-    has_lower, has_upper = jnp.isfinite(lower), jnp.isfinite(upper)
-    return has_lower, has_upper, jnp.where(has_lower, lower, 0), jnp.where(has_upper, upper, 1)
-
-
-def _to_free(parameter: Parameter) -> Array:
-    value = jnp.asarray(parameter.value)
-    has_lower, has_upper, lower, upper = _interval(parameter)
-    width = jnp.where(has_lower & has_upper, upper - lower, 1)
-
-    def log_distance(distance: Array) -> Array:
-        return jnp.log(jnp.where(distance > 0, distance, _INSET * width))
-
-    above = jnp.where(has_lower, log_distance(value - lower), 0)
-    below = jnp.where(has_upper, log_distance(upper - value), 0)
-    return jnp.where(has_lower | has_upper, above - below, value).astype(value.dtype)
-
-
-def from_free(parameter: Parameter, z: Array) -> Array:
-    """The value for `z`, entry by entry: itself, an exponential or a sigmoid."""
-    has_lower, has_upper, lower, upper = _interval(parameter)
-    distance = jnp.exp(jnp.where(has_lower == has_upper, 0, jnp.where(has_lower, z, -z)))
-    between = lower + (upper - lower) * jax.nn.sigmoid(z)
-    from_lower = jnp.where(has_upper, between, lower + distance)
-    value = jnp.where(has_lower, from_lower, jnp.where(has_upper, upper - distance, z))
-    return value.astype(z.dtype)
+    values = {name: Bijector(*declared[name].limits).forward(z) for name, z in free.items()}
+    return with_values(model, values)

@@ -1,103 +1,52 @@
-"""What is known about a parameter besides its value: domain, bounds, prior and role."""
+"""How users declare parameters: `param`, `fixed` and `each`."""
 
 import dataclasses
-import math
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any
 
 import equinox as eqx
 import jax
-import numpy as np
+from jaxtyping import PyTree
 
 from gpjax_lite.data.conversion import as_numbers
-from gpjax_lite.runtime.trees import is_concrete
+from gpjax_lite.parameters.module import HasParameters, is_declared, is_floating
+from gpjax_lite.parameters.spec import WEIGHT, Parameter, Prior, Spec, declared
 
 
-class Domain(NamedTuple):
-    """The values at which a parameter has a meaning."""
+def param(
+    value: Any = None,
+    bounds: tuple[Any, Any] | None = None,
+    prior: Any = None,
+    shared: bool = False,
+) -> Any:
+    """Declare a trained parameter.
 
-    lower: float = -math.inf
-    upper: float = math.inf
-    includes_lower: bool = False
-
-    def __str__(self) -> str:
-        limits = ["finite"]
-        if self.lower > -math.inf:
-            limits.append(f"{'at least' if self.includes_lower else 'above'} {self.lower:g}")
-        if self.upper < math.inf:
-            limits.append(f"at most {self.upper:g}")
-        return " and ".join(limits)
-
-
-REAL, POSITIVE, NONNEGATIVE = Domain(), Domain(0.0), Domain(0.0, includes_lower=True)
-
-
-class Prior:
-    """A distribution that compares by value, so that equal priors share compiled code."""
-
-    def __init__(self, distribution: Any):
-        if not hasattr(distribution, "log_prob"):
-            raise TypeError(f"prior needs a log_prob method, and {distribution!r} has none.")
-        self.distribution = distribution
-        leaves, structure = jax.tree.flatten(distribution)
-        self._key = (structure, *(_comparable(leaf) for leaf in leaves))
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Prior) and self._key == other._key
-
-    def __hash__(self) -> int:
-        return hash(self._key)
+    Args:
+        value: Its starting point, or None to choose one from the data.
+        bounds: `(lower, upper)` in the user's units; either may be None.
+        prior: Any object with `log_prob`, in the user's units. Makes `fit` a MAP fit.
+        shared: In `fit_many`, fit one value to all datasets. `value` may then be a whole module.
+    """
+    if bounds is not None and (not hasattr(bounds, "__len__") or len(bounds) != 2):
+        raise ValueError(f"bounds is {bounds!r}. Pass a pair (lower, upper).")
+    if _is_module(value):
+        if bounds is not None or prior is not None:
+            raise TypeError("bounds and prior belong on single parameters, not on a whole module.")
+        return _map_module(lambda p: p.replace(shared=shared), value)
+    base = declared(value)
+    if shared and base.spec.each_ndim is not None:
+        raise ValueError("A shared parameter has one value for all datasets: drop each(...).")
+    base = base.replace(prior=None if prior is None else Prior(prior), shared=shared)
+    return dataclasses.replace(base, bounds=bounds)
 
 
-def _comparable(leaf: Any) -> Any:
-    if (eqx.is_array(leaf) or isinstance(leaf, int | float)) and is_concrete(leaf):
-        return np.shape(leaf), np.asarray(leaf).tobytes()
-    return id(leaf)
-
-
-@dataclasses.dataclass(frozen=True)
-class Spec:
-    """Everything about a parameter that is not a number."""
-
-    domain: Domain | None = None  # None until the field that receives it decides
-    default: float | None = None  # what it holds while left out; None once it has a value
-    fixed: bool = False
-    shared: bool = False
-    prior: Prior | None = None
-    weight: bool = False  # a leaf of a nested network
-    several: bool = False  # a variance that, if left out, gets one value per component or output
-    each_ndim: int | None = None  # with a value per dataset: the rank of each
-
-    @property
-    def left_out(self) -> bool:
-        return self.default is not None
-
-    @property
-    def positive(self) -> bool:
-        return self.domain is not None and self.domain.lower >= 0
-
-
-@dataclasses.dataclass(frozen=True)
-class Parameter:
-    """A value with its bounds and its `Spec`."""
-
-    value: Any = None
-    bounds: Any = None  # (lower, upper)
-    spec: Spec = Spec()
-
-    def replace(self, value: Any = None, **spec: Any) -> "Parameter":
-        """A copy with changes to the spec and, if one is given, a new value."""
-        if value is None:
-            return Parameter(self.value, self.bounds, dataclasses.replace(self.spec, **spec))
-        return Parameter(value, self.bounds, dataclasses.replace(self.spec, default=None, **spec))
-
-    @property
-    def limits(self) -> tuple[Any, Any]:
-        """The bounds if there are any; otherwise the ends of the domain."""
-        return self.bounds or (self.spec.domain or REAL)[:2]
-
-
-def declared(value: Any) -> Parameter:
-    return value if isinstance(value, Parameter) else Parameter(value)
+def fixed(value: Any) -> Any:
+    """Hold a value, or every parameter of a module, at what it is now."""
+    if value is None:
+        raise ValueError("fixed needs a value, such as fixed(1.0).")
+    if _is_module(value):
+        return _map_module(lambda p: p.replace(p.value, fixed=True), value)
+    return declared(value).replace(fixed=True)
 
 
 def each(values: Any) -> Any:
@@ -108,20 +57,17 @@ def each(values: Any) -> Any:
     return Parameter(values, spec=Spec(each_ndim=values.ndim - 1))
 
 
-def positive(value: Any) -> Any:
-    """Field converter for a parameter above 0."""
-    return within(POSITIVE, value)
+def _is_module(value: object) -> bool:
+    return callable(value) or isinstance(value, eqx.Module)
 
 
-def nonnegative(value: Any) -> Any:
-    """Field converter for a variance."""
-    return within(NONNEGATIVE, value)
+def _map_module(function: Callable[[Parameter], Parameter], module: PyTree) -> PyTree:
+    """Redeclare each parameter of one of our modules, or each weight of any other."""
 
+    def visit(leaf: PyTree) -> PyTree:
+        if isinstance(leaf, HasParameters):
+            return leaf.map_parameters(lambda _, p: function(p))
+        leaf = Parameter(leaf, spec=WEIGHT) if is_floating(leaf) else leaf
+        return function(leaf) if isinstance(leaf, Parameter) else leaf
 
-def real(value: Any) -> Any:
-    """Field converter for a parameter of either sign."""
-    return within(REAL, value)
-
-
-def within(domain: Domain, value: Any) -> Any:
-    return declared(value).replace(domain=domain)
+    return jax.tree.map(visit, module, is_leaf=is_declared)

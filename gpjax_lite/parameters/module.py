@@ -1,35 +1,44 @@
 """Modules whose fields are plain arrays, with each parameter's declaration kept alongside."""
 
+import abc
 import dataclasses
 import datetime
+import functools
+import inspect
 import numbers
 from collections.abc import Callable, Mapping
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, PyTree
 
-from gpjax_lite.data.conversion import as_numbers
-from gpjax_lite.parameters.declare import (
-    NONNEGATIVE,
+from gpjax_lite._typing import AnyArray, Number
+from gpjax_lite.parameters.spec import (
     POSITIVE,
-    REAL,
+    WEIGHT,
+    Bounds,
     Domain,
     Parameter,
-    Prior,
     Spec,
-    declared,
+    completed,
 )
-from gpjax_lite.runtime.trees import is_concrete
+from gpjax_lite.runtime.trees import with_fields
 
-_WEIGHT = Spec(REAL, weight=True)
-_BY_NAME = {"lengthscale": POSITIVE, "period": POSITIVE, "variance": NONNEGATIVE}
+type Visitor = Callable[[str, Parameter], Parameter]
 
 
-class Parametrised(eqx.Module):
+class HasParameters(eqx.Module):
+    """A model, or any part of one."""
+
+    @abc.abstractmethod
+    def map_parameters(self, function: Visitor, path: str = "") -> Self:
+        """A copy with `function(path + name, parameter)` in place of each parameter."""
+
+
+class Parametrised(HasParameters):
     """Base of every part of a model. Construction turns each numeric field into an array."""
 
     field_domain: ClassVar[Domain] = POSITIVE  # for a number that is not wrapped in `param`
@@ -37,31 +46,80 @@ class Parametrised(eqx.Module):
     _specs: tuple[tuple[str, Spec], ...] = eqx.field(
         static=True, default=(), init=False, repr=False
     )
-    _bounds: dict[str, Any] | None = eqx.field(default=None, init=False, repr=False)
+    _bounds: dict[str, Bounds] | None = eqx.field(default=None, init=False, repr=False)
+
+    def __init_subclass__(cls, **options: object) -> None:
+        """Refuse to override a final method: shortcuts that rely on it would ignore the change."""
+        super().__init_subclass__(**options)
+        for base in cls.__mro__[1:]:
+            for name, method in vars(base).items():
+                if getattr(method, "__final__", False) and getattr(cls, name) is not method:
+                    parent = next(b for b in base.__mro__[1:] if name not in _final_names(b))
+                    raise TypeError(
+                        f"{cls.__name__} overrides {base.__name__}.{name}, which inference "
+                        f"does not always call. Subclass {parent.__name__} instead, holding a "
+                        "built-in part as a field if you need one."
+                    )
 
     def __check_init__(self) -> None:
-        def adopt(key: str, leaf: Any) -> Any:
+        def adopt(key: str, leaf: PyTree) -> PyTree:
             if isinstance(leaf, Parameter):
-                return _complete(leaf, key, f"{type(self).__name__}.{key}")
-            return Parameter(jnp.asarray(leaf), spec=_WEIGHT) if _is_floating(leaf) else leaf
+                return completed(leaf, key, f"{type(self).__name__}.{key}")
+            return Parameter(jnp.asarray(leaf), spec=WEIGHT) if is_floating(leaf) else leaf
 
+        _check_field_names(type(self))
         for name in _fields(self):
             object.__setattr__(self, name, _declare(getattr(self, name), self.field_domain))
         _rewrite(self, adopt)
+
+    def map_parameters(self, function: Visitor, path: str = "") -> Self:
+        specs, bounds = dict(self._specs), self._bounds or {}
+
+        def visit(key: str, leaf: PyTree) -> PyTree:
+            if isinstance(leaf, HasParameters):
+                return leaf.map_parameters(function, f"{path}{key}.")
+            if isinstance(leaf, Parameter):
+                raise TypeError(f"{path}{key}: param, fixed and each only work in a constructor.")
+            if leaf is None or not (key in specs or is_floating(leaf)):
+                return leaf
+            value = leaf if eqx.is_inexact_array(leaf) else np.asarray(leaf, float)
+            return function(path + key, Parameter(value, bounds.get(key), specs.get(key, WEIGHT)))
+
+        return _rewrite(with_fields(self), visit)
 
     def short_name(self) -> str:
         """The name under which tables show it."""
         return type(self).__name__
 
 
-def parameters(model: Parametrised) -> dict[str, Parameter]:
+def _final_names(kind: type) -> list[str]:
+    return [name for name in dir(kind) if getattr(getattr(kind, name, None), "__final__", False)]
+
+
+@functools.cache
+def _check_field_names(kind: type[Parametrised]) -> None:
+    """Refuse a field that would hide a method of the interface."""
+    for base in kind.__mro__[1:]:
+        if not issubclass(base, Parametrised):
+            continue
+        taken = {
+            k for k, v in vars(base).items() if inspect.isfunction(v) or isinstance(v, property)
+        }
+        taken -= {field.name for field in dataclasses.fields(base)}
+        for name in taken.intersection(field.name for field in dataclasses.fields(kind)):
+            raise TypeError(
+                f"The field {kind.__name__}.{name} would hide {base.__name__}.{name}. Rename it."
+            )
+
+
+def parameters(model: HasParameters) -> dict[str, Parameter]:
     """Every parameter by its path, such as `kernel.terms[0].lengthscale`."""
     found: dict[str, Parameter] = {}
-    map_parameters(found.setdefault, model)
+    model.map_parameters(found.setdefault)
     return found
 
 
-def log_prior(model: Parametrised) -> Any:
+def log_prior(model: HasParameters) -> Number:
     """The summed log density of the priors on trained parameters, in the user's units."""
     trained = (p for p in parameters(model).values() if not p.spec.fixed)
     return sum(
@@ -97,88 +155,9 @@ def per_column(module: Parametrised, name: str, x: Float[Array, "*n d"]) -> Floa
     return jnp.broadcast_to(value, (width,))
 
 
-def with_values[T](model: T, values: Mapping[str, Any]) -> T:
+def with_values[T: HasParameters](model: T, values: Mapping[str, AnyArray]) -> T:
     """A copy of `model` in which the named parameters have new values."""
-    return map_parameters(lambda name, p: p.replace(values.get(name)), model)
-
-
-def map_parameters[T](
-    function: Callable[[str, Parameter], Parameter], model: T, path: str = ""
-) -> T:
-    """A copy of `model` with `function(name, parameter)` in place of each parameter."""
-    assert isinstance(model, Parametrised)
-    specs, bounds = dict(model._specs), model._bounds or {}
-
-    def visit(key: str, leaf: Any) -> Any:
-        if isinstance(leaf, Parametrised):
-            return map_parameters(function, leaf, f"{path}{key}.")
-        if isinstance(leaf, Parameter):
-            raise TypeError(f"{path}{key}: param, fixed and each only work in a constructor.")
-        if leaf is None or not (key in specs or _is_floating(leaf)):
-            return leaf
-        value = leaf if eqx.is_inexact_array(leaf) else np.asarray(leaf, float)
-        return function(path + key, Parameter(value, bounds.get(key), specs.get(key, _WEIGHT)))
-
-    return _rewrite(shallow_copy(model), visit)
-
-
-def shallow_copy[T](module: T) -> T:
-    """Unlike `copy.copy`, which equinox would keep for ever as a module under construction."""
-    copied = object.__new__(type(module))
-    vars(copied).update(vars(module))
-    return copied
-
-
-def param(
-    value: Any = None,
-    bounds: tuple[Any, Any] | None = None,
-    prior: Any = None,
-    shared: bool = False,
-) -> Any:
-    """Declare a trained parameter.
-
-    Args:
-        value: Its starting point, or None to choose one from the data.
-        bounds: `(lower, upper)` in the user's units; either may be None.
-        prior: Any object with `log_prob`, in the user's units. Makes `fit` a MAP fit.
-        shared: In `fit_many`, fit one value to all datasets. `value` may then be a whole module.
-    """
-    if bounds is not None and (not hasattr(bounds, "__len__") or len(bounds) != 2):
-        raise ValueError(f"bounds is {bounds!r}. Pass a pair (lower, upper).")
-    if _is_module(value):
-        if bounds is not None or prior is not None:
-            raise TypeError("bounds and prior belong on single parameters, not on a whole module.")
-        return _map_module(lambda p: p.replace(shared=shared), value)
-    base = declared(value)
-    if shared and base.spec.each_ndim is not None:
-        raise ValueError("A shared parameter has one value for all datasets: drop each(...).")
-    base = base.replace(prior=None if prior is None else Prior(prior), shared=shared)
-    return dataclasses.replace(base, bounds=bounds)
-
-
-def fixed(value: Any) -> Any:
-    """Hold a value, or every parameter of a module, at what it is now."""
-    if value is None:
-        raise ValueError("fixed needs a value, such as fixed(1.0).")
-    if _is_module(value):
-        return _map_module(lambda p: p.replace(p.value, fixed=True), value)
-    return declared(value).replace(fixed=True)
-
-
-def _is_module(value: Any) -> bool:
-    return callable(value) or isinstance(value, eqx.Module)
-
-
-def _map_module(function: Callable[[Parameter], Parameter], module: Any) -> Any:
-    """Redeclare each parameter of one of our modules, or each weight of a foreign one."""
-
-    def visit(leaf: Any) -> Any:
-        if isinstance(leaf, Parametrised):
-            return map_parameters(lambda _, p: function(p), leaf)
-        leaf = Parameter(leaf, spec=_WEIGHT) if _is_floating(leaf) else leaf
-        return function(leaf) if isinstance(leaf, Parameter) else leaf
-
-    return jax.tree.map(visit, module, is_leaf=_is_boundary)
+    return model.map_parameters(lambda name, p: p.replace(values.get(name)))
 
 
 def _fields(module: Any) -> list[str]:
@@ -186,11 +165,11 @@ def _fields(module: Any) -> list[str]:
     return [field.name for field in dynamic if field.name != "_bounds"]
 
 
-def _is_boundary(node: Any) -> bool:
-    return isinstance(node, Parametrised | Parameter)
+def is_declared(node: Any) -> bool:
+    return isinstance(node, HasParameters | Parameter)
 
 
-def _is_floating(leaf: Any) -> bool:
+def is_floating(leaf: Any) -> bool:
     return eqx.is_inexact_array(leaf) or isinstance(leaf, float)
 
 
@@ -207,9 +186,9 @@ def _declare(value: Any, domain: Domain) -> Any:
     """Wrap a field's number, however it was typed, as a `Parameter`."""
     if _is_numeric(value):
         return Parameter(value, spec=Spec(domain))
-    if isinstance(value, eqx.Module) and not isinstance(value, Parametrised):
+    if isinstance(value, eqx.Module) and not isinstance(value, HasParameters):
         # In a foreign module, only an annotation tells the weight `1` from the size `1`.
-        value = shallow_copy(value)
+        value = with_fields(value)
         for field in dataclasses.fields(value):
             item, kind = getattr(value, field.name), str(field.type).lower()
             weight = ("float" in kind or "array" in kind) and not eqx.is_array(item)
@@ -222,7 +201,7 @@ def _rewrite[T](module: T, visit: Callable[[str, Any], Any]) -> T:
     """Replace, in place, each leaf that `module` holds directly or through foreign pytrees."""
     specs, bounds = {}, {}
     for name in _fields(module):
-        leaves, structure = jax.tree.flatten_with_path(getattr(module, name), _is_boundary)
+        leaves, structure = jax.tree.flatten_with_path(getattr(module, name), is_declared)
         values = []
         for path, leaf in leaves:
             key = name + jax.tree_util.keystr(path)
@@ -238,46 +217,8 @@ def _rewrite[T](module: T, visit: Callable[[str, Any], Any]) -> T:
     return module
 
 
-def _complete(parameter: Parameter, key: str, label: str) -> Parameter:
-    """Settle a declaration's domain, bounds and default, and check its value against them."""
-    spec, bounds = parameter.spec, None
-    domain = spec.domain or _BY_NAME.get(key, REAL)
-    if parameter.bounds is not None:
-        lower, upper = (
-            _floats(end if bound is None else bound, f"The bounds of {label}")
-            for bound, end in zip(parameter.bounds, domain[:2], strict=True)
-        )
-        if is_concrete(lower, upper):
-            if not np.all((domain.lower <= lower) & (lower < upper) & (upper <= domain.upper)):
-                raise ValueError(
-                    f"{label} has bounds ({lower}, {upper}). The lower must be below the upper, "
-                    f"and the value must be {domain}."
-                )
-            if spec.domain is None and domain == REAL and np.all(lower > 0):
-                domain = POSITIVE
-        bounds = (jnp.asarray(lower), jnp.asarray(upper))
-    default = None if parameter.value is not None else spec.default or float(domain.lower >= 0)
-    value = _floats(parameter.value if default is None else default, label)
-    if default is None and is_concrete(value, bounds):
-        _check(value, domain, bounds, label)
-    spec = dataclasses.replace(spec, domain=domain, default=default)
-    return Parameter(jnp.asarray(value, jax.dtypes.canonicalize_dtype(value.dtype)), bounds, spec)
-
-
-def _floats(value: Any, label: str) -> Any:
-    value = as_numbers(value, label)
-    return value if eqx.is_inexact_array(value) else value.astype(jnp.result_type(float))
-
-
-def _check(value: np.ndarray, domain: Domain, bounds: Any, label: str) -> None:
-    above = value >= domain.lower if domain.includes_lower else value > domain.lower
-    if not np.all(above & (value <= domain.upper) & np.isfinite(value)):
-        raise ValueError(f"{label} is {value}, but must be {domain}.")
-    if bounds is not None:
-        lower, upper = map(np.asarray, bounds)
-        value = value.astype(lower.dtype)
-        if not np.all((lower <= value) & (value <= upper)):
-            raise ValueError(
-                f"{label} is {value}, outside its bounds ({lower}, {upper}). "
-                "Start inside them, or leave the value out."
-            )
+def short_name(part: object) -> str:
+    """A short name for one part of a model, such as `RBF + RBF * Periodic`."""
+    if isinstance(part, Parametrised):
+        return part.short_name()
+    return getattr(part, "__name__", type(part).__name__)

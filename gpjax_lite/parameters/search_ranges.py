@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
+from gpjax_lite._typing import UserArray
 from gpjax_lite.data.dataset import Data
 
 
@@ -15,8 +16,8 @@ class SearchRange(NamedTuple):
 
     start_min: Any  # starts are spread from here to `start_max`, evenly in the log if positive
     start_max: Any
-    lower: Any = -np.inf  # default bounds
-    upper: Any = np.inf
+    lower: UserArray = -np.inf  # default bounds
+    upper: UserArray = np.inf
     step: Any = 1.0  # a change, in the log if positive, that alters the fit noticeably
     choices: Any = None  # values to try instead of those, best first
     per_column: bool = False  # if left out, it gets one value per column

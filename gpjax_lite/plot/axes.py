@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from gpjax_lite._typing import UserArray
 from gpjax_lite.data.conversion import date_columns
 from gpjax_lite.data.dataset import Data, Points
 from gpjax_lite.data.reading import in_order, read_points
@@ -57,7 +58,7 @@ class AxisSpec(NamedTuple):
             dated |= column in date_columns(in_order(given, like.columns, "x"))
         return AxisSpec(column, str(name), dated)
 
-    def __call__(self, x: Any) -> np.ndarray:
+    def __call__(self, x: UserArray) -> np.ndarray:
         """The positions of some rows."""
         values = np.asarray(x, float)[:, self.column]
         return (values * _MILLISECONDS_PER_DAY).round().astype("M8[ms]") if self.dated else values
@@ -77,7 +78,7 @@ class Line(NamedTuple):
     axis_spec: AxisSpec
 
     @staticmethod
-    def of(x: Any, data: Data | None = None) -> "Line":
+    def of(x: UserArray, data: Data | None = None) -> "Line":
         """The caller's inputs, or else a grid over the data."""
         if x is None and data is not None:
             if data.x.shape[1] > 1:
@@ -102,7 +103,7 @@ class Line(NamedTuple):
     def at(self) -> np.ndarray:
         return self.axis_spec(self.x)
 
-    def holds(self, x: Any) -> np.ndarray:
+    def holds(self, x: UserArray) -> np.ndarray:
         """Which rows of `x` agree with the line in its constant columns."""
         return np.delete(np.asarray(x) == self.x[:1], self.axis_spec.column, axis=1).all(1)
 

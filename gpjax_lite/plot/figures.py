@@ -8,30 +8,31 @@ import numpy as np
 from jaxtyping import PRNGKeyArray
 
 from gpjax_lite import metrics
+from gpjax_lite._typing import UserArray
 from gpjax_lite.batch.datasets import position_of
 from gpjax_lite.batch.fits import Fits
 from gpjax_lite.batch.stacking import take
 from gpjax_lite.data.conversion import as_numbers
 from gpjax_lite.data.reading import read_count, read_points
-from gpjax_lite.fitting.fit import Fit
-from gpjax_lite.gp.gp import GP, condition, prepare
-from gpjax_lite.gp.posterior import Posterior
-from gpjax_lite.inference.status import Status
+from gpjax_lite.fitting.result import Fit
+from gpjax_lite.gp.gp import GP, Posterior, condition
+from gpjax_lite.gp.prepare import prepare
+from gpjax_lite.inference.model import Model
+from gpjax_lite.inference.status import Status, is_failed
 from gpjax_lite.model.distributions import AbstractPrediction, read_values
 from gpjax_lite.model.kernels.base import AbstractKernel, bind
-from gpjax_lite.model.kernels.random_features import terms_of
 from gpjax_lite.model.likelihoods.classes import Bernoulli, Categorical
-from gpjax_lite.model.likelihoods.gaussian import Gaussian
+from gpjax_lite.model.likelihoods.gaussian import AbstractGaussian
 from gpjax_lite.model.likelihoods.heteroscedastic import Heteroscedastic
 from gpjax_lite.model.likelihoods.student_t import StudentT
-from gpjax_lite.parameters.declare import REAL
 from gpjax_lite.parameters.module import parameters, with_values
+from gpjax_lite.parameters.spec import REAL
 from gpjax_lite.plot.axes import LITERAL, Axes, AxisSpec, Line, band, extent, panel, panels, scatter
 
 
 def posterior(
     posterior: Posterior | Fit,
-    x: Any = None,
+    x: UserArray | None = None,
     *,
     level: float = 0.95,
     draws: int = 0,
@@ -57,7 +58,7 @@ def posterior(
     return ax
 
 
-def surface(posterior: Posterior | Fit, x: Any = None, *, axes: Any = None) -> Any:
+def surface(posterior: Posterior | Fit, x: UserArray | None = None, *, axes: Any = None) -> Any:
     """The mean and the standard deviation over two columns, within the extent of `x` or the data.
 
     For several classes: the likeliest class, and the probability that it is wrong.
@@ -92,7 +93,7 @@ def surface(posterior: Posterior | Fit, x: Any = None, *, axes: Any = None) -> A
 
 def kernel(
     kernel: AbstractKernel,
-    x: Any,
+    x: UserArray,
     *,
     draws: int = 5,
     key: PRNGKeyArray | None = None,
@@ -116,12 +117,12 @@ def kernel(
 
 
 def terms(
-    posterior: Posterior | Fit, x: Any = None, *, level: float = 0.95, axes: Any = None
+    posterior: Posterior | Fit, x: UserArray | None = None, *, level: float = 0.95, axes: Any = None
 ) -> Any:
     """The posterior of each term of a sum kernel, one above the other."""
     posterior = _posterior(posterior)
     line = Line.of(x, posterior.data)
-    parts = list(zip(terms_of(posterior.model.kernel), posterior.terms(line.x), strict=True))
+    parts = list(zip(posterior.prepared.kernel.split_terms(), posterior.terms(line.x), strict=True))
     axes = panels(axes, len(parts), 1, (7, 2), sharex=True)
     for ax, (term, part) in zip(axes, parts, strict=True):
         (curve,) = ax.plot(line.at, part.mean, lw=1)
@@ -141,8 +142,8 @@ def evidence(
     `"lengthscale[1]"` for one entry. By default, a positive one varies tenfold each way.
     """
     posterior = _posterior(posterior)
-    name, index = _find(posterior.model, parameter)
-    declared = parameters(posterior.model)[name]
+    name, index = _find(posterior.prepared, parameter)
+    declared = parameters(posterior.prepared)[name]
     now = np.array(declared.value)
     present, logarithmic = now.flat[index], declared.spec.positive and now.flat[index] > 0
     domain = declared.spec.domain or REAL
@@ -157,7 +158,7 @@ def evidence(
     def parts_at(value: float) -> Any:
         changed = now.copy()
         changed.flat[index] = value
-        model = with_values(posterior.model, {name: jax.device_put(changed)})
+        model = with_values(posterior.prepared, {name: jax.device_put(changed)})
         return condition(model, posterior.data).evidence_parts
 
     parts, ax = np.array([parts_at(value) for value in values]), panel(ax)
@@ -190,7 +191,10 @@ def history(fit: Fit, *, ax: Axes | None = None) -> Axes:
 
 
 def calibration(
-    prediction: AbstractPrediction | Posterior | Fit, y: Any = None, *, ax: Axes | None = None
+    prediction: AbstractPrediction | Posterior | Fit,
+    y: UserArray | None = None,
+    *,
+    ax: Axes | None = None,
 ) -> Axes:
     """How often `y` lies in each central interval; for classes, how often each forecast is right.
 
@@ -201,8 +205,8 @@ def calibration(
     if not isinstance(prediction, AbstractPrediction) or y is None:
         raise TypeError("Pass what predict_y returns together with its y, or a posterior alone.")
     mean, likelihood = np.asarray(prediction.mean), getattr(prediction, "likelihood", None)
-    several = isinstance(likelihood, Categorical)
-    shape = mean.shape[:-1] if several else mean.shape
+    shape = prediction.target_shape
+    several = shape != mean.shape
     y = np.broadcast_to(np.asarray(read_values(y, shape), float), shape)
     if not (known := ~np.isnan(y) & np.isfinite(mean).reshape(*shape, -1).all(-1)).any():
         raise ValueError("y has no observed value with a prediction. Pass held-out targets.")
@@ -228,7 +232,12 @@ def calibration(
 
 
 def datasets(
-    fits: Fits, ids: Any = None, x: Any = None, *, level: float = 0.95, axes: Any = None
+    fits: Fits,
+    ids: UserArray | None = None,
+    x: UserArray | None = None,
+    *,
+    level: float = 0.95,
+    axes: Any = None,
 ) -> Any:
     """A grid with the posterior of each dataset in `ids`; by default, of the first 12."""
     if not isinstance(fits, Fits):
@@ -240,7 +249,7 @@ def datasets(
     for row, (i, ax) in enumerate(zip(chosen, axes, strict=True)):
         data = jax.tree.map(lambda leaf, row=row: leaf[row], padded)
         line, status = Line.of(x, data), Status(fits.status[i])
-        if status < Status.BAD_DATA:
+        if not is_failed(status):
             _curve(ax, condition(prepare(take(fits.model, i), data), data), line, level)
         else:
             scatter(ax, line, data)
@@ -259,7 +268,7 @@ def _posterior(source: Any) -> Posterior:
 
 
 def _in_units_of_y(posterior: Posterior) -> bool:
-    return isinstance(posterior.model.likelihood, Gaussian | StudentT | Heteroscedastic)
+    return isinstance(posterior.prepared.likelihood, AbstractGaussian | StudentT | Heteroscedastic)
 
 
 def _new_y(posterior: Posterior, x: np.ndarray) -> AbstractPrediction:
@@ -268,7 +277,7 @@ def _new_y(posterior: Posterior, x: np.ndarray) -> AbstractPrediction:
 
 def _curve(ax: Axes, posterior: Posterior, line: Line, level: float) -> Any:
     """Draw a posterior along a line, and return its colour."""
-    new, likelihood = _new_y(posterior, line.x), posterior.model.likelihood
+    new, likelihood = _new_y(posterior, line.x), posterior.prepared.likelihood
     if isinstance(likelihood, Categorical):
         x, y = np.asarray(posterior.data.x), np.asarray(posterior.data.y)
         for label, chance in enumerate(np.asarray(new.mean).T):
@@ -286,7 +295,7 @@ def _curve(ax: Axes, posterior: Posterior, line: Line, level: float) -> Any:
     return colour
 
 
-def _find(model: GP, parameter: str) -> tuple[str, int]:
+def _find(model: Model, parameter: str) -> tuple[str, int]:
     """A parameter's full name, and the position of the entry that is meant."""
     declared = parameters(model)
     entry = None if parameter in declared else re.fullmatch(r"(.*)\[(\d+)\]", parameter)
@@ -299,7 +308,7 @@ def _find(model: GP, parameter: str) -> tuple[str, int]:
     return names[0], index
 
 
-def _positions(fits: Fits, ids: Any) -> np.ndarray:
+def _positions(fits: Fits, ids: UserArray) -> np.ndarray:
     ids = [ids] if isinstance(ids, str) or not np.iterable(ids) else list(ids)
     if not 0 < len(ids) <= 100:
         raise ValueError(f"ids has {len(ids)} entries. A grid shows from 1 to 100 datasets.")

@@ -1,12 +1,11 @@
 """Refuse work that cannot fit in memory, before anything is allocated."""
 
 import functools
-from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import psutil
+from jax.typing import DTypeLike
 
 from gpjax_lite.runtime.devices import platform
 
@@ -18,11 +17,11 @@ def memory_limit(kind: str | None) -> int:
     return statistics.get("bytes_limit") or psutil.virtual_memory().total
 
 
-def require_memory(entries: float, dtype: Any, task: str, advice: str | Callable[[], str]) -> None:
+def require_memory(entries: float, dtype: DTypeLike, task: str, advice: str) -> None:
     """Refuse a task whose arrays cannot fit, before anything is allocated."""
     needed = entries * jnp.dtype(dtype).itemsize
     if needed > (limit := memory_limit(jax.config.jax_default_device and platform())):
         raise MemoryError(
             f"{task} needs about {needed / 2**30:,.0f} GiB, and the device has "
-            f"{limit / 2**30:,.0f} GiB. {advice if isinstance(advice, str) else advice()}"
+            f"{limit / 2**30:,.0f} GiB. {advice}"
         )

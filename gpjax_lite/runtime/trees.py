@@ -40,3 +40,15 @@ def jvp_with_zeros(function: Callable[..., Any], primals: Any, tangents: Any) ->
 def select(condition: Any, on_true: Any, on_false: Any) -> Any:
     """`jnp.where` over two pytrees of the same structure."""
     return jax.tree.map(lambda a, b: jnp.where(condition, a, b), on_true, on_false)
+
+
+def assemble[T](kind: type[T], /, **fields: object) -> T:
+    """A module with these fields, made as unflattening would: no converter or check runs."""
+    module = object.__new__(kind)
+    vars(module).update(fields)
+    return module
+
+
+def with_fields[T](module: T, /, **fields: object) -> T:
+    """A copy of a module with some fields replaced, static ones too, and no check run."""
+    return assemble(type(module), **vars(module) | fields)

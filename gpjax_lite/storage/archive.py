@@ -14,11 +14,12 @@ import jax
 import numpy as np
 
 from gpjax_lite.runtime.files import replacing
+from gpjax_lite.storage.migrations import VERSION, migrate
 from gpjax_lite.storage.names import supplied
 from gpjax_lite.storage.reader import Mismatch, Reader
 from gpjax_lite.storage.writer import Writer
 
-FORMAT, VERSION = "gpjax-lite", 1
+FORMAT = "gpjax-lite"
 _MANIFEST = "manifest.json"
 
 # What zipfile, json, NumPy and the reader raise on bytes that they did not expect.
@@ -67,7 +68,7 @@ def load(path: str | os.PathLike[str], custom: Iterable[Any] | Mapping[str, Any]
         narrow = manifest["x64"] and not _is_64_bit()
         reader = Reader(lambda i: _array(archive, i), supplied(manifest["custom"], custom), narrow)
         try:
-            obj = reader.value(manifest["content"], "obj")
+            obj = reader.value(migrate(manifest["content"], manifest["version"]), "obj")
         except Mismatch as reason:
             raise ValueError(f"{path} {reason}.") from None
         except _DAMAGE as error:
@@ -114,7 +115,7 @@ def _open(file: IO[bytes], path: Path) -> tuple[zipfile.ZipFile, dict[str, Any]]
             f"{path} has the newer format version {version}, and this release reads up to "
             f"{VERSION}. Upgrade gpjax-lite."
         )
-    if version != VERSION or not {"x64", "custom", "content"} <= set(manifest):
+    if version not in range(1, VERSION + 1) or not {"x64", "custom", "content"} <= set(manifest):
         raise ValueError(damaged)
     return archive, manifest
 

@@ -16,10 +16,9 @@ import numpy as np
 from gpjax_lite.batch.datasets import Datasets
 from gpjax_lite.data.dataset import Data
 from gpjax_lite.data.reading import as_inputs
-from gpjax_lite.gp.gp import condition
-from gpjax_lite.gp.posterior import Posterior
-from gpjax_lite.parameters.declare import Domain, Prior, Spec
+from gpjax_lite.gp.gp import Posterior, condition
 from gpjax_lite.parameters.module import Parametrised
+from gpjax_lite.parameters.spec import Domain, Prior, Spec
 from gpjax_lite.storage.registry import PREFIX, built_in
 from gpjax_lite.storage.writer import COLLECTIONS, DECLARATIONS, TEXTS, Node
 
@@ -120,7 +119,7 @@ class Reader:
 
     def _posterior(self, fields: dict[str, Any], state: Node, where: str) -> Posterior:
         """The state only saves time. If its layout or precision has changed, it is made anew."""
-        if not self._narrow:
+        if state is not None and not self._narrow:
             try:
                 return _build(Posterior, fields | {"state": self.value(state, f"{where}.state")})
             except Mismatch:
@@ -128,7 +127,9 @@ class Reader:
         compute = condition
         for _ in fields["data"].y.shape[:-1]:
             compute = eqx.filter_vmap(compute)
-        return _build(Posterior, fields | {"state": compute(fields["model"], fields["data"]).state})
+        return _build(
+            Posterior, fields | {"state": compute(fields["prepared"], fields["data"]).state}
+        )
 
     def _declarations(self, nodes: dict[str, Node], where: str) -> tuple[Any, Any]:
         specs, bounds = {}, {}

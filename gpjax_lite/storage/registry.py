@@ -26,12 +26,10 @@ from gpjax_lite.analysis.uncertainty import Uncertainty
 from gpjax_lite.batch.datasets import Datasets
 from gpjax_lite.batch.fits import Fits
 from gpjax_lite.data.dataset import Data
-from gpjax_lite.fitting.fit import Fit
-from gpjax_lite.gp.decomposition import EvidenceParts
-from gpjax_lite.gp.function_samples import FeatureSums, Functions
-from gpjax_lite.gp.gp import GP
-from gpjax_lite.gp.posterior import Posterior
-from gpjax_lite.inference.base import Evidence
+from gpjax_lite.fitting.result import Fit
+from gpjax_lite.gp.function_samples import Functions
+from gpjax_lite.gp.gp import GP, Posterior
+from gpjax_lite.inference.evidence import Evidence, EvidenceParts
 from gpjax_lite.inference.exact import Exact, ExactState
 from gpjax_lite.inference.inducing.base import Basis
 from gpjax_lite.inference.inducing.collapsed import FITC, SGPR, SparseState
@@ -42,15 +40,16 @@ from gpjax_lite.inference.laplace.method import Laplace, LaplaceState
 from gpjax_lite.inference.laplace.newton import Mode
 from gpjax_lite.inference.laplace.sites import Sites
 from gpjax_lite.inference.matrix_free.grid import Circulant, Lattice
-from gpjax_lite.inference.matrix_free.iterative import Iterative, IterativeState, TiledCovariance
-from gpjax_lite.inference.matrix_free.kiss import (
-    KISS,
+from gpjax_lite.inference.matrix_free.interpolated import (
     GridSystem,
     InterpolatedCovariance,
-    KISSState,
     WeightedColumns,
 )
+from gpjax_lite.inference.matrix_free.iterative import Iterative, IterativeState, TiledCovariance
+from gpjax_lite.inference.matrix_free.kiss import KISS, KISSState
 from gpjax_lite.inference.matrix_free.preconditioners import Deflation
+from gpjax_lite.inference.model import Model
+from gpjax_lite.inference.pathwise import FeatureSums
 from gpjax_lite.inference.random_features import FeatureState, RandomFeatures
 from gpjax_lite.inference.state_space.block_kalman import Piece
 from gpjax_lite.inference.state_space.block_smoother import Ends, Smoother
@@ -61,31 +60,32 @@ from gpjax_lite.inference.status import Status
 from gpjax_lite.linalg.low_rank import Weights
 from gpjax_lite.linalg.operators import Dense, NormalMatrix, Sparse
 from gpjax_lite.model.distributions import Normal
-from gpjax_lite.model.kernels.base import Constant, OnColumns, Product, Sum
+from gpjax_lite.model.kernels.algebra import Constant, OnColumns, Product, Sum
+from gpjax_lite.model.kernels.basis_functions import BasisFunctions
 from gpjax_lite.model.kernels.coregion import Coregion
 from gpjax_lite.model.kernels.derivatives import WithGradients
+from gpjax_lite.model.kernels.feature_map import FeatureMap
 from gpjax_lite.model.kernels.nonstationary import Brownian, Linear, Polynomial, White
-from gpjax_lite.model.kernels.random_features import FeatureMap
+from gpjax_lite.model.kernels.periodic import Periodic
 from gpjax_lite.model.kernels.spectral_mixture import SpectralMixture
 from gpjax_lite.model.kernels.stationary import (
     RBF,
     Matern12,
     Matern32,
     Matern52,
-    Periodic,
     PoweredExponential,
     RationalQuadratic,
 )
-from gpjax_lite.model.kernels.warped import BasisFunctions, Warped
+from gpjax_lite.model.kernels.warped import Warped
 from gpjax_lite.model.likelihoods.classes import Bernoulli, Categorical
 from gpjax_lite.model.likelihoods.gaussian import Gaussian
 from gpjax_lite.model.likelihoods.heteroscedastic import Heteroscedastic
 from gpjax_lite.model.likelihoods.poisson import Poisson
 from gpjax_lite.model.likelihoods.predictive import Predictive
 from gpjax_lite.model.likelihoods.student_t import StudentT
-from gpjax_lite.model.means import ConstantMean, LinearMean, ZeroMean
-from gpjax_lite.model.multioutput import GradientMean, OutputMean, OutputNoise, SameOutput
-from gpjax_lite.parameters.declare import Domain, Parameter, Spec
+from gpjax_lite.model.means import ConstantMean, DeclaredMean, LinearMean, ZeroMean
+from gpjax_lite.model.multioutput import GradientMean, OutputMean, OutputNoise, Outputs
+from gpjax_lite.parameters.spec import Domain, Parameter, Spec
 
 PREFIX = "gpjax_lite."
 
@@ -111,7 +111,9 @@ _MODELS = {
     "Sum": Sum,
     "Product": Product,
     "OnColumns": OnColumns,
-    "SameOutput": SameOutput,
+    "DeclaredMean": DeclaredMean,
+    "Outputs": Outputs,
+    "Model": Model,
     "ZeroMean": ZeroMean,
     "ConstantMean": ConstantMean,
     "LinearMean": LinearMean,
@@ -148,7 +150,7 @@ _RESULTS = {
     "Evidence": Evidence,
     "EvidenceParts": EvidenceParts,
     "Normal": Normal,
-    "Compound": Predictive,
+    "Predictive": Predictive,
     "Mixture": Mixture,
     "Functions": Functions,
     "FeatureMap": FeatureMap,
@@ -163,8 +165,10 @@ _RESULTS = {
     "Thompson": Thompson,
     "VarianceReduction": VarianceReduction,
     "Maximum": Maximum,
-    "_Sums": FeatureSums,
+    "FeatureSums": FeatureSums,
 }
+# Names that earlier releases wrote, and today's name of each.
+_ALIASES = {"Compound": "Predictive", "_Sums": "FeatureSums"}
 # A posterior's state only saves time. If a name here is dropped, `load` conditions again.
 _STATES = {
     "ExactState": ExactState,
@@ -211,6 +215,7 @@ def built_in() -> dict[str, Callable[..., object]]:
     table: dict[str, Callable[..., object]] = {
         PREFIX + name: kind for name, kind in (_MODELS | _RESULTS | _STATES).items()
     }
+    table |= {PREFIX + old: table[PREFIX + new] for old, new in _ALIASES.items()}
     table |= {f"jax.numpy.{name}": getattr(jnp, name) for name in _ARITHMETIC}
     table |= {f"builtins.{kind.__name__}": kind for kind in (bool, int, float)}
     for module in (jax.nn, eqx.nn):

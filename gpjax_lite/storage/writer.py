@@ -14,8 +14,8 @@ import equinox as eqx
 import jax
 import numpy as np
 
-from gpjax_lite.parameters.declare import Spec
 from gpjax_lite.parameters.module import Parametrised
+from gpjax_lite.parameters.spec import Spec
 from gpjax_lite.runtime.trees import is_concrete
 from gpjax_lite.storage.names import Names, is_record
 

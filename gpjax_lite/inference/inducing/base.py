@@ -1,11 +1,10 @@
 """What the methods with inducing points share: the points, and the features that they give."""
 
-import math
 import numbers
+from collections.abc import Hashable
 from typing import Any, NamedTuple, Self
 
 import equinox as eqx
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
@@ -13,19 +12,23 @@ from jaxtyping import Array, Float
 from gpjax_lite._typing import ColumnNames, Inputs, Scalar
 from gpjax_lite.data.conversion import column_names
 from gpjax_lite.data.dataset import Data
-from gpjax_lite.data.reading import read_count, read_points
-from gpjax_lite.inference.base import AbstractInference, Model, prior_spread
-from gpjax_lite.inference.inducing.kmeans import choose_points, golden
-from gpjax_lite.linalg.cholesky import add_diagonal, cholesky, invert_lower
+from gpjax_lite.data.reading import column_positions, read_count, read_points
+from gpjax_lite.inference.base import AbstractInference
+from gpjax_lite.inference.inducing.kmeans import choose_points
+from gpjax_lite.inference.model import Model
+from gpjax_lite.inference.regression_rows import usable_scale
+from gpjax_lite.linalg.cholesky import add_diagonal, cholesky_with_inverse
+from gpjax_lite.linalg.gaussian import conditional_covariance
 from gpjax_lite.linalg.low_rank import Features, Weights
-from gpjax_lite.linalg.products import matmul, squares
+from gpjax_lite.linalg.products import lower_times
+from gpjax_lite.linalg.rounding import factorisation_error
+from gpjax_lite.linalg.sequences import golden_sequence
 from gpjax_lite.model.kernels.base import AbstractKernel
-from gpjax_lite.parameters.declare import REAL, Parameter, Spec, declared
-from gpjax_lite.parameters.module import map_parameters
 from gpjax_lite.parameters.search_ranges import DataScales, SearchRange
+from gpjax_lite.parameters.spec import REAL, Parameter, Spec, declared
 from gpjax_lite.runtime.chunking import map_rows, rows_at_once
 from gpjax_lite.runtime.memory import require_memory
-from gpjax_lite.runtime.trees import is_concrete
+from gpjax_lite.runtime.trees import is_concrete, with_fields
 
 _MATRICES = 16  # of m × m entries, alive at once in a gradient
 _WIDTH = 3.0  # of the data, in standard deviations
@@ -42,17 +45,19 @@ class Basis(NamedTuple):
     @staticmethod
     def of(kernel: AbstractKernel, points: Inputs) -> "Basis":
         # In sorted order, early points would extrapolate to later ones, and `inverse` lose digits.
-        points = points[np.argsort(golden(len(points)))]
+        points = points[np.argsort(golden_sequence(len(points)))]
         covariance = kernel.evaluate_matrix(points, points)
         scale = usable_scale(jnp.diagonal(covariance))
         # Rounded down, the matrix would let φ explain more than the prior variance, and a fit
         # would chase that error. So its diagonal is rounded up.
-        margin = 4 * math.sqrt(len(points)) * float(jnp.finfo(points.dtype).eps)
-        factor, inverse, jitter = _factorise(add_diagonal(covariance, margin * scale), scale)
+        margin = factorisation_error(len(points), points.dtype)
+        factor, inverse, jitter = cholesky_with_inverse(
+            add_diagonal(covariance, margin * scale), scale
+        )
         return Basis(points, factor, inverse, jitter * scale.max())
 
     def features(self, kernel: AbstractKernel, x: Inputs) -> Features:
-        return matmul(self.inverse, kernel.evaluate_block(self.points, x)).T
+        return lower_times(self.inverse, kernel.evaluate_block(self.points, x)).T
 
     def predict(
         self, kernel: AbstractKernel, weights: Weights, x: Inputs, full_cov: bool
@@ -62,38 +67,15 @@ class Basis(NamedTuple):
         def at(x: Inputs) -> tuple[Array, Array]:
             features = self.features(kernel, x)
             mean, spread = weights.predict(features, full_cov)
-            prior = prior_spread(kernel, x, full_cov)
-            return mean, prior - squares(features.T, full_cov) + spread
+            prior = kernel.evaluate_covariance(x, full_cov)
+            return mean, conditional_covariance(prior, features.T) + spread
 
         return at(x) if full_cov else map_rows(at, x, size=rows_at_once(len(self.points)))
 
 
-@jax.custom_jvp
-def _factorise(matrix: Float[Array, "m m"], scale: Array) -> tuple[Array, Array, Scalar]:
-    """The Cholesky factor, its inverse and the jitter."""
-    factor, jitter = cholesky(matrix, scale)
-    return factor, invert_lower(factor, halvings=0), jitter
-
-
-@_factorise.defjvp
-def _factorise_jvp(primals: Any, tangents: Any) -> Any:
-    """With the inverse at hand, products take the place of solves."""
-    factor, inverse, jitter = results = _factorise(*primals)
-    change = add_diagonal(tangents[0], jitter * tangents[1])
-    ones = jnp.ones_like(factor)
-    turn = matmul(inverse, matmul(change, inverse.T)) * add_diagonal(jnp.tril(ones), -0.5)
-    return results, (matmul(factor, turn), -matmul(turn, inverse), jnp.zeros_like(jitter))
-
-
-def usable_scale(variances: Float[Array, " n"], counted: Any = True) -> Float[Array, " n"]:
-    """The variances, with the largest in place of any that is zero."""
-    largest = jnp.where(counted, variances, 0).max()
-    return jnp.where(variances > 0, variances, jnp.where(largest > 0, largest, 1))
-
-
 def unexplained(kernel: AbstractKernel, x: Inputs, features: Features) -> Float[Array, " n"]:
     """The variance of the function at `x`, given its values at the inducing points."""
-    return jnp.maximum(kernel.evaluate_diagonal(x) - squares(features.T, False), 0)
+    return jnp.maximum(conditional_covariance(kernel.evaluate_diagonal(x), features.T), 0)
 
 
 class AbstractInducing(AbstractInference):
@@ -116,7 +98,7 @@ class AbstractInducing(AbstractInference):
             points = _read(points)
         self.inducing, self.count = given.replace(points, domain=REAL, weight=True), None
 
-    def resolve(self, model: Model, data: Data) -> Self:
+    def resolve(self, model: Model, data: Data) -> AbstractInference:
         m = min(self.count, len(data.y)) if self.count else len(self.points)
         task = f"{type(self).__name__} with {m:,} inducing points"
         entries = _MATRICES * model.likelihood.latent_count * m**2
@@ -145,15 +127,11 @@ class AbstractInducing(AbstractInference):
             "inducing": SearchRange.around(self.inducing, _WIDTH * scales.spread * m ** (-1 / d))
         }
 
-    def _matched(self, names: tuple[Any, ...]) -> Self:
+    def _matched(self, names: tuple[Hashable, ...]) -> Self:
         """The method with the columns of its table of points in the order of `names`."""
-        own = self.columns or ()
-        if missing := [name for name in names if name not in own]:
-            raise ValueError(f"inducing lacks the columns {missing} of x: it has {list(own)}.")
-        index = np.array([own.index(name) for name in names])
-        method = map_parameters(lambda _, p: p.replace(p.value[:, index]), self)
-        object.__setattr__(method, "columns", None)
-        return method
+        index = np.array(column_positions(names, self.columns or (), "inducing"))
+        method = self.map_parameters(lambda _, p: p.replace(p.value[:, index]))
+        return with_fields(method, columns=None)
 
 
 def _read(points: Any) -> Any:

@@ -1,24 +1,22 @@
 """SGPR and FITC: Gaussian regression on the features of inducing points, in O(nm²) time."""
 
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, final
 
 import equinox as eqx
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Bool
 
-from gpjax_lite._typing import Inputs, Scalar
+from gpjax_lite._typing import Inputs, Scalar, Trees
 from gpjax_lite.data.dataset import Data
-from gpjax_lite.inference.base import (
-    AbstractState,
-    Evidence,
-    Model,
-    require_gaussian,
-    residual,
-    row_noise,
-)
-from gpjax_lite.inference.inducing.base import AbstractInducing, Basis, unexplained, usable_scale
+from gpjax_lite.inference.base import AbstractInference
+from gpjax_lite.inference.evidence import Evidence
+from gpjax_lite.inference.inducing.base import AbstractInducing, Basis, unexplained
+from gpjax_lite.inference.model import Model
+from gpjax_lite.inference.regression_rows import RegressionRows
+from gpjax_lite.inference.state import AbstractProjectionState, Prediction
 from gpjax_lite.linalg.low_rank import Moments, Weights, regress, standardise
 from gpjax_lite.linalg.products import lower_times, matmul
+from gpjax_lite.linalg.rounding import epsilon
 from gpjax_lite.model.distributions import Normal
 from gpjax_lite.model.kernels.base import AbstractKernel
 from gpjax_lite.model.means import mean_at
@@ -28,24 +26,7 @@ from gpjax_lite.runtime.trees import jvp_with_zeros
 _Shared = tuple[AbstractKernel, Basis]
 
 
-class RegressionRows(NamedTuple):
-    """What Gaussian regression needs of each row."""
-
-    x: Inputs
-    residual: Float[Array, " n"]
-    noise: Float[Array, " n"]
-
-    @staticmethod
-    def of(model: Model, data: Data) -> "RegressionRows":
-        """A low-rank covariance is singular, so the noise has a floor near rounding error."""
-        floor = float(jnp.finfo(data.y.dtype).eps) ** (2 / 3)
-        floor *= usable_scale(model.kernel.evaluate_diagonal(data.x), data.observed)
-        return RegressionRows(
-            data.x, residual(model, data), jnp.maximum(row_noise(model, data), floor)
-        )
-
-
-class SparseState(AbstractState):
+class SparseState(AbstractProjectionState):
     """The features of the inducing points, and the posterior of their weights."""
 
     basis: Basis
@@ -54,10 +35,14 @@ class SparseState(AbstractState):
     jitter: Scalar
     inflated: bool = eqx.field(static=True)  # whether unexplained variance counted as noise
 
-    def predict(
-        self, model: Model, data: Data, x: Inputs, full_cov: bool
-    ) -> tuple[Float[Array, " m"], Float[Array, " m *m"]]:
+    def predict(self, model: Model, data: Data, x: Inputs, full_cov: bool) -> Prediction:
         return self.basis.predict(model.kernel, self.weights, x, full_cov)
+
+    def support_points(self, data: Data) -> Inputs:
+        return self.basis.points
+
+    def degrees_of_freedom(self, model: Model, data: Data) -> Scalar:
+        return self.weights.degrees_of_freedom
 
     def leave_one_out(self, model: Model, data: Data) -> Normal:
         """What conditioning without each row would predict, with the same inducing points."""
@@ -67,7 +52,7 @@ class SparseState(AbstractState):
             mean, variance = self.weights.predict(features)
             rest = unexplained(model.kernel, x, features)
             leverage = seen * variance / (noise + self.inflated * rest)
-            kept = jnp.maximum(1 - leverage, jnp.finfo(x.dtype).eps)
+            kept = jnp.maximum(1 - leverage, epsilon(x.dtype))
             return residual - (residual - mean) / kept, variance / kept + rest + noise
 
         size = rows_at_once(len(self.basis.points))
@@ -78,7 +63,7 @@ class SparseState(AbstractState):
 
 
 def collapse(
-    model: Model, data: Data, points: Inputs, inflated: bool = False, shift: bool = False
+    model: Model, data: Data, points: Inputs, inflated: bool = False, profile_mean: bool = False
 ) -> SparseState:
     """Regress on the points' features. What they cannot explain is a penalty, or more noise."""
     basis, rows = Basis.of(model.kernel, points), RegressionRows.of(model, data)
@@ -91,13 +76,13 @@ def collapse(
             data.observed, model.kernel.evaluate_diagonal(data.x) / rows.noise, 0
         ).sum()
         penalty = jnp.maximum(prior - jnp.trace(moments.gram), 0) / 2
-    fitted = regress(moments, shift)
-    raised = jnp.where(data.observed, rows.noise - row_noise(model, data), 0).max()
+    fitted = regress(moments, profile_mean)
+    raised = rows.jitter(model, data)
     return SparseState(
         basis=basis,
         weights=fitted.weights,
         evidence=Evidence(
-            fitted.quadratic, fitted.log_determinant, data.count, -penalty, fitted.shift
+            fitted.quadratic, fitted.log_determinant, data.count, -penalty, fitted.intercept
         ),
         jitter=jnp.maximum(basis.jitter, raised),
         inflated=inflated,
@@ -129,7 +114,7 @@ def _moments(shared: _Shared, rows: RegressionRows, observed: Bool[Array, " n"])
 
 
 @_moments.def_jvp
-def _moments_jvp(primals: Any, tangents: Any) -> Any:
+def _moments_jvp(primals: Trees, tangents: Trees) -> Trees:
     """With A = L⁻¹U, dA = L⁻¹(dU - dL A), in which L⁻¹ and dL can wait until after the sum.
 
     That leaves two large products in a gradient, where autodiff needs five.
@@ -164,13 +149,14 @@ class _AbstractCollapsed(AbstractInducing):
     profiles_mean: ClassVar[bool] = True
     inflated: eqx.AbstractClassVar[bool]
 
-    def resolve(self, model: Model, data: Data) -> Self:
-        require_gaussian(self, model)
+    def resolve(self, model: Model, data: Data) -> AbstractInference:
+        model.require_independent_noise()
         return AbstractInducing.resolve(self, model, data)
 
-    def evidence(self, model: Model, data: Data, shift: bool = False) -> Evidence:
-        return collapse(model, data, self.points, self.inflated, shift).evidence
+    def evidence(self, model: Model, data: Data, profile_mean: bool = False) -> Evidence:
+        return collapse(model, data, self.points, self.inflated, profile_mean).evidence
 
+    @final
     def condition(self, model: Model, data: Data) -> SparseState:
         return collapse(model, data, self.points, self.inflated)
 

@@ -1,29 +1,33 @@
 """The variational bound on the evidence, as a function of a Gaussian q over whitened weights."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float
 
-from gpjax_lite._typing import Inputs, Scalar
+from gpjax_lite._typing import Inputs, Number, Scalar
 from gpjax_lite.data.dataset import Data
-from gpjax_lite.inference.base import Model
+from gpjax_lite.inference.evidence import Evidence
 from gpjax_lite.inference.inducing.base import Basis, unexplained
-from gpjax_lite.inference.inducing.collapsed import RegressionRows
-from gpjax_lite.inference.latents import PerLatent, kernels_of, prior_means, row_variances
+from gpjax_lite.inference.latent_state import PerLatent, kernels_of, prior_means, row_variances
+from gpjax_lite.inference.model import Model
+from gpjax_lite.inference.regression_rows import RegressionRows
+from gpjax_lite.inference.status import Status, unless
 from gpjax_lite.linalg.cholesky import solve_lower
 from gpjax_lite.linalg.low_rank import Weights
 from gpjax_lite.linalg.products import matmul
 from gpjax_lite.model.likelihoods.base import filled_targets
-from gpjax_lite.model.likelihoods.gaussian import Gaussian
 from gpjax_lite.runtime.chunking import rows_at_once, sum_rows
 
 # For each latent function: q's precision P, and P times its mean as one more column.
 NaturalParameters = Float[Array, "latents m m+1"]
 
+_LARGEST_GAP = 0.01  # in log likelihood, between a converged bound and the optimum
 
-def standard_normal(latents: int, m: int, dtype: Any) -> NaturalParameters:
+
+def standard_normal(latents: int, m: int, dtype: DTypeLike) -> NaturalParameters:
     """The prior of the weights."""
     return jnp.tile(jnp.eye(m, m + 1, dtype=dtype), (latents, 1, 1))
 
@@ -59,7 +63,7 @@ class VariationalGaussian(NamedTuple):
 class ELBO(NamedTuple):
     """Everything in the bound but q. Each row counts `weight` times."""
 
-    model: Any
+    model: Model
     bases: tuple[Basis, ...]
     data: Data
     weight: Scalar
@@ -82,7 +86,11 @@ class ELBO(NamedTuple):
     ) -> tuple[Scalar, NaturalParameters]:
         """The bound, and the q that a natural-gradient step of length 1 would reach."""
 
-        def block(shared: Any, data: Data, observed: Bool[Array, " b"]) -> tuple[Scalar, Array]:
+        def block(
+            shared: tuple[Model, tuple[Basis, ...], VariationalGaussian, bool],
+            data: Data,
+            observed: Bool[Array, " b"],
+        ) -> tuple[Scalar, Array]:
             return _block(*shared, Data(data.x, jnp.where(observed, data.y, jnp.nan), data.y_std))
 
         shared, size = (self.model, self.bases, q, with_target), rows_at_once(q.inverse.shape[1])
@@ -105,7 +113,7 @@ def _block(
     variance = rest + (matmul(q.inverse, features) ** 2).sum(1)
 
     def expected(change: Array, variance: Array) -> Scalar:
-        return jnp.where(data.observed, _expected(model, data, change.T, variance.T), 0).sum()
+        return data.masked(_expected(model, data, change.T, variance.T)).sum()
 
     if not with_target:
         return expected(change, variance), jnp.zeros((), change.dtype)
@@ -120,7 +128,7 @@ def _expected(
     model: Model, data: Data, change: PerLatent, variance: PerLatent
 ) -> Float[Array, " n"]:
     """Each row's mean log likelihood, for latent values that far from their prior means."""
-    if isinstance(model.likelihood, Gaussian):
+    if model.is_gaussian:
         _, residual, noise = RegressionRows.of(model, data)
         error = (residual - change[:, 0]) ** 2 + variance[:, 0]
         return -(error / noise + jnp.log(2 * jnp.pi * noise)) / 2
@@ -131,3 +139,9 @@ def _expected(
     if model.likelihood.latent_count == 1:
         mean, variance = mean[:, 0], variance[:, 0]
     return jax.vmap(model.likelihood.expected_log_prob)(filled_targets(data), mean, variance)
+
+
+def elbo_evidence(bound: Scalar, gap: Number = 0.0) -> Evidence:
+    """A bound as an evidence. `gap` is what one more step on q would have added to it."""
+    zero, converged = jnp.zeros_like(bound), jnp.asarray(gap) < _LARGEST_GAP
+    return Evidence(zero, zero, zero, bound, diagnosis=unless(converged, Status.UNCONVERGED_SOLVE))

@@ -9,6 +9,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from gpjax_lite.data.dataset import Data
 from gpjax_lite.linalg.products import matmul
+from gpjax_lite.linalg.sequences import golden_sequence
 from gpjax_lite.parameters.search_ranges import DataScales
 from gpjax_lite.runtime.chunking import map_rows, rows_at_once
 from gpjax_lite.runtime.jit import compiled
@@ -17,11 +18,6 @@ _ROUNDS = 10
 _ROWS_EACH = 8  # Clustering looks at this many rows for each point,
 _LEAST_ROWS = 2048  # or at this many in all.
 _UNEVEN = 1e-2  # Weights differ by this much, so that rounding never has a tie to break.
-
-
-def golden(count: int) -> Float[np.ndarray, " count"]:
-    """Numbers in (0, 1), of which every run of neighbours is evenly spread."""
-    return (0.5 + np.arange(count) * (np.sqrt(5) - 1) / 2) % 1
 
 
 def observed_first(data: Data) -> Int[Array, " n"]:
@@ -42,14 +38,14 @@ def choose_points(data: Data, count: int) -> Float[Array, "count d"]:
     A column of labels therefore keeps valid labels. With too few distinct rows, some repeat.
     """
     size = min(len(data.y), max(_ROWS_EACH * count, _LEAST_ROWS))
-    sampled = stratified(jnp.asarray(golden(size)), data.count)
+    sampled = stratified(jnp.asarray(golden_sequence(size)), data.count)
     rows = observed_first(data)[jnp.where(data.count > size, sampled, jnp.arange(size))]
     x, used = data.x[rows], jnp.arange(size) < data.count
     scales = DataScales.of(Data(x, jnp.where(used, 0, jnp.nan).astype(x.dtype)))
     z = jax.lax.stop_gradient((x - scales.centre[None]) / scales.spread[None])
     seeds = _seeds(z, used, count)
-    weight = jnp.asarray(1 + _UNEVEN * golden(size), x.dtype) * used
-    reach = jnp.asarray(1 + _UNEVEN * golden(count), x.dtype)
+    weight = jnp.asarray(1 + _UNEVEN * golden_sequence(size), x.dtype) * used
+    reach = jnp.asarray(1 + _UNEVEN * golden_sequence(count), x.dtype)
 
     def improve(_: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
         centres = state[0]

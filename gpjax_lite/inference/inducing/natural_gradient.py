@@ -7,9 +7,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from gpjax_lite._typing import Scalar
+from gpjax_lite._typing import Scalar, Trees
 from gpjax_lite.inference.inducing.elbo import ELBO, NaturalParameters, VariationalGaussian
 from gpjax_lite.linalg.products import matmul
+from gpjax_lite.linalg.rounding import epsilon
 from gpjax_lite.runtime.trees import jvp_with_zeros, select, stop_gradient
 
 _MAX_PASSES = 300
@@ -40,7 +41,7 @@ def ascend(
     last few. A step that lowers the bound is taken again, plain and then shorter.
     """
     bound, start = stop_gradient((bound, start))
-    eps, rows = float(jnp.finfo(start.dtype).eps), bound.data.count
+    eps, rows = epsilon(start.dtype), bound.data.count
 
     def advance(now: _Ascent) -> _Ascent:
         q = VariationalGaussian.of(now.trial)
@@ -106,7 +107,7 @@ def optimal_q(bound: ELBO) -> tuple[NaturalParameters, Scalar]:
 
 
 @optimal_q.def_jvp
-def _optimal_q_jvp(primals: Any, tangents: Any) -> Any:
+def _optimal_q_jvp(primals: Trees, tangents: Trees) -> Trees:
     q, gap = optimal_q(*primals)
 
     def target(bound: ELBO, q: NaturalParameters) -> NaturalParameters:
@@ -116,7 +117,7 @@ def _optimal_q_jvp(primals: Any, tangents: Any) -> Any:
         return change - jax.jvp(lambda q: target(*primals, q), (q,), (change,))[1]
 
     def solve(operator: Any, rhs: NaturalParameters) -> NaturalParameters:
-        tolerance = float(jnp.finfo(q.dtype).eps) ** (2 / 3)
+        tolerance = epsilon(q.dtype) ** (2 / 3)
         return jax.scipy.sparse.linalg.gmres(
             operator, rhs, tol=tolerance, restart=30, maxiter=10, solve_method="incremental"
         )[0]
@@ -126,12 +127,17 @@ def _optimal_q_jvp(primals: Any, tangents: Any) -> Any:
 
 
 @eqx.filter_custom_jvp
-def optimal_elbo(bound: ELBO) -> Scalar:
-    """The bound at `optimal_q`. It is level in q there, so its first derivative holds q still."""
-    return bound.value(VariationalGaussian.of(optimal_q(bound)[0]))
+def optimal_elbo(bound: ELBO) -> tuple[Scalar, Scalar]:
+    """The bound at `optimal_q`, and what a further step would gain.
+
+    The bound is stationary in q there, so its first derivative holds q constant.
+    """
+    q, gap = optimal_q(bound)
+    return bound.value(VariationalGaussian.of(q)), gap
 
 
 @optimal_elbo.def_jvp
-def _optimal_elbo_jvp(primals: Any, tangents: Any) -> Any:
-    q = VariationalGaussian.of(optimal_q(*primals)[0])
-    return jvp_with_zeros(lambda bound: bound.value(q), primals, tangents)
+def _optimal_elbo_jvp(primals: Trees, tangents: Trees) -> Trees:
+    natural, gap = optimal_q(*primals)
+    q = VariationalGaussian.of(natural)
+    return jvp_with_zeros(lambda bound: (bound.value(q), gap), primals, tangents)

@@ -14,7 +14,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from gpjax_lite._typing import Trees
+from gpjax_lite.linalg.gaussian import best_intercept
 from gpjax_lite.linalg.products import matmul
+from gpjax_lite.linalg.rounding import epsilon
 from gpjax_lite.runtime.chunking import map_rows, rows_at_once
 
 Grid = Float[Array, "*grid"]
@@ -34,7 +37,7 @@ class KroneckerMatrix(NamedTuple):
         """The matrix, and the jitter in its noise: 0 unless it is singular to working precision."""
         values, vectors = (list(part) for part in zip(*map(_eigh, factors), strict=True))
         least, most = (math.prod(v[end] for v in values) for end in (0, -1))
-        mean, eps = math.prod(v.mean() for v in values), jnp.finfo(noise.dtype).eps
+        mean, eps = math.prod(v.mean() for v in values), epsilon(noise.dtype)
         jitter = jnp.where(least + noise > eps * mean, 0, 4 * eps * jnp.where(most > 0, most, 1))
         jitter = jax.lax.stop_gradient(jitter)
         return KroneckerMatrix(factors, noise + jitter, values, vectors), jitter
@@ -60,7 +63,7 @@ class KroneckerMatrix(NamedTuple):
         """The c that minimises `quadratic(grid - c)`."""
         ones = _outer([vectors.sum(0) for vectors in self.vectors])
         weights = ones / self.spectrum
-        return (weights * self.rotate(grid)).sum() / (weights * ones).sum()
+        return best_intercept((weights * self.rotate(grid)).sum(), (weights * ones).sum())
 
 
 @jax.custom_jvp
@@ -70,7 +73,7 @@ def quadratic(matrix: KroneckerMatrix, grid: Grid) -> Float[Array, ""]:
 
 
 @quadratic.defjvp
-def _quadratic_jvp(primals: Any, tangents: Any) -> Any:
+def _quadratic_jvp(primals: Trees, tangents: Trees) -> Trees:
     matrix, grid = primals
     weights = matrix.solve(grid)
     change = jax.jvp(lambda m: m.multiply(weights), (matrix,), tangents[:1])[1]
@@ -93,7 +96,7 @@ def explained(matrix: KroneckerMatrix, rows: RankOneRows, *, full: bool) -> Floa
 
 
 @explained.def_jvp
-def _explained_jvp(primals: Any, tangents: Any, *, full: bool) -> Any:
+def _explained_jvp(primals: Trees, tangents: Trees, *, full: bool) -> Trees:
     """With the matrix held, as for a gradient in the inputs, there is no need of a solve a row."""
     matrix, rows = primals
     held = eqx.filter_jvp(lambda r: _explained(matrix, r, full), (rows,), tangents[1:])
@@ -152,16 +155,16 @@ def _apply(factors: Sequence[Array], grid: Grid) -> Grid:
 def _eigh(matrix: Float[Array, "n n"]) -> tuple[Float[Array, " n"], Float[Array, "n n"]]:
     """Eigenvalues that are negative by rounding become 0, and by more than that NaN."""
     values, vectors = jnp.linalg.eigh(matrix)
-    rounding = jnp.finfo(matrix.dtype).eps ** 0.5 * values[-1]
+    rounding = epsilon(matrix.dtype) ** 0.5 * values[-1]
     return jnp.where(values < -rounding, jnp.nan, jnp.maximum(values, 0)), vectors
 
 
 @_eigh.defjvp
-def _eigh_jvp(primals: Any, tangents: Any) -> Any:
+def _eigh_jvp(primals: Trees, tangents: Trees) -> Trees:
     """Eigenvectors do not turn towards others of the same eigenvalue."""
     values, vectors = _eigh(*primals)
     change, gaps = matmul(tangents[0], vectors), values[None] - values[:, None]
-    eps = jnp.finfo(values.dtype).eps
+    eps = epsilon(values.dtype)
     apart = jnp.abs(gaps) > eps**0.5 * (values[None] + values[:, None]) + eps * values[-1]
     turn = matmul(vectors.T, change) * jnp.where(apart, 1 / jnp.where(apart, gaps, 1), 0)
     return (values, vectors), ((vectors * change).sum(0), matmul(vectors, turn))
@@ -174,7 +177,7 @@ def inverse_diagonal(matrix: KroneckerMatrix) -> Grid:
 
 
 @inverse_diagonal.defjvp
-def _inverse_diagonal_jvp(primals: Any, tangents: Any) -> Any:
+def _inverse_diagonal_jvp(primals: Trees, tangents: Trees) -> Trees:
     """`-diag(K⁻¹ dK K⁻¹)`, one factor at a time and one line of its axis at a time."""
     (matrix,), (change,) = primals, tangents
     squares, inverse = [vectors**2 for vectors in matrix.vectors], 1 / matrix.spectrum

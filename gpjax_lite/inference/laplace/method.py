@@ -1,20 +1,19 @@
 """Laplace's approximation: a Gaussian at the most probable latent values."""
 
-import warnings
-from typing import Any, ClassVar
+from typing import ClassVar, Self, final
 
-import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from gpjax_lite._typing import Inputs, Scalar
 from gpjax_lite.data.dataset import Data
-from gpjax_lite.inference.base import AbstractInference, Evidence, Model
+from gpjax_lite.inference.base import AbstractInference, AbstractTrainer, Stateless
+from gpjax_lite.inference.evidence import Evidence
 from gpjax_lite.inference.exact import Exact
 from gpjax_lite.inference.laplace.newton import Mode
 from gpjax_lite.inference.laplace.objective import Observations, TiledPrior, locate
 from gpjax_lite.inference.laplace.sites import LatentValues, Sites, map_latents
-from gpjax_lite.inference.latents import (
+from gpjax_lite.inference.latent_state import (
     AbstractLatentState,
     PerLatent,
     kernels_of,
@@ -22,10 +21,10 @@ from gpjax_lite.inference.latents import (
     prior_variances,
     row_variances,
 )
+from gpjax_lite.inference.model import Model
 from gpjax_lite.linalg.cholesky import add_diagonal
 from gpjax_lite.linalg.products import matmul
 from gpjax_lite.model.distributions import AbstractPrediction, Normal
-from gpjax_lite.model.likelihoods.gaussian import Gaussian
 from gpjax_lite.runtime.chunking import map_rows, rows_at_once
 from gpjax_lite.runtime.memory import require_memory
 
@@ -58,10 +57,7 @@ class LaplaceState(AbstractLatentState):
             add_diagonal(grams, own[: len(grams)]),
         )
         change, covariance = self._project(data, prior, cross)
-        precisions = jnp.where(data.observed[:, None], self.sites.precisions.T, 0)
-        site = jax.vmap(jnp.diag)(precisions)
-        if model.likelihood.scores:
-            site -= precisions[:, :, None] * precisions[:, None]
+        site = data.masked(self.sites.row_precisions())
         covariance = jnp.linalg.solve(add_diagonal(-matmul(covariance, site), 1), covariance)
         pull = matmul(covariance, self.mode.weights.T[..., None])[..., 0]
         mean = prior_means(model, data.x) + change - pull
@@ -70,14 +66,6 @@ class LaplaceState(AbstractLatentState):
             latent = Normal(mean[:, 0], latent.variance[:, 0])
         return model.likelihood.predict(latent, data.x)
 
-    def check(self) -> None:
-        if not self.mode.converged:
-            warnings.warn(
-                "Laplace() did not reach the mode of the latent values, so its results are "
-                "unreliable. It needs a log_prob that is smooth in f; SVGP(inducing) does not.",
-                stacklevel=3,
-            )
-
     def _project(self, data: Data, prior: Array, cross: Array) -> tuple[PerLatent, Array]:
         cross = jnp.where(data.observed[None, :, None], cross, 0)
         return map_latents(matmul, self.mode.weights, cross).T, self.sites.posterior_covariance(
@@ -85,13 +73,23 @@ class LaplaceState(AbstractLatentState):
         )
 
 
+class _WarmStart(AbstractTrainer):
+    """Starts each search for the mode from the last mode."""
+
+    mode: LatentValues
+
+    def step(self, model: Model, data: Data, profile_mean: bool) -> tuple[Evidence, Self]:
+        evidence, mode = _evidence(model, data, self.mode)
+        return evidence, type(self)(mode.f)
+
+
 class Laplace(AbstractInference):
-    """Any smooth likelihood, in O(n³) time and O(n²) memory for each latent function."""
+    """Laplace's approximation: any smooth likelihood, in O(n³) time for each latent function."""
 
-    pads: ClassVar[bool] = True
+    accepts_padding: ClassVar[bool] = True
 
-    def resolve(self, model: Model, data: Data) -> Any:
-        if isinstance(model.likelihood, Gaussian):  # The approximation is then exact.
+    def resolve(self, model: Model, data: Data) -> AbstractInference:
+        if model.is_gaussian:  # The approximation is then exact.
             return Exact().resolve(model, data)
         n, count = len(data.y), model.likelihood.latent_count
         task = f"Laplace inference on {n:,} rows and {count} latent function(s)"
@@ -99,34 +97,32 @@ class Laplace(AbstractInference):
         require_memory(6 * count * n**2, data.y.dtype, task, advice)
         return self
 
+    @final
     def condition(self, model: Model, data: Data) -> LaplaceState:
         prior = TiledPrior.of(model, data)
         rows, mode = locate(Observations.of(model, data), prior, None)
-        sites = Sites.of(prior.dense(), rows.curvature(mode.f), model.likelihood.scores)
+        sites = Sites.of(prior.dense(), rows.curvature(mode.f), model.likelihood.shift_invariant)
         evidence = rows.evidence(mode, sites.log_determinant)
         return LaplaceState(mode=mode, sites=sites, evidence=evidence, jitter=sites.jitter)
 
-    def evidence(self, model: Model, data: Data, shift: bool = False) -> Evidence:
-        return self.training_step(model, data, None, shift)[0]
+    def evidence(self, model: Model, data: Data, profile_mean: bool = False) -> Evidence:
+        return _evidence(model, data, None)[0]
 
-    def start_training(
+    def trainer(
         self, model: Model, data: Data, batch_size: int | None, key: PRNGKeyArray
-    ) -> LatentValues | None:
-        """Each search for the mode starts from the last, unless that could change its result."""
-        shape = (model.likelihood.latent_count, len(data.y))
-        return jnp.zeros(shape, data.y.dtype) if model.likelihood.log_concave else None
+    ) -> AbstractTrainer:
+        if not model.likelihood.log_concave:  # A warm start could lead to another mode.
+            return Stateless()
+        return _WarmStart(jnp.zeros((model.likelihood.latent_count, len(data.y)), data.y.dtype))
 
-    def training_step(
-        self, model: Model, data: Data, state: LatentValues | None, shift: bool
-    ) -> tuple[Evidence, LatentValues | None]:
-        prior = TiledPrior.of(model, data)
-        rows, mode = locate(Observations.of(model, data), prior, state)
-        precisions = rows.curvature(mode.f)
-        if model.likelihood.scores:
-            log_determinant = Sites.of(prior.dense(), precisions, True).log_determinant
-        else:
-            log_determinant = prior.log_determinant(precisions)
-        return rows.evidence(mode, log_determinant), None if state is None else mode.f
+
+def _evidence(model: Model, data: Data, start: LatentValues | None) -> tuple[Evidence, Mode]:
+    prior = TiledPrior.of(model, data)
+    rows, mode = locate(Observations.of(model, data), prior, start)
+    precisions = rows.curvature(mode.f)
+    if model.likelihood.shift_invariant:
+        return rows.evidence(mode, Sites.of(prior.dense(), precisions, True).log_determinant), mode
+    return rows.evidence(mode, prior.log_determinant(precisions)), mode
 
 
 def _grams(model: Model, x1: Inputs, x2: Inputs) -> Float[Array, "#latents n m"]:

@@ -16,6 +16,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from gpjax_lite._typing import Scalar
 from gpjax_lite.inference.laplace.sites import LatentMatrices, LatentValues, Sites, covariance_times
+from gpjax_lite.linalg.rounding import epsilon
 from gpjax_lite.runtime.trees import select
 
 MAX_STEPS = 200
@@ -96,7 +97,7 @@ def with_implicit_derivatives(
     """
     rounding = mode.f - jax.lax.stop_gradient(product(mode.weights))
     _, hessian = jax.linearize(constant.gradient, mode.f)
-    tolerance = float(jnp.finfo(mode.f.dtype).eps) ** 0.6
+    tolerance = epsilon(mode.f.dtype) ** 0.6
 
     def solve(rhs: LatentValues) -> tuple[LatentValues, LatentValues]:
         return _conjugate_gradients(constant.covariances, hessian, sites, rhs, tolerance, 200)
@@ -139,7 +140,7 @@ def _step(log_posterior: LogPosterior, sites: Sites, newton: _NewtonState) -> _N
     weights, f = select(length > 0, (weights + length * turn, f + length * move), (weights, f))
 
     stalled = (length == 0) | ((decrement < _NEAR) & (decrement > 0.9 * newton.decrement))
-    done = ~(decrement > jnp.finfo(dtype).eps ** 0.6) | (stalled & (decrement < jnp.inf))
+    done = ~(decrement > epsilon(dtype) ** 0.6) | (stalled & (decrement < jnp.inf))
     return _NewtonState(weights, f, f, decrement, done, newton.steps + 1)
 
 

@@ -1,15 +1,17 @@
 """The two factors of the joint density of targets and latent values, and its peak."""
 
 import math
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from gpjax_lite._typing import Scalar
+from gpjax_lite._typing import Scalar, Vector
 from gpjax_lite.data.dataset import Data
-from gpjax_lite.inference.base import Evidence, Model
+from gpjax_lite.inference.dense import covariance_tiles
+from gpjax_lite.inference.evidence import Evidence
 from gpjax_lite.inference.laplace.newton import (
     LogPosterior,
     Mode,
@@ -23,40 +25,44 @@ from gpjax_lite.inference.laplace.sites import (
     residual_share,
     site_noise,
 )
-from gpjax_lite.inference.latents import (
+from gpjax_lite.inference.latent_state import (
     kernels_of,
     prior_means,
     prior_variances,
     row_variances,
 )
-from gpjax_lite.linalg.cholesky import add_diagonal
+from gpjax_lite.inference.model import Model
+from gpjax_lite.inference.status import Status, unless
+from gpjax_lite.linalg.rounding import epsilon
 from gpjax_lite.linalg.tiled_logpdf import gaussian_terms
 from gpjax_lite.linalg.tiles import Tiling, add_to_tiles
-from gpjax_lite.model.kernels.base import AbstractKernel
-from gpjax_lite.model.likelihoods.base import filled_targets
+from gpjax_lite.model.likelihoods.base import AbstractLikelihood, filled_targets
 from gpjax_lite.runtime.trees import stop_gradient
-
-_ROUNDS = 3  # updates of the leverages, where the noise has its own latent function
 
 
 class Observations(NamedTuple):
     """The likelihood of each row, given the distance f of its latent values from their mean."""
 
-    likelihood: Any
+    likelihood: AbstractLikelihood
     y: Float[Array, " n"]
     observed: Bool[Array, " n"]
     means: LatentValues
     least: Float[Array, "latents 1"]  # a precision too small to matter
-    freedom: Float[Array, " n"] | None = None  # one less the first latent function's leverage
+    leverage: Vector  # of each row, in the first latent function
 
     @staticmethod
     def of(model: Model, data: Data) -> "Observations":
         variance = jax.lax.stop_gradient(data.average(prior_variances(model, data.x)))
-        least = jnp.finfo(data.y.dtype).eps ** 2 / jnp.where(variance > 0, variance, 1)
+        least = epsilon(data.y.dtype) ** 2 / jnp.where(variance > 0, variance, 1)
         means = prior_means(model, data.x).T
         means = jnp.where(data.observed[None], means, means[:, jnp.argmax(data.observed), None])
         return Observations(
-            model.likelihood, filled_targets(data), data.observed, means, least[:, None]
+            model.likelihood,
+            filled_targets(data),
+            data.observed,
+            means,
+            least[:, None],
+            jnp.zeros_like(data.y),
         )
 
     def log_probs(self, f: LatentValues) -> Float[Array, " n"]:
@@ -64,27 +70,29 @@ class Observations(NamedTuple):
 
     def curvature(self, f: LatentValues) -> LatentValues:
         """W. What it is in unobserved rows adds nothing to any log determinant."""
-        precisions = self._each(self.likelihood.curvature, f).reshape(f.shape[::-1]).T
-        if self.freedom is not None:
-            precisions = precisions.at[1:].multiply(self.freedom[None])
+        precisions = self._each(self.likelihood.mode_curvature, f, self.leverage)
+        precisions = precisions.reshape(f.shape[::-1]).T
         return jnp.where(self.observed[None], jnp.maximum(precisions, self.least), 1 / len(f))
 
     def log_posterior(self, covariances: LatentMatrices) -> LogPosterior:
         def log_probs(f: LatentValues) -> Array:
-            if self.freedom is None:
-                return self.log_probs(f)
-            return self.log_probs(f) - (1 - self.freedom) * jnp.log(self.curvature(f)[0]) / 2
+            values = self._each(self.likelihood.mode_objective, f, self.leverage)
+            return jnp.where(self.observed, values, 0)
 
-        return LogPosterior(log_probs, self.curvature, covariances, self.likelihood.scores)
+        return LogPosterior(log_probs, self.curvature, covariances, self.likelihood.shift_invariant)
 
     def evidence(self, mode: Mode, log_determinant: Scalar) -> Evidence:
         count = self.observed.sum(dtype=mode.f.dtype)
-        rest = self.log_probs(mode.f).sum() + count * math.log(2 * math.pi) / 2
-        return Evidence((mode.weights * mode.f).sum(), log_determinant, count, rest)
+        correction = self.log_probs(mode.f).sum() + count * math.log(2 * math.pi) / 2
+        quadratic, diagnosis = (
+            (mode.weights * mode.f).sum(),
+            unless(mode.converged, Status.MISSED_MODE),
+        )
+        return Evidence(quadratic, log_determinant, count, correction, diagnosis=diagnosis)
 
-    def _each(self, function: Any, f: LatentValues) -> Array:
+    def _each(self, function: Callable[..., Array], f: LatentValues, *more: Vector) -> Array:
         values = self.means + f
-        return jax.vmap(function)(self.y, values[0] if len(f) == 1 else values.T)
+        return jax.vmap(function)(self.y, values[0] if len(f) == 1 else values.T, *more)
 
 
 class TiledPrior(NamedTuple):
@@ -95,20 +103,8 @@ class TiledPrior(NamedTuple):
 
     @staticmethod
     def of(model: Model, data: Data) -> "TiledPrior":
-        tiling = Tiling.for_rows(len(data.y))
-        x, observed = tiling.split(data.x, mode="edge"), tiling.split(data.observed)
-        whites = tiling.split(row_variances(model, data.x, data.known_noise))
-
-        def build(kernel: AbstractKernel, white: Array) -> Array:
-            def tile(i: Array, j: Array) -> Array:
-                covariance = add_diagonal(
-                    kernel.evaluate_block(x[i], x[j]), jnp.where(i == j, white[i], 0)
-                )
-                return jnp.where(observed[i][:, None] & observed[j][None], covariance, 0)
-
-            return tiling.build(tile)
-
-        tiles = [build(kernel, whites[..., i]) for i, kernel in enumerate(kernels_of(model))]
+        whites, kernels = row_variances(model, data.x, data.known_noise), kernels_of(model)
+        tiles = [covariance_tiles(k, data, whites[:, i], fill=0) for i, k in enumerate(kernels)]
         return TiledPrior(jnp.stack(tiles), len(data.y))
 
     @property
@@ -136,7 +132,8 @@ class TiledPrior(NamedTuple):
         """`log|I + W K|` for latent functions that are not coupled."""
         rows, columns = self.tiling.positions
         total = jnp.log(precisions).sum()
-        for tiles, noise in zip(self.tiles, site_noise(precisions), strict=True):
+        for i, noise in enumerate(site_noise(precisions)):
+            tiles = self.tiles[i % len(self.tiles)]
             noise = self.tiling.split(noise, constant_values=1)
             scale = jax.lax.stop_gradient(jnp.diagonal(tiles, axis1=1, axis2=2)[rows == columns])
             tiles = add_to_tiles(tiles, noise)
@@ -147,24 +144,19 @@ class TiledPrior(NamedTuple):
 def locate(
     rows: Observations, prior: TiledPrior, start: LatentValues | None
 ) -> tuple[Observations, Mode]:
-    """Where to centre the Gaussian.
-
-    At the joint mode of a function and its noise, the function takes up part of the noise, and
-    intervals are too narrow. So the function is integrated out: that adds its log determinant
-    to the objective, here linearised in the log noise, whose slopes are the leverages.
-    """
+    """The mode, in turn with the leverages if the likelihood's objective depends on them."""
     zero = jnp.zeros_like(rows.means)
-    if not rows.likelihood.conditionally_gaussian:
+    if not rows.likelihood.leverage_rounds:
         return rows, _mode(rows, prior, zero if start is None else start)
     covariance = prior.dense()[0]
 
-    def refine(last: tuple[Array, Mode], _: None) -> tuple[tuple[Array, Mode], None]:
-        freedom = residual_share(covariance, rows.curvature(last[1].f)[0])
-        return (freedom, _mode(rows._replace(freedom=freedom), prior, last[1].f)), None
+    def refine(last: tuple[Vector, Mode], _: None) -> tuple[tuple[Vector, Mode], None]:
+        leverage = 1 - residual_share(covariance, rows.curvature(last[1].f)[0])
+        return (leverage, _mode(rows._replace(leverage=leverage), prior, last[1].f)), None
 
-    first = zero[0], Mode(zero, zero, jnp.zeros((), bool))
-    freedom, mode = jax.lax.scan(refine, first, length=_ROUNDS)[0]
-    return rows._replace(freedom=freedom), mode
+    first = rows.leverage, Mode(zero, zero, jnp.zeros((), bool))
+    leverage, mode = jax.lax.scan(refine, first, length=rows.likelihood.leverage_rounds)[0]
+    return rows._replace(leverage=leverage), mode
 
 
 def _mode(rows: Observations, prior: TiledPrior, start: LatentValues) -> Mode:

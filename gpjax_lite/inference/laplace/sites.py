@@ -1,7 +1,8 @@
 """The Gaussian posterior in which each observation adds a precision W to its latent values.
 
-That is GP regression with noise 1 / W, one latent function at a time. Class scores are coupled:
-their shift in common is unknown at every row, and integrating it out takes one more factor.
+That is GP regression with noise 1 / W, one latent function at a time. A shift-invariant likelihood
+couples them: their common shift is unknown at every row, and integrating it out takes one more
+factor.
 """
 
 from collections.abc import Callable
@@ -11,9 +12,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from gpjax_lite._typing import Matrix, Scalar
+from gpjax_lite._typing import Arrays, Matrix, Scalar, Trees
 from gpjax_lite.linalg.cholesky import add_diagonal, cholesky, log_determinant, solve_lower, solver
-from gpjax_lite.linalg.gaussian import precision, solve_both
+from gpjax_lite.linalg.gaussian import conditional_covariance, precision, solve_both
 from gpjax_lite.linalg.products import matmul
 
 LatentValues = Float[Array, "latents n"]
@@ -35,7 +36,7 @@ def site_noise(precisions: LatentValues) -> LatentValues:
 
 
 class Sites(NamedTuple):
-    """The factors of C = K + 1 / W and, for class scores, of the sum of their inverses."""
+    """The factors of C = K + 1 / W and, if they are coupled, of the sum of their inverses."""
 
     precisions: LatentValues  # W
     uppers: LatentMatrices  # Lᵀ, which is L in LAPACK's own layout
@@ -45,7 +46,7 @@ class Sites(NamedTuple):
 
     @staticmethod
     def of(covariances: LatentMatrices, precisions: LatentValues, coupled: bool) -> "Sites":
-        def factorise(covariance: Matrix, noise: Array) -> tuple[Any, ...]:
+        def factorise(covariance: Matrix, noise: Array) -> Arrays:
             return _factorise(add_diagonal(covariance, noise), jnp.diagonal(covariance))
 
         uppers, inverses, logs, jitters = map_latents(
@@ -55,15 +56,25 @@ class Sites(NamedTuple):
         if coupled:
             total = inverses.sum(0)
             coupling, _, more, _ = _factorise(total, jnp.diagonal(total))
-            total_log += more
+            total_log += more - jnp.log(precisions.sum(0)).sum()
         return Sites(precisions, uppers, coupling, total_log, jitters.max())
 
     def solve(self, rhs: LatentValues) -> LatentValues:
-        """`(I + W K)⁻¹ rhs`. For class scores, `rhs` must sum to 0 over the classes."""
+        """`(I + W K)⁻¹ rhs`. If coupled, `rhs` must sum to 0 over the latent functions."""
         solved = map_latents(_solve, self.uppers, rhs / self.precisions)
         if self.coupling is None:
             return solved
         return solved - map_latents(_solve, self.uppers, _solve(self.coupling, solved.sum(0))[None])
+
+    def row_precisions(self) -> Float[Array, "n latents latents"]:
+        """The precision matrix that each row adds to its own latent values."""
+        diagonal = self.precisions.T
+        matrices = jax.vmap(jnp.diag)(diagonal)
+        if self.coupling is None:
+            return matrices
+        return (
+            matrices - diagonal[:, :, None] * (diagonal / diagonal.sum(1, keepdims=True))[:, None]
+        )
 
     def posterior_covariance(
         self, prior: Float[Array, "#latents m *m"], cross: Float[Array, "#latents n m"]
@@ -71,7 +82,7 @@ class Sites(NamedTuple):
         """What is left of some latent values' `prior` variances or covariances."""
         joint, identity = prior.ndim == 3, jnp.eye(len(self.uppers), dtype=prior.dtype)
         white = map_latents(lambda upper, k: solver(upper.T, k.shape[1])(k), self.uppers, cross)
-        own = prior - (matmul(white.mT, white) if joint else (white**2).sum(1))
+        own = map_latents(conditional_covariance, prior, white)
         covariance = jnp.einsum("ci...,cd->ic...d", own, identity, precision="highest")
         if self.coupling is None:
             return covariance
@@ -109,7 +120,7 @@ def _log_determinant(matrix: Matrix, factor: Matrix) -> Scalar:
 
 
 @_log_determinant.defjvp
-def _log_determinant_jvp(primals: Any, tangents: Any) -> Any:
+def _log_determinant_jvp(primals: Trees, tangents: Trees) -> Trees:
     return _log_determinant(*primals), (precision(*primals)[0] * tangents[0]).sum()
 
 

@@ -2,8 +2,8 @@
 
 import abc
 import numbers
-import warnings
-from typing import Any, ClassVar, NamedTuple
+from collections.abc import Callable
+from typing import ClassVar, NamedTuple, Self, final
 
 import equinox as eqx
 import jax
@@ -11,19 +11,15 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
-from gpjax_lite._typing import Covariance, Inputs, Matrix, Scalar
+from gpjax_lite._typing import Inputs, Matrix, Number, Scalar
 from gpjax_lite.data.dataset import Data
 from gpjax_lite.data.reading import read_count
-from gpjax_lite.inference.base import (
-    AbstractState,
-    ConvergenceWarning,
-    Evidence,
-    Model,
-    observed_kernel,
-    residual,
-    row_noise,
-)
+from gpjax_lite.inference.base import AbstractTrainer, method_of
+from gpjax_lite.inference.evidence import Evidence
+from gpjax_lite.inference.model import Model
 from gpjax_lite.inference.seeded import AbstractSeeded
+from gpjax_lite.inference.state import AbstractState, Prediction
+from gpjax_lite.inference.status import Status, unless
 from gpjax_lite.linalg.cg import (
     AbstractSystem,
     CGResult,
@@ -33,11 +29,14 @@ from gpjax_lite.linalg.cg import (
     with_solve_derivatives,
 )
 from gpjax_lite.linalg.gaussian import best_intercept
+from gpjax_lite.linalg.rounding import epsilon, negligible
 from gpjax_lite.linalg.sequences import shuffled, signs
 from gpjax_lite.model.kernels.base import AbstractKernel
 from gpjax_lite.runtime.chunking import map_rows, rows_at_once
 
-_PROBES = 1 / 2  # This power of `tolerance` serves them: quadrature errs by the residual's square.
+# Lanczos quadrature errs by the square of the residual, so probes need only this power of
+# `tolerance`.
+_PROBE_POWER = 1 / 2
 
 
 class AbstractCovariance(AbstractSystem):
@@ -45,26 +44,30 @@ class AbstractCovariance(AbstractSystem):
 
     log_determinant: eqx.AbstractVar[Scalar]  # of (Gᵀ G)⁻¹
 
+    @property
+    def diagnosis(self) -> Number:
+        """As in `Evidence`: whether it is close enough to the model's own covariance."""
+        return 0.0
+
     @abc.abstractmethod
     def predict(
         self, kernel: AbstractKernel, weights: Float[Array, " n"], x: Inputs, full_cov: bool
-    ) -> tuple[Float[Array, " m"], Covariance]:
+    ) -> Prediction:
         """The change in the mean given `K⁻¹ r`, and the variances or the covariance."""
 
 
-def in_batches(predict: Any, x: Inputs, height: int, full_cov: bool) -> Any:
+def in_batches[T](predict: Callable[[Array], T], x: Array, height: int, full_cov: bool) -> T:
     """Solve for as many points at once as keep arrays of this height small."""
     size = min(rows_at_once(height, 2**22, 8), 512)
     return predict(x) if full_cov else map_rows(predict, x, size=size)
 
 
-class MatrixFreeState(AbstractState):
+class AbstractMatrixFreeState(AbstractState):
     """The covariance as an operator, `K⁻¹ (y - mean)`, and how the solve went.
 
     Attributes:
         iterations: How many products with the covariance the solve took.
-        evidence: Its `error` is the standard error of the log marginal likelihood, and its
-            `residual_over_tolerance` the largest residual as a multiple of the tolerance.
+        evidence: Its `error` is the standard error of the log marginal likelihood.
     """
 
     covariance: AbstractCovariance
@@ -77,15 +80,10 @@ class MatrixFreeState(AbstractState):
     @property
     def converged(self) -> Bool[Array, ""]:
         """Whether every solve met its tolerance."""
-        return self.evidence.residual_over_tolerance <= 1
+        return self.evidence.diagnosis != Status.UNCONVERGED_SOLVE
 
-    def predict(
-        self, model: Model, data: Data, x: Inputs, full_cov: bool
-    ) -> tuple[Float[Array, " m"], Covariance]:
+    def predict(self, model: Model, data: Data, x: Inputs, full_cov: bool) -> Prediction:
         return self.covariance.predict(model.kernel, self.ordered_weights, x, full_cov)
-
-    def check(self) -> None:
-        _warn_if_missed(self.evidence)
 
 
 class Whitened(NamedTuple):
@@ -97,13 +95,32 @@ class Whitened(NamedTuple):
     jitter: Scalar
 
 
+class WarmSolves(AbstractTrainer):
+    """Starts each step's solves from the last step's solutions, and stops them early."""
+
+    is_rough: ClassVar[bool] = True
+
+    solutions: Float[Array, "n 2"]
+
+    def step(self, model: Model, data: Data, profile_mean: bool) -> tuple[Evidence, Self]:
+        method = method_of(model, AbstractMatrixFree)
+        problem = method.whitened(model, data)
+        evidence, solved = method.estimate(problem, data, profile_mean, self.solutions)
+        return evidence, type(self)(solved.solution[:, :2])
+
+    def screen(self, model: Model, data: Data, profile_mean: bool) -> Evidence:
+        return method_of(model, AbstractMatrixFree).screen(
+            model, data, self.solutions, profile_mean
+        )
+
+
 class AbstractMatrixFree(AbstractSeeded):
     """Preconditioned conjugate gradients, with a stochastic Lanczos log determinant."""
 
     profiles_scale: ClassVar[bool] = True
     profiles_mean: ClassVar[bool] = True
-    state_type: ClassVar[type[MatrixFreeState]] = MatrixFreeState
-    training_power: ClassVar[float] = _PROBES  # of `tolerance`, for the steps of a fit
+    state_type: eqx.AbstractClassVar[type[AbstractMatrixFreeState]]
+    training_power: ClassVar[float] = _PROBE_POWER  # of `tolerance`, for the steps of a fit
     floor_power: ClassVar[float] = 1.0  # of ε, for the least noise over the prior variance
 
     rank: int = eqx.field(static=True, default=256, kw_only=True)
@@ -125,9 +142,10 @@ class AbstractMatrixFree(AbstractSeeded):
     ) -> AbstractCovariance:
         """The covariance of rows that are in random order, with the observed ones first."""
 
-    def condition(self, model: Model, data: Data) -> MatrixFreeState:
+    @final
+    def condition(self, model: Model, data: Data) -> AbstractMatrixFreeState:
         system, order, targets, jitter = problem = self.whitened(model, data)
-        evidence, solved = self._estimate(problem, data, shift=False)
+        evidence, solved = self.estimate(problem, data, profile_mean=False)
         solution = with_solve_derivatives(system, targets[:, :1], solved.solution[:, :1])
         return self.state_type(
             covariance=system,
@@ -138,57 +156,59 @@ class AbstractMatrixFree(AbstractSeeded):
             iterations=solved.iterations,
         )
 
-    def evidence(self, model: Model, data: Data, shift: bool = False) -> Evidence:
-        return self._estimate(self.whitened(model, data), data, shift)[0]
+    def evidence(self, model: Model, data: Data, profile_mean: bool = False) -> Evidence:
+        return self.estimate(self.whitened(model, data), data, profile_mean)[0]
 
-    def check(self, evidence: Evidence) -> None:
-        _warn_if_missed(evidence)
-
-    def start_training(
+    def trainer(
         self, model: Model, data: Data, batch_size: int | None, key: PRNGKeyArray
-    ) -> Matrix:
-        """The last step's solutions, from which the next step's solves start."""
-        return jnp.zeros((len(data.y), 2), data.y.dtype)
+    ) -> AbstractTrainer:
+        return WarmSolves(jnp.zeros((len(data.y), 2), data.y.dtype))
 
-    def training_step(
-        self, model: Model, data: Data, state: Matrix, shift: bool
-    ) -> tuple[Evidence, Matrix]:
-        evidence, solved = self._estimate(self.whitened(model, data), data, shift, guess=state)
-        return evidence, solved.solution[:, :2]
+    def screen(self, model: Model, data: Data, guess: Matrix, profile_mean: bool) -> Evidence:
+        """An evidence that is good enough to rank starting points."""
+        return self.estimate(self.whitened(model, data), data, profile_mean, guess)[0]
+
+    def explain(self, status: Status) -> str:
+        if status != Status.UNCONVERGED_SOLVE:
+            return status.message
+        return (
+            "is inexact, as conjugate gradients missed their tolerance; raise max_iterations or "
+            "rank, or give the likelihood more noise"
+        )
 
     def whitened(self, model: Model, data: Data) -> Whitened:
         """Shuffle the rows, and build their covariance with its preconditioner."""
-        order, kernel = shuffled(data.observed, self.seed), observed_kernel(model)
-        noise, prior = row_noise(model, data), kernel.evaluate_diagonal(data.x)
+        order, kernel = shuffled(data.observed, self.seed), model.observed_kernel
+        noise, prior = model.noise_variance(data), kernel.evaluate_diagonal(data.x)
         prior = jnp.where(prior > 0, prior, data.average(prior))
         # Below this, rounding in the products would make the matrix indefinite.
-        eps = float(jnp.finfo(noise.dtype).eps)
+        eps = epsilon(noise.dtype)
         least = jnp.maximum(4 * jnp.sqrt(data.count + 16) * eps, eps**self.floor_power)
-        least = jnp.maximum(least * prior, jnp.finfo(noise.dtype).tiny ** 0.5)
+        least = jnp.maximum(least * prior, negligible(noise.dtype))
         added = jnp.where(data.observed & (noise < least), least - noise, 0)
         noise, observed = jnp.where(data.observed, noise + added, 1)[order], data.observed[order]
         x = jnp.where(observed[:, None], data.x[order], data.x[order[:1]])
         covariance = self.covariance(kernel, x, noise, observed)
-        targets = jnp.stack([residual(model, data)[order], observed.astype(noise.dtype)], axis=1)
+        targets = jnp.stack([model.residual(data)[order], observed.astype(noise.dtype)], axis=1)
         return Whitened(covariance, order, covariance.whitener.times(targets), added.max())
 
-    def _estimate(
-        self, problem: Whitened, data: Data, shift: bool, guess: Matrix | None = None
+    def estimate(
+        self, problem: Whitened, data: Data, profile_mean: bool, guess: Matrix | None = None
     ) -> tuple[Evidence, CGResult]:
         """Solve for the targets and the probes together. Only a step of a fit has a `guess`."""
         system, order, targets, _ = problem
         probes = signs(data.observed[order], self.probes, self.seed).astype(targets.dtype)
-        rhs = jnp.hstack([targets * np.array([[1, shift]], targets.dtype), probes])
-        powers = np.repeat([1, _PROBES], [2, self.probes])
+        rhs = jnp.hstack([targets * np.array([[1, profile_mean]], targets.dtype), probes])
+        powers = np.repeat([1, _PROBE_POWER], [2, self.probes])
         if guess is not None:
             powers, guess = self.training_power, jnp.hstack([guess, jnp.zeros_like(probes)])
         tolerances = np.asarray(self.tolerance**powers, rhs.dtype)
         solved = conjugate_gradients(system, rhs, tolerances, guess=guess)
 
         form = inverse_form(*(v[:, :2] for v in (rhs, solved.solution, solved.residual)))
-        level = jax.lax.stop_gradient(best_intercept(form))
+        intercept = jax.lax.stop_gradient(best_intercept(*form[1]))
         white, solution, left = (
-            v[:, :1] - level * v[:, 1:2] for v in (rhs, solved.solution, solved.residual)
+            v[:, :1] - intercept * v[:, 1:2] for v in (rhs, solved.solution, solved.residual)
         )
         quadratic, log_determinant = estimated_terms(
             system,
@@ -196,13 +216,14 @@ class AbstractMatrixFree(AbstractSeeded):
             jnp.hstack([solution, solved.solution[:, 2:]]),
             (inverse_form(white, solution, left)[0, 0], solved.log_form[2:].mean()),
         )
+        met = (solved.residual_over_tolerance <= 1).all()
         evidence = Evidence(
             quadratic,
             system.log_determinant + log_determinant,
             data.count,
-            shift=level,
+            intercept=intercept,
             error=_standard_error(solved),
-            residual_over_tolerance=solved.residual_over_tolerance.max(),
+            diagnosis=jnp.maximum(unless(met, Status.UNCONVERGED_SOLVE), system.diagnosis),
         )
         return evidence, solved
 
@@ -211,14 +232,3 @@ def _standard_error(solved: CGResult) -> Scalar:
     """Of the evidence: the scatter of the probes, and a bound on what stopping early left out."""
     forms, left = solved.log_form[2:], (solved.residual**2).sum(0)
     return (forms.std(ddof=1) * len(forms) ** -0.5 + left[2:].mean()) / 2
-
-
-def _warn_if_missed(evidence: Evidence) -> None:
-    if (residual_over_tolerance := np.max(evidence.residual_over_tolerance)) > 1:
-        warnings.warn(
-            f"Conjugate gradients missed their tolerance by a factor of {residual_over_tolerance:.2g}, so the "
-            "mean and the log marginal likelihood are inexact. Raise max_iterations or rank, or "
-            "give the likelihood more noise.",
-            ConvergenceWarning,
-            stacklevel=4,
-        )

@@ -15,6 +15,7 @@ from jaxtyping import Array, Float, Int
 from gpjax_lite._typing import Inputs, Matrix
 from gpjax_lite.linalg.operators import AbstractOperator, Sparse
 from gpjax_lite.linalg.products import matmul
+from gpjax_lite.model.kernels.base import AbstractKernel
 
 STENCIL = 4  # nodes along each axis that a point is interpolated from
 
@@ -55,7 +56,7 @@ class Lattice(eqx.Module):
         """Relative to the first, which is all that a stationary kernel can tell."""
         return self._points([np.arange(length) for length in self.shape])
 
-    def circulant(self, kernel: Any) -> Circulant:
+    def circulant(self, kernel: AbstractKernel) -> Circulant:
         torus = _torus(self.shape)
         lags = self._points([np.fft.fftfreq(length, 1 / length).round() for length in torus])
         return Circulant(jnp.fft.rfftn(_at_lags(kernel, lags).reshape(torus)).real, self.shape)
@@ -86,7 +87,7 @@ class Lattice(eqx.Module):
         indices = offsets[:, None] + jnp.arange(self.size, dtype=jnp.int32)[None]
         return Sparse(jnp.clip(indices, 0, self.size - 1), bands, self.size)
 
-    def cross(self, kernel: Any, x: Inputs) -> Float[Array, "size m"]:
+    def cross(self, kernel: AbstractKernel, x: Inputs) -> Float[Array, "size m"]:
         """The covariance of the grid with points anywhere, each interpolated from its own nodes."""
         lags = [np.arange(1 - STENCIL, length)[::-1] for length in self.shape]
 
@@ -102,13 +103,13 @@ class Lattice(eqx.Module):
 
         return jax.vmap(one, (0, 2), 1)(*self._locate(x))
 
-    def evaluate_diagonal(self, kernel: Any, x: Inputs) -> Float[Array, " m"]:
+    def evaluate_diagonal(self, kernel: AbstractKernel, x: Inputs) -> Float[Array, " m"]:
         """The prior variance of interpolated points."""
         stencil = self._points([np.arange(STENCIL)] * len(self.shape))
         weights = _outer(self._locate(x)[1])
         return (weights * matmul(kernel.evaluate_block(stencil, stencil), weights)).sum(0)
 
-    def evaluate_matrix(self, kernel: Any, x: Inputs) -> Float[Array, "m m"]:
+    def evaluate_matrix(self, kernel: AbstractKernel, x: Inputs) -> Float[Array, "m m"]:
         """The prior covariance of interpolated points, as a sum over the lags between stencils."""
         first, weights = self._locate(x)
         reach = np.arange(1 - STENCIL, STENCIL)
@@ -151,7 +152,7 @@ def _torus(shape: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(scipy.fft.next_fast_len(2 * length, real=True) for length in shape)
 
 
-def _at_lags(kernel: Any, lags: Inputs) -> Float[Array, " n"]:
+def _at_lags(kernel: AbstractKernel, lags: Inputs) -> Float[Array, " n"]:
     return kernel.evaluate_block(jnp.zeros_like(lags[:1]), lags)[0]
 
 

@@ -9,14 +9,14 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from gpjax_lite._typing import Covariance, Inputs, Matrix, Scalar
+from gpjax_lite._typing import Inputs, Matrix, Scalar
 from gpjax_lite.data.dataset import Data
 from gpjax_lite.data.reading import read_count
-from gpjax_lite.inference.base import Evidence, Model, prior_spread, require_gaussian
+from gpjax_lite.inference.evidence import Evidence
 from gpjax_lite.inference.matrix_free.base import (
     AbstractCovariance,
     AbstractMatrixFree,
-    MatrixFreeState,
+    AbstractMatrixFreeState,
     in_batches,
 )
 from gpjax_lite.inference.matrix_free.preconditioners import (
@@ -25,6 +25,9 @@ from gpjax_lite.inference.matrix_free.preconditioners import (
     nystrom_factor,
     vecchia_factor,
 )
+from gpjax_lite.inference.model import Model
+from gpjax_lite.inference.solver_state import AbstractSolverState
+from gpjax_lite.inference.state import AbstractProjectionState, Prediction
 from gpjax_lite.linalg.cg import posterior_covariance, solve
 from gpjax_lite.linalg.gaussian import best_intercept
 from gpjax_lite.linalg.operators import Chain, Dense, Sparse
@@ -58,24 +61,24 @@ class TiledCovariance(AbstractCovariance):
 
     def predict(
         self, kernel: AbstractKernel, weights: Float[Array, " n"], x: Inputs, full_cov: bool
-    ) -> tuple[Float[Array, " m"], Covariance]:
+    ) -> Prediction:
         def predict(x: Inputs) -> tuple[Array, Array]:
             cross = kernel.evaluate_matrix(self.x, x)
-            prior = prior_spread(kernel, x, full_cov)
+            prior = kernel.evaluate_covariance(x, full_cov)
             return matmul(weights, cross), posterior_covariance(self, cross, prior)
 
         return in_batches(predict, x, len(self.x), full_cov)
 
 
-class IterativeState(MatrixFreeState):
-    """It solves with the model's own covariance, which every reading of a posterior can use."""
+class IterativeState(AbstractMatrixFreeState, AbstractProjectionState, AbstractSolverState):
+    """The state of `Iterative`, whose solves are with the model's own covariance."""
 
     def solve(self, model: Model, data: Data, rhs: Matrix) -> Matrix:
         """`K⁻¹ rhs`, and zero in rows that were not observed."""
         solution = solve(self.covariance, rhs[self.order], self.covariance.tolerance)
         return solution[jnp.argsort(self.order)]
 
-    def precisions(self, model: Model, data: Data) -> Float[Array, " n"]:
+    def inverse_diagonal(self, model: Model, data: Data) -> Float[Array, " n"]:
         """The diagonal of `K⁻¹`, for one solve a row."""
         system, dtype = self.covariance, data.y.dtype
 
@@ -87,7 +90,7 @@ class IterativeState(MatrixFreeState):
 
 
 class Iterative(AbstractMatrixFree):
-    """Any kernel, in O(n²) time and O(n) memory.
+    """Preconditioned conjugate gradients: any kernel, in O(n²) time and O(n) memory.
 
     Args:
         rank: The size of the preconditioner's low-rank part.
@@ -98,7 +101,7 @@ class Iterative(AbstractMatrixFree):
         key: Varies the probes and the order of rows. Without it they are always the same.
     """
 
-    state_type: ClassVar[type[MatrixFreeState]] = IterativeState
+    state_type: ClassVar[type[AbstractMatrixFreeState]] = IterativeState
     training_power: ClassVar[float] = 1 / 3  # Beyond this, the noise of the probes dominates.
 
     neighbours: int = eqx.field(static=True, default=24, kw_only=True)
@@ -107,7 +110,7 @@ class Iterative(AbstractMatrixFree):
         read_count(self.neighbours, "neighbours", least=1)
 
     def resolve(self, model: Model, data: Data) -> Self:
-        require_gaussian(self, model, correlated=True)
+        model.require_gaussian()
         n = len(data.y)
         columns = 6 * min(self.rank, n) + 4 * min(self.neighbours, n) + 12 * self.probes
         advice = "Lower rank, or use inference=SGPR(inducing)."
@@ -137,15 +140,15 @@ class Iterative(AbstractMatrixFree):
             max_iterations=self.max_iterations,
         )
 
-    def screen(self, model: Model, data: Data, state: Matrix, shift: bool) -> Evidence:
+    def screen(self, model: Model, data: Data, guess: Matrix, profile_mean: bool) -> Evidence:
         """The evidence of the preconditioner, which is close and needs no solve."""
         covariance, _, white, _ = self.whitened(model, data)
-        level = best_intercept(matmul(white.T, white)) * shift
-        quadratic = ((white[:, 0] - level * white[:, 1]) ** 2).sum()
-        return Evidence(quadratic, covariance.log_determinant, data.count, shift=level)
+        intercept = best_intercept(*matmul(white[:, 1], white)) * profile_mean
+        quadratic = ((white[:, 0] - intercept * white[:, 1]) ** 2).sum()
+        return Evidence(quadratic, covariance.log_determinant, data.count, intercept=intercept)
 
 
-def tiled_product(kernel: Any, x: Float[Array, "n d"], v: Matrix) -> Matrix:
+def tiled_product(kernel: AbstractKernel, x: Float[Array, "n d"], v: Matrix) -> Matrix:
     """`kernel.evaluate_matrix(x, x) @ v`, one tile at a time, in derivatives too.
 
     Block i meets block i + k, cyclically, for k up to half their number. Each tile then serves
@@ -156,7 +159,7 @@ def tiled_product(kernel: Any, x: Float[Array, "n d"], v: Matrix) -> Matrix:
     size = math.ceil(n / count)
     x, v = split_rows(x, count, size, mode="edge"), split_rows(v, count, size)
 
-    def products(kernel: Any, blocks: Any) -> tuple[Array, Array]:
+    def products(kernel: AbstractKernel, blocks: Any) -> tuple[Array, Array]:
         def both_ways(block: Any) -> tuple[Array, Array]:
             x1, v1, x2, v2 = block
             tile = kernel.evaluate_block(x1, x2)

@@ -1,8 +1,8 @@
 """Structured kernel interpolation: the process lives on a grid, and rows interpolate from it."""
 
 import math
-import warnings
-from typing import Any, ClassVar, Self
+from collections.abc import Sequence
+from typing import ClassVar, Self
 
 import equinox as eqx
 import jax
@@ -10,157 +10,61 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
-from gpjax_lite._typing import Covariance, Inputs, Matrix, Scalar
+from gpjax_lite._typing import Inputs
 from gpjax_lite.data.dataset import Data
 from gpjax_lite.data.reading import read_count
-from gpjax_lite.inference.base import Model, observed_kernel, require_gaussian
 from gpjax_lite.inference.matrix_free.base import (
-    AbstractCovariance,
     AbstractMatrixFree,
-    MatrixFreeState,
-    in_batches,
+    AbstractMatrixFreeState,
 )
-from gpjax_lite.inference.matrix_free.grid import STENCIL, Circulant, Lattice
+from gpjax_lite.inference.matrix_free.grid import STENCIL, Lattice
+from gpjax_lite.inference.matrix_free.interpolated import (
+    GridSystem,
+    InterpolatedCovariance,
+    WeightedColumns,
+)
 from gpjax_lite.inference.matrix_free.preconditioners import (
     Deflation,
     greedy_pivots,
     nystrom_factor,
 )
-from gpjax_lite.linalg.cg import AbstractSystem, posterior_covariance
+from gpjax_lite.inference.model import Model
+from gpjax_lite.inference.state import AbstractState, Prediction
 from gpjax_lite.linalg.operators import (
-    AbstractOperator,
-    Chain,
-    Dense,
-    Diagonal,
     NormalMatrix,
     Sparse,
 )
 from gpjax_lite.linalg.products import matmul
+from gpjax_lite.linalg.rounding import epsilon
 from gpjax_lite.linalg.sequences import shuffled
-from gpjax_lite.model.kernels.base import AbstractKernel
-from gpjax_lite.model.kernels.coregion import Coregion
-from gpjax_lite.model.kernels.derivatives import WithGradients, parts_of
-from gpjax_lite.model.kernels.nonstationary import Brownian, Linear, Polynomial
-from gpjax_lite.model.kernels.warped import BasisFunctions
+from gpjax_lite.model.kernels.base import AbstractKernel, nested_kernels
 from gpjax_lite.runtime.jit import compiled
 from gpjax_lite.runtime.memory import require_memory
-from gpjax_lite.runtime.trees import cast, is_concrete, jvp_with_zeros, stop_gradient
+from gpjax_lite.runtime.trees import cast, is_concrete, stop_gradient
 
 _MOST_COLUMNS = 3
 _CANDIDATES = 4096  # Pivots are chosen among this many nodes,
 _FACTOR_ENTRIES = 2**25  # and a large grid gets fewer pivots.
-_CHECKED, _MOST_LOST = 256, 0.1  # On so many rows, interpolation may lose this share of variance.
-_NOT_STATIONARY = (Linear, Polynomial, Brownian, Coregion, BasisFunctions, WithGradients)
+_CHECKED = 256  # rows on which the loss by interpolation is measured
 
 
-class WeightedColumns(AbstractOperator):
-    """A matrix L whose transpose is taken in the inner product of H."""
+class KISSState(AbstractMatrixFreeState):
+    """The state of `KISS`, whose solves are with the interpolated covariance."""
 
-    matrix: Float[Array, "size r"]
-    measured: Float[Array, "size r"]  # H L
+    covariance: InterpolatedCovariance
 
-    def times(self, v: Matrix) -> Matrix:
-        return matmul(self.matrix, v)
+    def predict_related(
+        self, model: Model, other: Model, data: Data, x: Inputs, full_cov: bool
+    ) -> Prediction:
+        return self.predict(other, data, x, full_cov)
 
-    def transposed(self, v: Matrix) -> Matrix:
-        return matmul(v.T, self.measured).T
-
-
-class GridSystem(AbstractSystem):
-    """The system for vectors `W c`, in terms of c. Its cost does not depend on n."""
-
-    prior: Circulant
-    information: AbstractOperator  # H = Wᵀ D⁻¹ W
-    deflation: Deflation
-    tolerance: float = eqx.field(static=True)
-    max_iterations: int = eqx.field(static=True)
-
-    @property
-    def whitener(self) -> Deflation:
-        return self.deflation
-
-    def covariance_times(self, v: Matrix) -> Matrix:
-        return v + self.prior.times(self.metric(v))
-
-    def metric(self, v: Matrix) -> Matrix:
-        return self.information.times(v)
+    def support_points(self, data: Data) -> Inputs:
+        lattice = self.covariance.lattice
+        nodes = lattice.nodes + (lattice.origin - lattice.step)[None]
+        return min(AbstractState.support_points(self, data), nodes, key=len)
 
 
-class InterpolatedCovariance(AbstractCovariance):
-    """`W K Wᵀ + D`, where K is the kernel on the grid. `V` is `W` with its rows over `√D`."""
-
-    lattice: Lattice
-    rows: Sparse  # V
-    deviation: Float[Array, " n"]  # √D
-    scale: Float[Array, " n"]  # its inverse, and zero in unobserved rows
-    grid: GridSystem
-    lost: Scalar  # the share of the prior variance that interpolation loses, beyond the noise
-    log_determinant: Scalar
-    tolerance: float = eqx.field(static=True)
-    max_iterations: int = eqx.field(static=True)
-
-    @property
-    def whitener(self) -> AbstractOperator:
-        on_grid: Any = self.grid.deflation
-        basis = Chain(self.rows, Dense(on_grid.basis.matrix))
-        return Chain(Deflation(basis, on_grid.core, on_grid.log_determinant), Diagonal(self.scale))
-
-    @property
-    def interpolation(self) -> AbstractOperator:
-        return Chain(Diagonal(self.deviation), self.rows)
-
-    def covariance_times(self, v: Matrix) -> Matrix:
-        smooth = Chain(self.interpolation, self.grid.prior).times(self.interpolation.transposed(v))
-        return smooth + self.deviation[:, None] ** 2 * v
-
-    def predict(
-        self, kernel: AbstractKernel, weights: Float[Array, " n"], x: Inputs, full_cov: bool
-    ) -> tuple[Float[Array, " m"], Covariance]:
-        lattice, on_grid = self.lattice, self.interpolation.transposed(weights[:, None])[:, 0]
-
-        def predict(x: Inputs) -> tuple[Array, Array]:
-            cross = lattice.cross(kernel, x)
-            prior = (
-                lattice.evaluate_matrix(kernel, x)
-                if full_cov
-                else lattice.evaluate_diagonal(kernel, x)
-            )
-            return matmul(on_grid, cross), _remaining(self, cross, prior)
-
-        return in_batches(predict, x, 2 ** x.shape[1] * lattice.size, full_cov)
-
-
-@eqx.filter_custom_jvp
-def _remaining(system: InterpolatedCovariance, cross: Matrix, prior: Covariance) -> Covariance:
-    return posterior_covariance(system.grid, cross, prior)
-
-
-@_remaining.def_jvp
-def _remaining_jvp(primals: Any, tangents: Any) -> Any:
-    """Derivatives solve for vectors of other forms than `W c`, so they work on the rows."""
-
-    def on_rows(system: InterpolatedCovariance, cross: Matrix, prior: Covariance) -> Covariance:
-        return posterior_covariance(system, system.interpolation.times(cross), prior)
-
-    return jvp_with_zeros(on_rows, primals, tangents)
-
-
-class KISSState(MatrixFreeState):
-    """It also speaks up when the grid cannot follow the kernel."""
-
-    def check(self) -> None:
-        MatrixFreeState.check(self)
-        covariance: Any = self.covariance
-        if (lost := float(covariance.lost)) > _MOST_LOST:
-            warnings.warn(
-                f"A grid of shape {covariance.lattice.shape} is too coarse for the kernel, and "
-                f"loses {lost:.0%} of its variance. Raise grid_size until a lengthscale spans "
-                "several nodes, or use inference=Iterative().",
-                stacklevel=3,
-            )
-
-
-def _read_sizes(grid_size: Any) -> int | tuple[int, ...]:
+def _read_sizes(grid_size: int | Sequence[int]) -> int | tuple[int, ...]:
     if np.ndim(grid_size) == 0:
         return read_count(grid_size, "grid_size", STENCIL)
     return tuple(read_count(size, "grid_size", STENCIL) for size in grid_size)
@@ -178,14 +82,14 @@ class KISS(AbstractMatrixFree):
         key: Varies the probes. Without it they are always the same.
     """
 
-    state_type: ClassVar[type[MatrixFreeState]] = KISSState
+    state_type: ClassVar[type[AbstractMatrixFreeState]] = KISSState
     floor_power: ClassVar[float] = 1 / 2  # Its preconditioner is singular without noise.
 
     grid_size: int | tuple[int, ...] = eqx.field(static=True, converter=_read_sizes)
 
     def resolve(self, model: Model, data: Data) -> Self:
-        require_gaussian(self, model, correlated=True)
-        (n, d), kernel = data.x.shape, observed_kernel(model)
+        model.require_gaussian()
+        (n, d), kernel = data.x.shape, model.observed_kernel
         if d > _MOST_COLUMNS:
             raise ValueError(
                 f"KISS takes at most {_MOST_COLUMNS} columns, and x has {d}. "
@@ -196,7 +100,7 @@ class KISS(AbstractMatrixFree):
         entries += n * (4 * STENCIL**d + 12 * self.probes)
         task = f"KISS on {n:,} rows and a grid of shape {self._shape(d)}"
         require_memory(entries, data.y.dtype, task, "Lower grid_size, which is for each column.")
-        stationary = not any(isinstance(part, _NOT_STATIONARY) for part in parts_of(kernel))
+        stationary = not any(part.is_stationary is False for part in nested_kernels(kernel))
         if stationary and is_concrete(found := _is_stationary(kernel, data.x)):
             stationary = bool(found)
         if not stationary:
@@ -210,7 +114,6 @@ class KISS(AbstractMatrixFree):
         self, kernel: AbstractKernel, x: Inputs, noise: Float[Array, " n"], observed: Array
     ) -> InterpolatedCovariance:
         n, d = x.shape
-        limits: Any = {"tolerance": self.tolerance, "max_iterations": self.max_iterations}
         lattice, scale = Lattice.around(x, self._shape(d)), jnp.where(observed, noise**-0.5, 0)
         rows = lattice.interpolation(x, scale)
         banded = (2 * STENCIL - 1) ** d * lattice.size < 2 * STENCIL**d * n
@@ -227,10 +130,17 @@ class KISS(AbstractMatrixFree):
             deviation=noise**0.5,
             # A traced kernel cannot be refused in advance.
             scale=jnp.where(_is_stationary(*stop_gradient((kernel, x))), scale, jnp.nan),
-            grid=GridSystem(prior=prior, information=information, deflation=deflation, **limits),
+            grid=GridSystem(
+                prior=prior,
+                information=information,
+                deflation=deflation,
+                tolerance=self.tolerance,
+                max_iterations=self.max_iterations,
+            ),
             lost=stop_gradient(jnp.mean(lost, where=observed[:_CHECKED])),
             log_determinant=deflation.log_determinant + jnp.log(noise).sum(),
-            **limits,
+            tolerance=self.tolerance,
+            max_iterations=self.max_iterations,
         )
 
     def _factor(self, kernel: AbstractKernel, lattice: Lattice, rows: Sparse) -> Array:
@@ -270,6 +180,6 @@ def _is_stationary(kernel: AbstractKernel, x: Inputs) -> Bool[Array, ""]:
         ends = start[None] + lags
         at_origin = kernel.evaluate_block(jnp.zeros_like(start)[None], ends - start[None])[0]
         error = jnp.abs(kernel.evaluate_block(start[None], ends)[0] - at_origin)
-        return (error > jnp.finfo(x.dtype).eps ** (1 / 4) * at_origin[0]).any()
+        return (error > epsilon(x.dtype) ** (1 / 4) * at_origin[0]).any()
 
     return ~jax.vmap(compare)(starts).any()

@@ -21,6 +21,8 @@ from gpjax_lite.linalg.cholesky import (
 )
 from gpjax_lite.linalg.operators import AbstractOperator, Sparse
 from gpjax_lite.linalg.products import matmul, outer_sum
+from gpjax_lite.linalg.rounding import factorisation_error
+from gpjax_lite.model.kernels.base import AbstractKernel
 from gpjax_lite.runtime.chunking import map_rows, rows_at_once, split_rows
 from gpjax_lite.runtime.devices import over_devices
 from gpjax_lite.runtime.tuning import tuning
@@ -50,11 +52,11 @@ class Deflation(AbstractOperator):
 
 
 def greedy_pivots(
-    kernel: Any, x: Inputs, weight: Float[Array, " n"], count: int
+    kernel: AbstractKernel, x: Inputs, weight: Float[Array, " n"], count: int
 ) -> Int[Array, " r"]:
     """Pivoted Cholesky: take in turn the row with the most weighted variance left unexplained."""
     prior = kernel.evaluate_diagonal(x)
-    floor = _rounding(count, x.dtype) * prior.max() + jnp.finfo(x.dtype).tiny
+    floor = 2 * factorisation_error(count, x.dtype) * prior.max() + jnp.finfo(x.dtype).tiny
 
     def take(state: tuple[Array, Array], i: Array) -> tuple[tuple[Array, Array], Array]:
         factor, left = state
@@ -68,17 +70,19 @@ def greedy_pivots(
 
 
 def nystrom_factor(
-    kernel: Any, x: Inputs, pivots: Float[Array, "r d"], used: Bool[Array, " r"]
+    kernel: AbstractKernel, x: Inputs, pivots: Float[Array, "r d"], used: Bool[Array, " r"]
 ) -> Float[Array, "n r"]:
     """Nyström's factor L, for which `evaluate_matrix(x, x) - L Lᵀ` is still a covariance."""
     among = jnp.where(used[:, None] & used[None], kernel.evaluate_block(pivots, pivots), 0)
     scale = jnp.where(jnp.diagonal(among) > 0, jnp.diagonal(among), 1)
-    factor, _ = cholesky(add_diagonal(among, _rounding(len(used), x.dtype) * scale), scale)
+    factor, _ = cholesky(
+        add_diagonal(among, 2 * factorisation_error(len(used), x.dtype) * scale), scale
+    )
     return solve_lower(factor, jnp.where(used[None], kernel.evaluate_matrix(x, pivots), 0).T).T
 
 
 def earlier_neighbours(
-    kernel: Any, x: Inputs, noise: Float[Array, " n"], count: int
+    kernel: AbstractKernel, x: Inputs, noise: Float[Array, " n"], count: int
 ) -> Int[Array, "n count"]:
     """For each row, the earlier rows that alone explain most of it; later ones if too few."""
     n, devices, variance = len(x), jax.device_count(), kernel.evaluate_diagonal(x)
@@ -103,7 +107,7 @@ def earlier_neighbours(
 
 
 def vecchia_factor(
-    kernel: Any,
+    kernel: AbstractKernel,
     x: Inputs,
     noise: Float[Array, " n"],
     factor: Float[Array, "n r"],
@@ -117,7 +121,7 @@ def vecchia_factor(
         used = (group < group[0]).at[0].set(True)
         points, features = x[group], factor[group]
         prior = kernel.evaluate_block(points, points)
-        rounding = _rounding(size, x.dtype) * jnp.diagonal(prior)
+        rounding = 2 * factorisation_error(size, x.dtype) * jnp.diagonal(prior)
         block = jnp.where(used[:, None] & used[None], prior - outer_sum(features), 0)
         block = add_diagonal(block, noise[group] + rounding)
         scale = jax.lax.stop_gradient(block[0, 0])
@@ -127,8 +131,3 @@ def vecchia_factor(
 
     rows = max(len(x) // 64, tuning().neighbour_chunk)
     return Sparse(groups.T, map_rows(jax.vmap(regress), groups, size=rows).T, len(x))
-
-
-def _rounding(size: int, dtype: Any) -> float:
-    """Safely above the relative error in factorising a matrix of this size."""
-    return 8 * math.sqrt(size) * float(jnp.finfo(dtype).eps)

@@ -8,11 +8,12 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
 from gpjax_lite.data.dataset import Data
-from gpjax_lite.inference.base import Model, row_noise
+from gpjax_lite.inference.model import Model
 from gpjax_lite.inference.state_space.process import Process
 from gpjax_lite.inference.state_space.scan import Segment, join
 from gpjax_lite.linalg.cholesky import add_diagonal, cholesky, log_determinant, solve_lower
 from gpjax_lite.linalg.products import outer_sum
+from gpjax_lite.linalg.rounding import epsilon
 from gpjax_lite.runtime.chunking import split_rows
 
 
@@ -31,7 +32,7 @@ class Piece(NamedTuple):
 
         The `early` rows of a piece need more, or they drown what the rest say of its first state.
         """
-        eps = float(jnp.finfo(variance.dtype).eps)
+        eps = epsilon(variance.dtype)
         least = eps**0.8 * self.scale
         lost = variance < jnp.where(early, least, eps * self.scale)
         lost &= self.noise < eps / 100 * self.scale
@@ -47,7 +48,7 @@ def cut(model: Model, data: Data, t: Array, values: Array, order: Array, count: 
     start = jnp.concatenate([jnp.full(1, -jnp.inf, t.dtype), t[:-1, -1]])
     scale = jax.lax.stop_gradient(data.average(model.kernel.evaluate_diagonal(data.x)))
     scale = jnp.full(count, jnp.where(scale > 0, scale, 1))
-    noise = jnp.where(observed, row_noise(model, data)[index], 1)
+    noise = jnp.where(observed, model.noise_variance(data)[index], 1)
     return Piece(start, t, observed, noise, values[index], scale)
 
 

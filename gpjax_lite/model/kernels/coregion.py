@@ -1,30 +1,32 @@
 """Several outputs, as rows that a column of indices tells apart."""
 
-from typing import Any
+from typing import Any, ClassVar, final
 
 import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from gpjax_lite._typing import Inputs, Matrix, Vector
+from gpjax_lite._typing import Inputs, Matrix, UserArray, Vector
 from gpjax_lite.data.reading import read_count, read_points
 from gpjax_lite.linalg.products import matmul
-from gpjax_lite.model.distributions import root
-from gpjax_lite.model.kernels.base import AbstractTiled
-from gpjax_lite.parameters.declare import nonnegative, real
+from gpjax_lite.linalg.rounding import safe_sqrt
+from gpjax_lite.model.kernels.base import AbstractBlockKernel
 from gpjax_lite.parameters.search_ranges import DataScales, SearchRange
+from gpjax_lite.parameters.spec import nonnegative, real
 from gpjax_lite.runtime.trees import is_concrete
 
 _STARTS = 4  # patterns of signs among the weights
 
 
-class Coregion(AbstractTiled):
+class Coregion(AbstractBlockKernel):
     """The covariance between outputs, `weights @ weights.T + diag(variance)`, looked up by index.
 
     Use it as `kernel.on(inputs) * Coregion(num_outputs, rank).on(column)`, where the column holds
     0, 1, ... A constant mean and a noise variance that are left out get one value per output.
     """
+
+    is_stationary: ClassVar[bool | None] = False
 
     num_outputs: int = eqx.field(static=True)
     rank: int = eqx.field(static=True, default=1)
@@ -49,6 +51,7 @@ class Coregion(AbstractTiled):
         weights, variance = self._parts()
         return matmul(weights, weights.T) + jnp.diag(variance)
 
+    @final
     def evaluate_block(self, x1: Inputs, x2: Inputs) -> Matrix:
         (weights, variance), i, j = self._parts(), self._index(x1), self._index(x2)
         own = jnp.where(i[:, None] == j[None], look_up(variance, i)[:, None], 0)
@@ -59,11 +62,14 @@ class Coregion(AbstractTiled):
 
     def random_features(self, key: PRNGKeyArray, count: int, x: Inputs) -> Matrix:
         weights, variance = self._parts()
-        return look_up(jnp.column_stack([weights, jnp.diag(root(variance))]), self._index(x))
+        return look_up(jnp.column_stack([weights, jnp.diag(safe_sqrt(variance))]), self._index(x))
 
     def check_inputs(self, x: np.ndarray) -> None:
         self._require_one_column(x)
         check_indices(x, self.num_outputs, f"Coregion has {self.num_outputs} outputs")
+
+    def count_outputs(self) -> int:
+        return self.num_outputs
 
     def search_ranges(self, scales: DataScales) -> dict[str, SearchRange]:
         self._parts()
@@ -98,7 +104,7 @@ class Coregion(AbstractTiled):
         self._require_one_column(x)
         return as_indices(x[:, 0])
 
-    def _require_one_column(self, x: Any) -> None:
+    def _require_one_column(self, x: UserArray) -> None:
         if x.shape[1] != 1:
             raise ValueError(
                 f"Coregion reads one column of output indices, and got {x.shape[1]} columns. "
@@ -106,7 +112,7 @@ class Coregion(AbstractTiled):
             )
 
 
-def output_rows(x: Any, num_outputs: int) -> Float[Array, "rows d+1"]:
+def output_rows(x: UserArray, num_outputs: int) -> Float[Array, "rows d+1"]:
     """Each point once for each output, whose index is appended as the last column.
 
     It pairs with `y.ravel()` for `y` of shape `(len(x), num_outputs)`, and predictions at these

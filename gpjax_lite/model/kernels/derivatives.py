@@ -1,21 +1,21 @@
 """Observations of a function's gradient, by autodiff of its kernel."""
 
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable
+from typing import Any, ClassVar, final
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from gpjax_lite._typing import Inputs, Matrix, Vector
+from gpjax_lite._typing import Inputs, Matrix, Point, UserArray, Vector
 from gpjax_lite.data.dataset import Data
-from gpjax_lite.model.kernels.base import AbstractKernel, AbstractTiled
+from gpjax_lite.linalg.rounding import epsilon
+from gpjax_lite.model.kernels.base import AbstractBlockKernel, AbstractKernel, nested_kernels
 from gpjax_lite.model.kernels.coregion import as_indices, check_indices, output_averages
 from gpjax_lite.model.kernels.differences import differences, spaced
-from gpjax_lite.model.kernels.nonstationary import Brownian
-from gpjax_lite.model.kernels.random_features import feature_blocks
-from gpjax_lite.model.kernels.stationary import Matern12, PoweredExponential
+from gpjax_lite.model.kernels.random_features import as_blocks
 from gpjax_lite.parameters.search_ranges import DataScales, SearchRange, nested
 from gpjax_lite.runtime.jit import compiled
 from gpjax_lite.runtime.trees import cast, is_concrete
@@ -23,7 +23,7 @@ from gpjax_lite.runtime.trees import cast, is_concrete
 _ADVICE = "Gradient observations need a smoother kernel, such as Matern32, Matern52 or RBF."
 
 
-class WithGradients(AbstractTiled):
+class WithGradients(AbstractBlockKernel):
     """The joint covariance of a function with this `kernel` and of its partial derivatives.
 
     A last column of x says what each row is: 0 for the value, and j for the derivative along the
@@ -31,13 +31,15 @@ class WithGradients(AbstractTiled):
     that is left out gets one value for each kind of row.
     """
 
+    is_stationary: ClassVar[bool | None] = False
+
     kernel: AbstractKernel
 
     def __check_init__(self) -> None:
         if not isinstance(self.kernel, AbstractKernel):
             raise TypeError(f"WithGradients.kernel is {self.kernel!r}. Pass one such as RBF().")
-        for part in parts_of(self.kernel):
-            if isinstance(part, Matern12 | Brownian | PoweredExponential):
+        for part in nested_kernels(self.kernel):
+            if part.is_differentiable is False:
                 raise ValueError(f"Draws from {part.short_name()} have no derivative. {_ADVICE}")
             if isinstance(part, WithGradients):
                 raise ValueError("WithGradients cannot be nested. Apply it once, outermost.")
@@ -45,11 +47,12 @@ class WithGradients(AbstractTiled):
     def short_name(self) -> str:
         return f"WithGradients({self.kernel.short_name()})"
 
+    @final
     def evaluate_block(self, x1: Inputs, x2: Inputs) -> Matrix:
         def columns(points: Inputs) -> Matrix:
             return observe(lambda others: self.kernel.evaluate_block(points, others), x2, axis=1)
 
-        if not all(isinstance(part, AbstractTiled) for part in parts_of(self.kernel)):
+        if not all(isinstance(part, AbstractBlockKernel) for part in nested_kernels(self.kernel)):
             x1 = _beside(x1, x2)
         return observe(columns, x1, axis=0)
 
@@ -60,8 +63,8 @@ class WithGradients(AbstractTiled):
         origin = _places(x)[:1]  # Phases are measured from the first row, which must not move.
 
         def blocks(places: Inputs) -> Matrix:
-            found = feature_blocks(self.kernel, key, count, jnp.concatenate([origin, places]))
-            return jnp.concatenate(found, axis=1)[1:]
+            found = self.kernel.random_features(key, count, jnp.concatenate([origin, places]))
+            return jnp.concatenate(as_blocks(found), axis=1)[1:]
 
         return observe(blocks, x, axis=0)
 
@@ -69,7 +72,7 @@ class WithGradients(AbstractTiled):
         places, width = _places(x), x.shape[1]
         check_indices(x[:, -1], width, f"WithGradients has {width - 1} input column(s)")
         self.kernel.check_inputs(places)
-        own = [part for part in parts_of(self.kernel) if not _is_built_in(part)]
+        own = [part for part in nested_kernels(self.kernel) if part.is_differentiable is None]
         if own and (x[:, -1] > 0).any() and is_concrete(self.kernel):
             _require_derivative(self.kernel, spaced(places[x[:, -1] > 0]), own[0].short_name())
 
@@ -104,16 +107,7 @@ def value_scales(scales: DataScales) -> DataScales:
     return places._replace(variance=values.variance, **targets)
 
 
-def parts_of(kernel: AbstractKernel) -> Iterator[AbstractKernel]:
-    """`kernel`, and every kernel inside it."""
-    yield kernel
-    inside = jax.tree.leaves(kernel, lambda v: v is not kernel and isinstance(v, AbstractKernel))
-    for part in inside:
-        if isinstance(part, AbstractKernel):
-            yield from parts_of(part)
-
-
-def _places(x: Any) -> Any:
+def _places(x: UserArray) -> Any:
     if x.shape[1] < 2:
         raise ValueError(
             f"x has shape {x.shape}, but WithGradients needs a further, last column: 0 in rows "
@@ -127,15 +121,11 @@ def _beside(x: Inputs, others: Inputs) -> Inputs:
 
     A square root of a distance has no second derivative at 0, but along that line it is straight.
     """
-    eps, both = float(jnp.finfo(x.dtype).eps), jnp.concatenate([x, others])
+    eps, both = epsilon(x.dtype), jnp.concatenate([x, others])
     spread = jnp.abs(both - both[:1]).max(0, keepdims=True, initial=0)
     step = eps * jnp.abs(x) + eps**0.75 * jnp.where(spread > 0, spread, 1)
     along = jax.nn.one_hot(as_indices(x[:, -1]) - 1, x.shape[1], dtype=x.dtype)
     return x + jax.lax.stop_gradient(along * step)
-
-
-def _is_built_in(kernel: AbstractKernel) -> bool:
-    return type(kernel).__module__.startswith("gpjax_lite.")
 
 
 def _require_derivative(kernel: AbstractKernel, x: Inputs, name: str) -> None:
@@ -167,3 +157,39 @@ def _probe(kernel: AbstractKernel, x: Inputs) -> tuple[Float[Array, " d"], Float
 
     exact = jax.lax.map(variance, jnp.arange(1, x.shape[1] + 1, dtype=x.dtype))
     return slope, jnp.where(jnp.isnan(step), 1, exact * step**2 / mean_square)
+
+
+def require_gradient(kernel: AbstractKernel) -> None:
+    if any(isinstance(part, WithGradients) for part in nested_kernels(kernel)):
+        raise ValueError("With WithGradients, predict_f gives derivatives in the rows that ask.")
+    try:
+        WithGradients(kernel)
+    except ValueError as error:
+        reason = str(error).partition(". ")[0]
+        raise ValueError(
+            f"{reason}, so their gradient has no posterior. Use a kernel such as Matern32 or "
+            "RBF, or take jax.grad of predict_f(x).mean for the slope of the mean alone."
+        ) from None
+
+
+class DerivativeCross(AbstractBlockKernel):
+    """The covariance of values and derivatives, in any pairing.
+
+    Inputs with `width` columns are values. Those with one more are rows as in `WithGradients`.
+    """
+
+    kernel: AbstractKernel
+    width: int = eqx.field(static=True)
+
+    def evaluate_block(self, x1: Inputs, x2: Inputs) -> Matrix:
+        if x1.shape[1] > self.width:
+            return observe(lambda places: self.evaluate_block(places, x2), x1, axis=0)
+        if x2.shape[1] > self.width:
+            return observe(lambda places: self.evaluate_block(x1, places), x2, axis=1)
+        return self.kernel.evaluate_block(x1, x2)
+
+
+def gradient_rows(point: Point) -> Inputs:
+    """The rows, as `WithGradients` reads them, of each partial derivative at a point."""
+    d = len(point)
+    return jnp.column_stack([jnp.tile(point, (d, 1)), jnp.arange(1, d + 1, dtype=point.dtype)])

@@ -8,6 +8,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from gpjax_lite._typing import Inputs
+from gpjax_lite.linalg.rounding import epsilon
 from gpjax_lite.model.kernels.base import AbstractKernel
 
 _POINTS = 8  # at which differences are taken
@@ -34,7 +35,7 @@ def spaced(x: Inputs) -> Inputs:
 
 def differences(kernel: AbstractKernel, x: Inputs) -> Differences:
     """The mean squared forward differences of draws at `x`, worked out from the kernel."""
-    eps, stencils = float(jnp.finfo(x.dtype).eps), _STENCILS.astype(x.dtype)
+    eps, stencils = epsilon(x.dtype), _STENCILS.astype(x.dtype)
 
     def along(direction: Array) -> Differences:
         size = jnp.abs(x @ direction).max()

@@ -1,52 +1,85 @@
 """Dot-product kernels, Brownian motion and white noise."""
 
+import abc
+import math
+from typing import ClassVar, final
+
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import PRNGKeyArray
 
 from gpjax_lite._typing import Inputs, Matrix, PerColumn, Scalar, Vector
 from gpjax_lite.linalg.products import matmul
-from gpjax_lite.model.kernels.base import AbstractTiled
-from gpjax_lite.parameters.declare import nonnegative, real
+from gpjax_lite.linalg.rounding import safe_sqrt
+from gpjax_lite.model.kernels.base import AbstractBlockKernel
+from gpjax_lite.model.kernels.random_features import brownian_features, multiply_features
+from gpjax_lite.model.kernels.state_space import StateSpaceForm, brownian_chain
 from gpjax_lite.parameters.module import if_trained, one_value, per_column
 from gpjax_lite.parameters.search_ranges import DataScales, SearchRange
+from gpjax_lite.parameters.spec import nonnegative, real
 
 
-def _dot_product(kernel: "Linear | Polynomial", x1: Inputs, x2: Inputs) -> Matrix:
-    origin, variance = (per_column(kernel, name, x1) for name in ("origin", "variance"))
-    return one_value(kernel, "bias") + matmul((x1 - origin) * variance, (x2 - origin).T)
+class _AbstractDotProduct(AbstractBlockKernel):
+    """`(bias + variance * (x - origin) · (x' - origin)) ** degree`."""
+
+    is_stationary: ClassVar[bool | None] = False
+
+    @property
+    @abc.abstractmethod
+    def _degree(self) -> int: ...
+
+    @final
+    def evaluate_block(self, x1: Inputs, x2: Inputs) -> Matrix:
+        origin, variance = (per_column(self, name, x1)[None] for name in ("origin", "variance"))
+        products = matmul((x1 - origin) * variance, (x2 - origin).T)
+        return (one_value(self, "bias") + products) ** self._degree
+
+    def random_features(self, key: PRNGKeyArray, count: int, x: Inputs) -> list[Matrix]:
+        origin, variance = (per_column(self, name, x)[None] for name in ("origin", "variance"))
+        line = jnp.pad((x - origin) * safe_sqrt(variance), ((0, 0), (1, 0)))
+        line = line.at[:, 0].set(safe_sqrt(one_value(self, "bias")))
+        return multiply_features(key, count, [[line]] * self._degree)
+
+    def state_space(self) -> StateSpaceForm:
+        variance, bias, origin = (one_value(self, name) for name in ("variance", "bias", "origin"))
+        degree, powers = self._degree, range(self._degree + 1)
+        variances = [math.comb(degree, p) * variance**p * bias ** (degree - p) for p in powers]
+        return StateSpaceForm(
+            jnp.stack(variances), lambda t: jnp.stack([(t - origin) ** p for p in powers])
+        )
+
+    def search_ranges(self, scales: DataScales) -> dict[str, SearchRange]:
+        root = scales._replace(
+            variance=scales.variance ** (1 / self._degree),
+            min_variance_fraction=scales.min_variance_fraction ** (1 / self._degree),
+        )
+        return {
+            "variance": root.amplitude(scales.spread**2 * len(scales.spread)),
+            "bias": root.amplitude(),
+            "origin": SearchRange.around(scales.centre, scales.spread, per_column=True, hold=True),
+        }
 
 
-def _dot_product_ranges(scales: DataScales, degree: int) -> dict[str, SearchRange]:
-    root = scales._replace(
-        variance=scales.variance ** (1 / degree),
-        min_variance_fraction=scales.min_variance_fraction ** (1 / degree),
-    )
-    return {
-        "variance": root.amplitude(scales.spread**2 * len(scales.spread)),
-        "bias": root.amplitude(),
-        "origin": SearchRange.around(scales.centre, scales.spread, per_column=True, hold=True),
-    }
-
-
-class Linear(AbstractTiled):
+class Linear(_AbstractDotProduct):
     """`bias + variance * (x - origin) · (x' - origin)`. `fit` centres a left-out origin."""
+
+    has_exact_features: ClassVar[bool] = True
 
     variance: PerColumn = eqx.field(converter=nonnegative, default=None)
     bias: Scalar = eqx.field(converter=nonnegative, default=None)
     origin: PerColumn = eqx.field(converter=real, default=None)
 
-    def evaluate_block(self, x1: Inputs, x2: Inputs) -> Matrix:
-        return _dot_product(self, x1, x2)
+    @property
+    def _degree(self) -> int:
+        return 1
 
     def scale_parameter_names(self) -> list[str] | None:
         return if_trained(self, "variance", "bias")
 
-    def search_ranges(self, scales: DataScales) -> dict[str, SearchRange]:
-        return _dot_product_ranges(scales, 1)
 
-
-class Polynomial(AbstractTiled):
+class Polynomial(_AbstractDotProduct):
     """`Linear` to the power `degree`."""
 
     degree: int = eqx.field(static=True, default=2)
@@ -58,21 +91,32 @@ class Polynomial(AbstractTiled):
         if not isinstance(self.degree, int | np.integer) or self.degree < 1:
             raise ValueError(f"Polynomial.degree is {self.degree!r}, but must be an integer ≥ 1.")
 
-    def evaluate_block(self, x1: Inputs, x2: Inputs) -> Matrix:
-        return _dot_product(self, x1, x2) ** int(self.degree)
-
-    def search_ranges(self, scales: DataScales) -> dict[str, SearchRange]:
-        return _dot_product_ranges(scales, self.degree)
+    @property
+    def _degree(self) -> int:
+        return int(self.degree)
 
 
-class Brownian(AbstractTiled):
+class Brownian(AbstractBlockKernel):
     """`variance * min(s, t)` for times from 0; with several columns, the product over them."""
+
+    is_stationary: ClassVar[bool | None] = False
+    is_differentiable: ClassVar[bool | None] = False
+    is_separable: ClassVar[bool] = True
 
     variance: Scalar = eqx.field(converter=nonnegative, default=None)
 
+    @final
     def evaluate_block(self, x1: Inputs, x2: Inputs) -> Matrix:
         earlier = jnp.minimum(x1.T[:, :, None], x2.T[:, None, :])
         return one_value(self, "variance") * jnp.where(earlier < 0, jnp.nan, earlier).prod(0)
+
+    def random_features(self, key: PRNGKeyArray, count: int, x: Inputs) -> Matrix:
+        keys = jax.random.split(key, x.shape[1])
+        columns = [[brownian_features(k, count, t)] for k, t in zip(keys, x.T, strict=True)]
+        return safe_sqrt(one_value(self, "variance")) * multiply_features(key, count, columns)[0]
+
+    def state_space(self) -> StateSpaceForm:
+        return StateSpaceForm.scaled(one_value(self, "variance"), brownian_chain())
 
     def check_inputs(self, x: np.ndarray) -> None:
         if (x < 0).any():
@@ -85,16 +129,24 @@ class Brownian(AbstractTiled):
         return {"variance": scales.amplitude(scales.span.prod())}
 
 
-class White(AbstractTiled):
+class White(AbstractBlockKernel):
     """Independent noise on each row: in training and `predict_y`, not in `predict_f` or draws."""
+
+    is_white: ClassVar[bool] = True
+    reads_inputs: ClassVar[bool] = False
+    has_exact_features: ClassVar[bool] = True
 
     variance: Scalar = eqx.field(converter=nonnegative, default=None)
 
+    @final
     def evaluate_block(self, x1: Inputs, x2: Inputs) -> Matrix:
         return jnp.zeros((len(x1), len(x2)), x1.dtype)
 
     def evaluate_white(self, x: Inputs) -> Vector:
         return jnp.full(len(x), one_value(self, "variance"), x.dtype)
+
+    def random_features(self, key: PRNGKeyArray, count: int, x: Inputs) -> list[Matrix]:
+        return []
 
     def scale_parameter_names(self) -> list[str] | None:
         return if_trained(self, "variance")

@@ -1,16 +1,23 @@
 """Run a kernel's `evaluate` over many pairs, with finite derivatives where points coincide."""
 
-from typing import Any
+from typing import Protocol
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from gpjax_lite._typing import Point, Scalar, Trees
 from gpjax_lite.runtime.trees import jvp_with_zeros, stop_gradient
 
 
-def _vectorised(kernel: Any, x1: Array, x2: Array) -> Array:
+class Pointwise(Protocol):
+    """A kernel, as far as this module needs to know it."""
+
+    def evaluate(self, x1: Point, x2: Point) -> Scalar: ...
+
+
+def _vectorised(kernel: Pointwise, x1: Array, x2: Array) -> Array:
     def evaluate(a: Array, b: Array) -> Array:
         value = jnp.asarray(kernel.evaluate(a, b), a.dtype)
         if value.size != 1:
@@ -26,14 +33,14 @@ def _vectorised(kernel: Any, x1: Array, x2: Array) -> Array:
 
 @eqx.filter_custom_jvp
 def evaluate_pairs(
-    kernel: Any, x1: Float[Array, "*#pairs d"], x2: Float[Array, "*#pairs d"]
+    kernel: Pointwise, x1: Float[Array, "*#pairs d"], x2: Float[Array, "*#pairs d"]
 ) -> Float[Array, " *pairs"]:
     """`kernel.evaluate`, broadcast over the leading axes."""
     return _vectorised(kernel, x1, x2)
 
 
 @evaluate_pairs.def_jvp
-def _evaluate_pairs_jvp(primals: Any, tangents: Any) -> Any:
+def _evaluate_pairs_jvp(primals: Trees, tangents: Trees) -> Trees:
     """A square root of a zero distance has a NaN derivative, though the kernel's is finite.
 
     For kernels that show this fault, derivatives are taken a rounding error away.

@@ -6,66 +6,59 @@ along the tail with weights to match.
 """
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 from jaxtyping import Array, Float, PRNGKeyArray
 from scipy import special
 
-from gpjax_lite._typing import Inputs
-from gpjax_lite.model.kernels.stationary import (
-    RBF,
-    Matern12,
-    Matern32,
-    Matern52,
-    PoweredExponential,
-    RationalQuadratic,
-)
-from gpjax_lite.parameters.module import one_value, per_column
+from gpjax_lite._typing import Inputs, Scalar
+from gpjax_lite.linalg.sequences import additive_sequence
 
-Sample = tuple[Float[Array, " count *d"], Float[Array, " count"]]  # values, and their weights
+SpectralSample = tuple[
+    Float[Array, " count *d"], Float[Array, " count"]
+]  # values, and their weights
 
-_SMOOTHNESS = {Matern12: 0.5, Matern32: 1.5, Matern52: 2.5}
-# Steps round a circle and a torus that repeat as late as can be: the golden and plastic ratios.
-_STEPS = {2: [0.6180339887498949], 3: [0.7548776662466927, 0.5698402909980532]}
 _TAIL_SHARE = 0.25
 _SPARSE = 0.2  # the share of the samples that stand for a thousandth of the variance
 _RAREST = 1e-14  # the probability beyond the last sample
 _FASTEST = 1e5  # in radians per lengthscale
 
 
-def spectrum(kernel: Any, key: PRNGKeyArray, count: int, x: Inputs) -> Sample:
-    """Frequencies ω and variances v such that `Σ v cos(ω · (a - b))` averages to `k(a, b)`."""
-    if hasattr(kernel, "sample_spectrum"):
-        return kernel.sample_spectrum(key, count, x)
-    kind, (key, mixing_key) = type(kernel), jax.random.split(key)
-    if kind not in (RBF, *_SMOOTHNESS, *_MIXTURES):
-        raise ValueError(
-            f"{kind.__name__} has no known spectrum, so it has no random features. Give it a "
-            "method sample_spectrum(key, count, x) or random_features(key, count, x); or else use "
-            "sample for draws, and inference=Exact() or SGPR(inducing)."
-        )
-    frequencies, weights = _isotropic(key, count, x, _SMOOTHNESS.get(kind))
-    if kind in _MIXTURES:  # An RBF whose inverse lengthscale is random.
+def isotropic_spectrum(
+    key: PRNGKeyArray,
+    count: int,
+    x: Inputs,
+    smoothness: float | None = None,
+    mixing: Callable[[PRNGKeyArray, int, DTypeLike], SpectralSample] | None = None,
+) -> SpectralSample:
+    """The spectrum of a Matérn kernel of unit lengthscale and variance, or else of an RBF.
+
+    For a mixture over lengthscales, `mixing` samples the log of the inverse lengthscale.
+    """
+    key, mixing_key = jax.random.split(key)
+    frequencies, weights = _isotropic(key, count, x, smoothness)
+    if mixing is not None:
         key, order_key = jax.random.split(mixing_key)
         order = jax.random.permutation(order_key, count)
-        log_scale, theirs = _MIXTURES[kind](kernel, key, count, x.dtype)
+        log_scale, theirs = mixing(key, count, x.dtype)
         scale = jnp.exp(jnp.minimum(log_scale[order], math.log(_FASTEST)))
         frequencies, weights = frequencies * scale[:, None], weights * theirs[order]
-    variances = one_value(kernel, "variance") * weights / weights.sum()
-    return frequencies / per_column(kernel, "lengthscale", x)[None], variances
+    return frequencies, weights / weights.sum()
 
 
-def brownian_spectrum(key: PRNGKeyArray, count: int, dtype: Any) -> Sample:
+def brownian_spectrum(key: PRNGKeyArray, count: int, dtype: DTypeLike) -> SpectralSample:
     """The density 1 / (π ω²) of Brownian increments, over times from 1e-15 to 1e15."""
     reach = math.log(1e17)
     frequencies = jnp.exp(reach * (2 * _strata(key, count, dtype) - 1))
     return frequencies, 2 * reach / (count * math.pi * frequencies)
 
 
-def _strata(key: PRNGKeyArray, count: int, dtype: Any) -> Float[Array, " count"]:
+def _strata(key: PRNGKeyArray, count: int, dtype: DTypeLike) -> Float[Array, " count"]:
     """One number from each of `count` equal parts of (0, 1), the same in every dtype.
 
     One offset, mirrored from each part to the next, makes them a trapezoid rule. In the sparse
@@ -77,7 +70,9 @@ def _strata(key: PRNGKeyArray, count: int, dtype: Any) -> Float[Array, " count"]
     return (index + 0.5 + offsets) / count
 
 
-def _tail_first(key: PRNGKeyArray, count: int, dtype: Any, rarest: float, quantile: Any) -> Sample:
+def _tail_first(
+    key: PRNGKeyArray, count: int, dtype: DTypeLike, rarest: float, quantile: Any
+) -> SpectralSample:
     """`quantile`, a NumPy function of the probability above, at strata that favour the tail."""
     above = np.union1d(np.geomspace(rarest, 1, 512), np.linspace(0, 1, 513)[1:])
     depth = -math.log(rarest)
@@ -93,7 +88,9 @@ def _tail_first(key: PRNGKeyArray, count: int, dtype: Any, rarest: float, quanti
     return values, weights
 
 
-def _isotropic(key: PRNGKeyArray, count: int, x: Inputs, smoothness: float | None) -> Sample:
+def _isotropic(
+    key: PRNGKeyArray, count: int, x: Inputs, smoothness: float | None
+) -> SpectralSample:
     """The spectrum of a unit Matérn kernel, or of an RBF."""
     d, (key, direction_key) = x.shape[1], jax.random.split(key)
 
@@ -107,14 +104,14 @@ def _isotropic(key: PRNGKeyArray, count: int, x: Inputs, smoothness: float | Non
     return radii[:, None] * _directions(direction_key, count, d, x.dtype), weights
 
 
-def _directions(key: PRNGKeyArray, count: int, d: int, dtype: Any) -> Float[Array, "count d"]:
+def _directions(key: PRNGKeyArray, count: int, d: int, dtype: DTypeLike) -> Float[Array, "count d"]:
     """Unit vectors, each far from the last few. A vector and its opposite give the same waves."""
     if d == 1:
         return jnp.ones((count, 1), dtype)
     if d > 3:
         normals = jax.random.normal(key, (math.ceil(count / d), d, d), jnp.float32)
         return jnp.linalg.qr(normals.astype(dtype)).Q.mT.reshape(-1, d)[:count]
-    lattice = np.outer(_STEPS[d], np.arange(count)) % 1
+    lattice = additive_sequence(count, d - 1).T
     shares = (lattice.astype(dtype) + jax.random.uniform(key, (d - 1, 1), jnp.float32)) % 1
     angle = (d - 1) * math.pi * shares[0]
     plane = jnp.stack([jnp.cos(angle), jnp.sin(angle)], axis=1)
@@ -123,18 +120,18 @@ def _directions(key: PRNGKeyArray, count: int, d: int, dtype: Any) -> Float[Arra
     return jnp.column_stack([jnp.sqrt(1 - shares[1, :, None] ** 2) * plane, shares[1]])
 
 
-def _gamma_scales(kernel: RationalQuadratic, key: PRNGKeyArray, count: int, dtype: Any) -> Sample:
+def gamma_scales(alpha: Scalar, key: PRNGKeyArray, count: int, dtype: DTypeLike) -> SpectralSample:
     """The log of √g, g ~ Gamma(α, rate α), weighted from a logistic, since rejection jumps."""
-    alpha, t = one_value(kernel, "alpha"), jax.scipy.special.logit(_strata(key, count, dtype))
+    t = jax.scipy.special.logit(_strata(key, count, dtype))
     log_g = 0.7 * t / jnp.sqrt(alpha) - jax.nn.softplus(-t) / alpha
     slope = 0.7 / jnp.sqrt(alpha) + jax.nn.sigmoid(-t) / alpha
     density = alpha * (log_g - jnp.expm1(jnp.minimum(log_g, 50))) + jnp.log(slope)
     return log_g / 2, jax.nn.softmax(density - jax.scipy.stats.logistic.logpdf(t))
 
 
-def _stable_scales(kernel: PoweredExponential, key: PRNGKeyArray, count: int, dtype: Any) -> Sample:
+def stable_scales(power: Scalar, key: PRNGKeyArray, count: int, dtype: DTypeLike) -> SpectralSample:
     """The log of √(2s), where E exp(-s r²) = exp(-r^power): s is a positive stable variable."""
-    index, (key, wait_key) = one_value(kernel, "power") / 2, jax.random.split(key)
+    index, (key, wait_key) = power / 2, jax.random.split(key)
     gap, weights = _tail_first(key, count, dtype, 1e-8, lambda above: np.pi * above)
     gap = jnp.minimum(gap, math.pi - 1e-4)
     wait = jax.random.exponential(wait_key, (count,), jnp.float32).astype(dtype) + 1e-8
@@ -142,6 +139,3 @@ def _stable_scales(kernel: PoweredExponential, key: PRNGKeyArray, count: int, dt
     log_s = jnp.log(jnp.sin(gap + rest)) - jnp.log(jnp.sin(gap)) / index
     log_s += (1 - index) / index * jnp.log(jnp.maximum(jnp.sin(rest), 1e-12) / wait)
     return (log_s + math.log(2)) / 2, weights
-
-
-_MIXTURES: dict[type, Any] = {RationalQuadratic: _gamma_scales, PoweredExponential: _stable_scales}

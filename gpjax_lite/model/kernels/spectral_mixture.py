@@ -1,7 +1,7 @@
 """The spectral mixture kernel, and its starts from the data's spectrum."""
 
 import math
-from typing import Any
+from typing import Any, ClassVar, final
 
 import equinox as eqx
 import jax
@@ -9,16 +9,16 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from gpjax_lite._typing import Inputs, Matrix, Vector
+from gpjax_lite._typing import Inputs, Matrix, UserArray, Vector
 from gpjax_lite.data.reading import read_count
 from gpjax_lite.linalg.gaussian import ridge
 from gpjax_lite.linalg.products import matmul
-from gpjax_lite.model.kernels.base import AbstractTiled
+from gpjax_lite.model.kernels.base import AbstractBlockKernel
 from gpjax_lite.model.kernels.distance import squared_distance
-from gpjax_lite.parameters.declare import nonnegative, positive, real
 from gpjax_lite.parameters.module import if_trained, parameters
 from gpjax_lite.parameters.periodogram import period_range
 from gpjax_lite.parameters.search_ranges import DataScales, SearchRange
+from gpjax_lite.parameters.spec import nonnegative, positive, real
 
 _OBLIQUE = 4096  # how many frequencies off the axes are tried, with several columns
 # Each start: how many components begin at frequency 0 rather than on a peak, where the first of
@@ -32,12 +32,14 @@ _STARTS = np.array(
 )
 
 
-class SpectralMixture(AbstractTiled):
+class SpectralMixture(AbstractBlockKernel):
     """`Σ variance * exp(-r² / 2) * cos(2π frequency · (x - x'))` over the components.
 
     Each component is a Gaussian bump in the spectrum. Each parameter has one entry per component,
     or for `frequency` (in cycles per unit of x) and `lengthscale`, one row of columns.
     """
+
+    is_stationary: ClassVar[bool | None] = True
 
     num_components: int = eqx.field(static=True, default=3)
     frequency: Float[Array, "*q_d"] = eqx.field(
@@ -56,6 +58,7 @@ class SpectralMixture(AbstractTiled):
         frequency, lengthscale = (self._table(n, width) for n in ("frequency", "lengthscale"))
         return frequency, lengthscale, self._table("variance", 1)[:, 0]
 
+    @final
     def evaluate_block(self, x1: Inputs, x2: Inputs) -> Matrix:
         origin = jax.lax.stop_gradient(x2[:1].sum(0))  # keeps phases small, whatever the offset
 
@@ -103,7 +106,7 @@ class SpectralMixture(AbstractTiled):
         variance = scales.variance * share / share.sum(1, keepdims=True)
 
         def choose(
-            name: str, choices: Array, lower: Any, upper: Any, step: Any = 1.0
+            name: str, choices: Array, lower: UserArray, upper: UserArray, step: Any = 1.0
         ) -> SearchRange:
             """A range in the shape that the parameter has, or gets if it was left out."""
             full, parameter = choices.shape[1:], declared[name]

@@ -2,34 +2,42 @@
 
 import abc
 import functools
-from typing import Any, ClassVar
+import math
+from typing import Any, ClassVar, final
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, PRNGKeyArray
 
-from gpjax_lite._typing import Inputs, Matrix, PerColumn, Scalar, Vector
-from gpjax_lite.model.kernels.base import AbstractKernel, AbstractTiled
+from gpjax_lite._typing import Inputs, Matrix, PerColumn, Scalar, Trees, Vector
+from gpjax_lite.model.kernels.base import AbstractBlockKernel, AbstractKernel
 from gpjax_lite.model.kernels.distance import squared_distance
-from gpjax_lite.parameters.declare import Domain, nonnegative, positive, within
-from gpjax_lite.parameters.module import if_trained, one_value, parameters, per_column
-from gpjax_lite.parameters.periodogram import period_range
+from gpjax_lite.model.kernels.spectra import (
+    SpectralSample,
+    gamma_scales,
+    isotropic_spectrum,
+    stable_scales,
+)
+from gpjax_lite.model.kernels.state_space import StateSpaceForm, matern_chain
+from gpjax_lite.parameters.module import if_trained, one_value, per_column
 from gpjax_lite.parameters.search_ranges import DataScales, SearchRange
+from gpjax_lite.parameters.spec import Domain, nonnegative, positive, within
 
 Distances = Float[Array, "*shape"]
 
 
-class AbstractStationary(AbstractTiled):
+class AbstractStationary(AbstractBlockKernel):
     """`variance * profile(r²)`, where r is the distance in units of `lengthscale`.
 
     Subclass it with `profile` and any further fields. Per-column lengthscales, starts from the
     data and finite derivatives at r = 0 come with it.
     """
 
-    has_smooth_profile: ClassVar[bool] = (
-        False  # whether autodiff of `profile` is finite and right at 0
-    )
+    is_stationary: ClassVar[bool | None] = True
+    is_differentiable: ClassVar[bool | None] = None
+    # Whether autodiff of `profile` is finite and right at 0.
+    has_smooth_profile: ClassVar[bool] = False
 
     lengthscale: PerColumn = eqx.field(converter=positive, default=None, kw_only=True)
     variance: Scalar = eqx.field(converter=nonnegative, default=None, kw_only=True)
@@ -38,6 +46,7 @@ class AbstractStationary(AbstractTiled):
     def profile(self, r2: Distances) -> Distances:
         """The correlation at each squared scaled distance."""
 
+    @final
     def evaluate_block(self, x1: Inputs, x2: Inputs) -> Matrix:
         r2 = squared_distance(x1, x2, per_column(self, "lengthscale", x1), self.has_smooth_profile)
         return one_value(self, "variance") * self._correlation(r2)
@@ -69,38 +78,74 @@ class AbstractStationary(AbstractTiled):
 class _AbstractBuiltIn(AbstractStationary):
     """Takes `lengthscale` and `variance` by position too."""
 
+    is_differentiable: ClassVar[bool | None] = True
     has_smooth_profile: ClassVar[bool] = True
 
     lengthscale: PerColumn = eqx.field(converter=positive, default=None)
     variance: Scalar = eqx.field(converter=nonnegative, default=None)
 
+    def _in_own_units(self, unit: SpectralSample, x: Inputs) -> SpectralSample:
+        """The spectrum, from the one for a lengthscale and a variance of 1."""
+        frequencies, weights = unit
+        lengthscale = per_column(self, "lengthscale", x)
+        return frequencies / lengthscale[None], one_value(self, "variance") * weights
+
+
+class _AbstractMatern(_AbstractBuiltIn):
+    """A Matérn kernel whose draws have `derivatives` derivatives."""
+
+    _derivatives: eqx.AbstractClassVar[int]
+
+    def sample_spectrum(self, key: PRNGKeyArray, count: int, x: Inputs) -> SpectralSample:
+        return self._in_own_units(isotropic_spectrum(key, count, x, self._derivatives + 0.5), x)
+
+    def state_space(self) -> StateSpaceForm:
+        rate = math.sqrt(2 * self._derivatives + 1) / one_value(self, "lengthscale")
+        chain = matern_chain(self._derivatives + 1, rate)
+        return StateSpaceForm.scaled(one_value(self, "variance"), chain)
+
 
 class RBF(_AbstractBuiltIn):
     """`exp(-r² / 2)`: infinitely smooth functions."""
 
+    is_separable: ClassVar[bool] = True
+
+    @final
     def profile(self, r2: Distances) -> Distances:
         return jnp.exp(-r2 / 2)
 
+    def sample_spectrum(self, key: PRNGKeyArray, count: int, x: Inputs) -> SpectralSample:
+        return self._in_own_units(isotropic_spectrum(key, count, x), x)
 
-class Matern12(_AbstractBuiltIn):
+
+class Matern12(_AbstractMatern):
     """`exp(-r)`: continuous functions with no derivative."""
 
+    _derivatives: ClassVar[int] = 0
+    is_differentiable: ClassVar[bool | None] = False
     has_smooth_profile: ClassVar[bool] = False
 
+    @final
     def profile(self, r2: Distances) -> Distances:
         return jnp.exp(-jnp.sqrt(r2))
 
 
-class Matern32(_AbstractBuiltIn):
+class Matern32(_AbstractMatern):
     """`(1 + √3 r) exp(-√3 r)`: functions with one derivative."""
 
+    _derivatives: ClassVar[int] = 1
+
+    @final
     def profile(self, r2: Distances) -> Distances:
         return _matern(1, 3 * r2)
 
 
-class Matern52(_AbstractBuiltIn):
+class Matern52(_AbstractMatern):
     """`(1 + √5 r + 5 r² / 3) exp(-√5 r)`: functions with two derivatives."""
 
+    _derivatives: ClassVar[int] = 2
+
+    @final
     def profile(self, r2: Distances) -> Distances:
         return _matern(2, 5 * r2)
 
@@ -114,7 +159,7 @@ def _matern(order: int, z2: Distances) -> Distances:
 
 
 @_matern.defjvp
-def _matern_jvp(order: int, primals: Any, tangents: Any) -> Any:
+def _matern_jvp(order: int, primals: Trees, tangents: Trees) -> Trees:
     """Each slope is the Matérn one order lower, so it is exact at 0 for as long as it exists."""
     (z2,), (change,) = primals, tangents
     if order > 0:
@@ -130,9 +175,14 @@ class RationalQuadratic(_AbstractBuiltIn):
 
     alpha: Scalar = eqx.field(converter=positive, default=None)
 
+    @final
     def profile(self, r2: Distances) -> Distances:
         alpha = one_value(self, "alpha")
         return jnp.exp(-alpha * jnp.log1p(r2 / (2 * alpha)))
+
+    def sample_spectrum(self, key: PRNGKeyArray, count: int, x: Inputs) -> SpectralSample:
+        mixing = functools.partial(gamma_scales, one_value(self, "alpha"))
+        return self._in_own_units(isotropic_spectrum(key, count, x, mixing=mixing), x)
 
     def search_ranges(self, scales: DataScales) -> dict[str, SearchRange]:
         alpha = SearchRange.relative(1.0, 0.3, 3.0, 1e5)
@@ -146,45 +196,20 @@ def _power(value: Any) -> Any:
 class PoweredExponential(_AbstractBuiltIn):
     """`exp(-r^power)`. It is a covariance only for a power in (0, 2]."""
 
+    is_differentiable: ClassVar[bool | None] = False
     has_smooth_profile: ClassVar[bool] = False
 
     power: Scalar = eqx.field(converter=_power, default=None)
 
+    @final
     def profile(self, r2: Distances) -> Distances:
         return jnp.exp(-(r2 ** (one_value(self, "power") / 2)))
+
+    def sample_spectrum(self, key: PRNGKeyArray, count: int, x: Inputs) -> SpectralSample:
+        mixing = functools.partial(stable_scales, one_value(self, "power"))
+        return self._in_own_units(isotropic_spectrum(key, count, x, mixing=mixing), x)
 
     def search_ranges(self, scales: DataScales) -> dict[str, SearchRange]:
         return AbstractStationary.search_ranges(self, scales) | {
             "power": SearchRange(1.0, 2.0, 0.05, 2.0)
         }
-
-
-class Periodic(AbstractTiled):
-    """`variance * exp(-2 Σ sin²(π Δ / period) / lengthscale²)`. The lengthscale has no unit."""
-
-    lengthscale: PerColumn = eqx.field(converter=positive, default=None)
-    variance: Scalar = eqx.field(converter=nonnegative, default=None)
-    period: PerColumn = eqx.field(converter=positive, default=None)
-
-    def evaluate_block(self, x1: Inputs, x2: Inputs) -> Matrix:
-        # An RBF on the circle, which needs a sine for each point rather than for each pair.
-        lengthscale = jnp.tile(per_column(self, "lengthscale", x1), 2)
-        r2 = squared_distance(self.circle(x1), self.circle(x2), lengthscale, smooth=True)
-        return one_value(self, "variance") * jnp.exp(-r2 / 2)
-
-    def scale_parameter_names(self) -> list[str] | None:
-        return if_trained(self, "variance")
-
-    def search_ranges(self, scales: DataScales) -> dict[str, SearchRange]:
-        lengthscale = SearchRange.relative(
-            jnp.ones_like(scales.span), 0.5, 2.5, 1e3, per_column=True
-        )
-        ranges = {"lengthscale": lengthscale, "variance": scales.amplitude()}
-        if not (period := parameters(self)["period"]).spec.fixed:
-            ranges["period"] = period_range(scales, period.limits, per_column=True)
-        return ranges
-
-    def circle(self, x: Inputs) -> Float[Array, "n 2*d"]:
-        period = per_column(self, "period", x)
-        angle = 2 * jnp.pi * jnp.fmod(x, period) / period  # fmod is exact, whatever the offset
-        return jnp.concatenate([jnp.cos(angle), jnp.sin(angle)], axis=1)

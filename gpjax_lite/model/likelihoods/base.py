@@ -1,7 +1,7 @@
 """The likelihood interface."""
 
 import abc
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import ClassVar, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -40,12 +40,11 @@ class AbstractLikelihood(Parametrised):
     `param` or declared static.
     """
 
-    # Whether the latent functions are scores, one for each class, of which only differences
-    # matter. `predict_f` then shows them all; otherwise it shows the first.
-    scores: ClassVar[bool] = False
     log_concave: ClassVar[bool] = False  # If so, a search for the mode may start anywhere.
-    # Whether y is Gaussian around the first latent function, with a variance that the others set.
-    conditionally_gaussian: ClassVar[bool] = False
+    # Whether `log_prob` is the same when all the latent values at a point move together. With
+    # `curvature` as the diagonal D, a row's precision is then `D - D 1 1ᵀ D / (1ᵀ D 1)`.
+    shift_invariant: ClassVar[bool] = False
+    leverage_rounds: ClassVar[int] = 0  # how often `Laplace` updates the leverages: see below
 
     @abc.abstractmethod
     def log_prob(self, y: Scalar, f: Latents) -> Scalar:
@@ -58,9 +57,14 @@ class AbstractLikelihood(Parametrised):
         """How many latent functions there are."""
         return 1
 
+    @property
+    def function_shape(self) -> tuple[int, ...]:
+        """What `predict_f` gives at a point: `()` for the first latent value, or else all."""
+        return ()
+
     def latent_priors(self, kernel: AbstractKernel, mean: Mean) -> tuple[Latent, ...]:
-        """The independent prior of each latent function, given the model's kernel and mean."""
-        return (Latent(kernel, mean),) * self.latent_count
+        """The independent prior of each latent function, or one that serves for each of them."""
+        return (Latent(kernel, mean),)
 
     def expected_log_prob(self, y: Scalar, mean: Latents, variance: Latents) -> Scalar:
         """The mean of `log_prob` over independent Gaussian latent values."""
@@ -70,6 +74,17 @@ class AbstractLikelihood(Parametrised):
         """The precision that one observation adds to each latent value; never negative."""
         second = jnp.diagonal(jax.hessian(self.log_prob, 1)(y, f).reshape(f.size, f.size))
         return jnp.maximum(-second, 0).reshape(f.shape)
+
+    def mode_objective(self, y: Scalar, f: Latents, leverage: Scalar) -> Scalar:
+        """What one row adds to the log density whose mode `Laplace` finds.
+
+        `leverage` is the row's, in the first latent function. It is 0 without `leverage_rounds`.
+        """
+        return self.log_prob(y, f)
+
+    def mode_curvature(self, y: Scalar, f: Latents, leverage: Scalar) -> Latents:
+        """The `curvature` that goes with `mode_objective`."""
+        return self.curvature(y, f)
 
     def predict(self, latent: Normal, x: Float[Array, "n d"]) -> AbstractPrediction:
         """The distribution of new observations at `x`.
@@ -132,7 +147,7 @@ class AbstractLikelihood(Parametrised):
 def filled_targets(data: Data) -> Float[Array, " n"]:
     """`y` with a value from the support in rows that were not observed, so that no NaN spreads."""
     first = jnp.where(data.count > 0, data.y[jnp.argmax(data.observed)], 1)
-    return jnp.where(data.observed, data.y, jax.lax.stop_gradient(first))
+    return data.masked(data.y, jax.lax.stop_gradient(first))
 
 
 class AbstractDiscrete(AbstractLikelihood):
@@ -149,7 +164,7 @@ class AbstractDiscrete(AbstractLikelihood):
     def advice(self, y: Float[np.ndarray, " n"]) -> str:
         """What the support is, and how to bring these targets into it."""
 
-    def supports(self, y: Any) -> Any:
+    def supports[T: (Array, np.ndarray)](self, y: T) -> T:
         return (y >= 0) & (y <= self.largest) & (y == y // 1)
 
     def resolve(self, data: Data) -> Self:

@@ -1,6 +1,6 @@
 """Likelihoods of class labels."""
 
-from typing import Any, ClassVar, Self
+from typing import ClassVar, Self, final
 
 import equinox as eqx
 import jax
@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from gpjax_lite._typing import Scalar
+from gpjax_lite._typing import Number, Scalar
 from gpjax_lite.data.dataset import Data
 from gpjax_lite.data.reading import read_count
 from gpjax_lite.linalg.cholesky import cholesky
@@ -16,10 +16,9 @@ from gpjax_lite.linalg.products import matmul
 from gpjax_lite.model.distributions import Normal
 from gpjax_lite.model.likelihoods.base import CLASS_VARIANCE_GROWTH, AbstractDiscrete
 from gpjax_lite.model.likelihoods.quadrature import log_expectation, sobol_normals
-from gpjax_lite.parameters.declare import real
-from gpjax_lite.parameters.module import shallow_copy
 from gpjax_lite.parameters.search_ranges import DataScales, SearchRange
-from gpjax_lite.runtime.trees import is_concrete
+from gpjax_lite.parameters.spec import real
+from gpjax_lite.runtime.trees import is_concrete, with_fields
 
 Logits = Float[Array, " classes"]
 
@@ -40,6 +39,7 @@ class Bernoulli(AbstractDiscrete):
             return "labels 0 and 1, or booleans. For more classes use Categorical()."
         return f"labels 0 and 1, or booleans. Pass y == {labels[-1]:g}."
 
+    @final
     def log_prob(self, y: Scalar, f: Scalar) -> Scalar:
         return jax.nn.log_sigmoid((2 * y - 1) * f) + jnp.where(self.supports(y), 0, jnp.nan)
 
@@ -70,7 +70,7 @@ class Categorical(AbstractDiscrete):
     one more than the largest label.
     """
 
-    scores: ClassVar[bool] = True
+    shift_invariant: ClassVar[bool] = True
 
     num_classes: int | None = eqx.field(static=True, default=None)
     offsets: Float[Array, "*classes"] = eqx.field(converter=real, default=None)
@@ -87,6 +87,10 @@ class Categorical(AbstractDiscrete):
                 "Pass their number, as in Categorical(3)."
             )
         return self._known
+
+    @property
+    def function_shape(self) -> tuple[int, ...]:
+        return (self.latent_count,)
 
     @property
     def largest(self) -> float:
@@ -110,15 +114,14 @@ class Categorical(AbstractDiscrete):
         if count is None:
             self.check_targets(y := np.asarray(data.y))
             count = int(np.nanmax(y, initial=1)) + 1
-        resolved = shallow_copy(self)
-        object.__setattr__(resolved, "num_classes", count)
-        return resolved
+        return with_fields(self, num_classes=count)
 
+    @final
     def log_prob(self, y: Scalar, f: Logits) -> Scalar:
         return self._pick(y, jax.nn.log_softmax(self._shifted(f)))
 
     def curvature(self, y: Scalar, f: Logits) -> Logits:
-        """The diagonal part. The rest, minus its outer product, removes the common shift."""
+        """The probabilities p. The Hessian is `p pᵀ - diag(p)`, as `shift_invariant` implies."""
         return jax.nn.softmax(self._shifted(f))
 
     def predictive_log_prob(self, y: Scalar, latent: Normal) -> Scalar:
@@ -152,7 +155,8 @@ class Categorical(AbstractDiscrete):
 
     def _log_probabilities(self, latent: Normal) -> Logits:
         """Averaged over the differences from the first class, which are all that matter."""
-        full: Any = latent.covariance
+        full = latent.covariance
+        assert full is not None
         covariance = full[1:, 1:] - full[1:, :1] - full[:1, 1:] + full[0, 0]
         root, _ = cholesky(covariance, latent.variance.max(keepdims=True) + 1e-6)
         changes = matmul(sobol_normals(len(root), 1024).astype(root.dtype), root.T)
@@ -160,7 +164,7 @@ class Categorical(AbstractDiscrete):
         return jax.nn.log_softmax(jax.nn.logsumexp(jax.nn.log_softmax(f), axis=0))
 
 
-def _scores(scales: DataScales, level: Any) -> DataScales:
+def _scores(scales: DataScales, level: Number) -> DataScales:
     """The labels, scaled to a standard deviation of 2 around `level`."""
     standard = (scales.data.y - scales.y_centre) / scales.y_variance**0.5
     return scales.with_targets(level + 2 * standard)._replace(

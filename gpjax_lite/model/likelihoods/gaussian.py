@@ -1,32 +1,50 @@
 """Gaussian noise."""
 
+import abc
+from typing import final
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from gpjax_lite._typing import Inputs, Scalar, Vector
 from gpjax_lite.model.distributions import Normal
 from gpjax_lite.model.kernels.base import AbstractKernel
 from gpjax_lite.model.likelihoods.base import AbstractLikelihood
-from gpjax_lite.parameters.declare import nonnegative
 from gpjax_lite.parameters.module import if_trained, one_value
 from gpjax_lite.parameters.search_ranges import DataScales, SearchRange, nested
+from gpjax_lite.parameters.spec import nonnegative
 
 
-class Gaussian(AbstractLikelihood):
-    """Independent Gaussian noise of some `variance`, plus noise correlated by a `kernel`."""
+class AbstractGaussian(AbstractLikelihood):
+    """Additive Gaussian noise: the family for which inference has a closed form."""
 
     variance: Float[Array, ""] = eqx.field(converter=nonnegative, default=None)
     kernel: AbstractKernel | None = None
 
-    def noise_variance_at(self, x: Float[Array, "n d"]) -> Float[Array, " n"]:
-        """The variance of the independent noise on each row."""
-        noise = jnp.full(len(x), one_value(self, "variance"), x.dtype)
+    @abc.abstractmethod
+    def own_variance_at(self, x: Inputs) -> Vector:
+        """The entry of `variance` that applies to each row."""
+
+    def noise_variance_at(self, x: Inputs) -> Vector:
+        """The variance of all the independent noise on each row."""
+        noise = self.own_variance_at(x)
         return noise if self.kernel is None else noise + self.kernel.evaluate_white(x)
 
+    @final
     def log_prob(self, y: Float[Array, ""], f: Float[Array, ""]) -> Float[Array, ""]:
         return jax.scipy.stats.norm.logpdf(y, f, jnp.sqrt(self.variance))
 
+    @final
+    def curvature(self, y: Scalar, f: Scalar) -> Scalar:
+        return 1 / self.variance
+
+    @final
+    def expected_log_prob(self, y: Scalar, mean: Scalar, variance: Scalar) -> Scalar:
+        return self.log_prob(y, mean) - variance / (2 * self.variance)
+
+    @final
     def predict(self, latent: Normal, x: Float[Array, "n d"]) -> Normal:
         return latent.with_noise(self.noise_variance_at(x))
 
@@ -46,3 +64,10 @@ class Gaussian(AbstractLikelihood):
             {} if self.kernel is None else nested("kernel", self.kernel.search_ranges(scales))
         )
         return {"variance": scales.noise()} | correlated
+
+
+class Gaussian(AbstractGaussian):
+    """Independent Gaussian noise of some `variance`, plus noise correlated by a `kernel`."""
+
+    def own_variance_at(self, x: Inputs) -> Vector:
+        return jnp.full(len(x), one_value(self, "variance"), x.dtype)

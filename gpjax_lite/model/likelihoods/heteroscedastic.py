@@ -1,7 +1,7 @@
 """Gaussian noise whose size varies with the inputs."""
 
 import math
-from typing import ClassVar
+from typing import ClassVar, final
 
 import equinox as eqx
 import jax.numpy as jnp
@@ -23,7 +23,7 @@ Pair = Float[Array, "2"]  # the function, and the log variance of the noise
 class Heteroscedastic(AbstractLikelihood):
     """Gaussian noise whose log variance is a second GP, with its own `kernel` and `mean`."""
 
-    conditionally_gaussian: ClassVar[bool] = True
+    leverage_rounds: ClassVar[int] = 3
 
     kernel: AbstractKernel = eqx.field(default_factory=Matern52)
     mean: Mean = eqx.field(default_factory=ConstantMean)
@@ -41,6 +41,7 @@ class Heteroscedastic(AbstractLikelihood):
     def latent_priors(self, kernel: AbstractKernel, mean: Mean) -> tuple[Latent, ...]:
         return Latent(kernel, mean), Latent(self.kernel, self.mean)
 
+    @final
     def log_prob(self, y: Scalar, f: Pair) -> Scalar:
         return _log_normal((y - f[0]) ** 2, f[1])
 
@@ -50,6 +51,19 @@ class Heteroscedastic(AbstractLikelihood):
     def curvature(self, y: Scalar, f: Pair) -> Pair:
         """The Fisher information. The second derivatives are never definite."""
         return jnp.stack([jnp.exp(-f[1]), jnp.full_like(y, 0.5)])
+
+    def mode_objective(self, y: Scalar, f: Pair, leverage: Scalar) -> Scalar:
+        """The density with the function integrated out, to first order in the log noise.
+
+        At the joint mode of a function and its noise, the function absorbs part of the noise, and
+        intervals are too narrow. Integrating it out adds a log determinant, whose slope in each
+        row's log noise is half that row's leverage.
+        """
+        return self.log_prob(y, f) + leverage * f[1] / 2
+
+    def mode_curvature(self, y: Scalar, f: Pair, leverage: Scalar) -> Pair:
+        """A row says less about its noise, the more of it the function absorbs."""
+        return self.curvature(y, f).at[1].multiply(1 - leverage)
 
     def predictive_log_prob(self, y: Scalar, latent: Normal) -> Scalar:
         square = (y - latent.mean[0]) ** 2

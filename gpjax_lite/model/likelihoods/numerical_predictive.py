@@ -14,13 +14,8 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from gpjax_lite._typing import Scalar
-from gpjax_lite.model.likelihoods.quadrature import (
-    deviation,
-    invert,
-    lowest_for_nan,
-    normal_rule,
-    peak,
-)
+from gpjax_lite.linalg.rounding import positive_sqrt
+from gpjax_lite.model.likelihoods.quadrature import invert, lowest_for_nan, normal_rule, peak
 
 LogProb = Callable[[Scalar, Scalar], Scalar]
 Kind = Int[Array, ""]
@@ -49,7 +44,7 @@ def moments(log_prob: LogProb, mean: Scalar, variance: Scalar) -> tuple[Scalar, 
     """The mean and variance of y for a Gaussian f; NaN if the density is not normalised."""
     nodes, weights = (jnp.asarray(v, mean.dtype) for v in normal_rule(1))
     kind = _find_support(log_prob, mean.dtype)
-    cells = _mixture(log_prob, kind, mean + deviation(variance) * nodes[:, 0], weights)
+    cells = _mixture(log_prob, kind, mean + positive_sqrt(variance) * nodes[:, 0], weights)
     origin = jax.lax.stop_gradient(cells.y.ravel()[cells.mass.argmax()])
     average = origin + (cells.mass * (cells.y - origin)).sum()
     return average, (cells.mass * (cells.y - average) ** 2).sum()
@@ -59,7 +54,7 @@ def quantile(log_prob: LogProb, probability: Scalar, mean: Scalar, variance: Sca
     """The value below which `probability` of y lies, for a Gaussian f."""
     nodes = jnp.linspace(-5, 5, 201, dtype=mean.dtype)
     kind = _find_support(log_prob, mean.dtype)
-    f = mean + deviation(variance) * nodes
+    f = mean + positive_sqrt(variance) * nodes
     cells = _mixture(log_prob, kind, f, jax.nn.softmax(-(nodes**2) / 2))
     below = jnp.cumulative_sum(cells.mass, axis=1, include_initial=True)
 

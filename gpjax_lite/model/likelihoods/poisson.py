@@ -1,6 +1,7 @@
 """A likelihood of counts."""
 
 import math
+from typing import final
 
 import jax
 import jax.numpy as jnp
@@ -8,9 +9,10 @@ import numpy as np
 from jax.scipy.special import gammaln, ndtr
 
 from gpjax_lite._typing import Scalar
+from gpjax_lite.linalg.rounding import positive_sqrt
 from gpjax_lite.model.distributions import Normal
 from gpjax_lite.model.likelihoods.base import AbstractDiscrete
-from gpjax_lite.model.likelihoods.quadrature import deviation, gamma_expectation, invert
+from gpjax_lite.model.likelihoods.quadrature import gamma_expectation, invert
 from gpjax_lite.parameters.search_ranges import DataScales
 
 
@@ -24,6 +26,7 @@ class Poisson(AbstractDiscrete):
     def advice(self, y: np.ndarray) -> str:
         return "counts: whole numbers from 0. For other values use Gaussian() or StudentT()."
 
+    @final
     def log_prob(self, y: Scalar, f: Scalar) -> Scalar:
         # Measured from the peak, as y f - exp(f) - log y! loses its digits at large counts.
         k = jnp.maximum(y, 1)
@@ -44,7 +47,7 @@ class Poisson(AbstractDiscrete):
         return rate, rate + rate**2 * jnp.expm1(latent.variance)
 
     def predictive_quantile(self, probability: Scalar, latent: Normal) -> Scalar:
-        mean, std = jax.lax.stop_gradient((latent.mean, deviation(latent.variance)))
+        mean, std = jax.lax.stop_gradient((latent.mean, positive_sqrt(latent.variance)))
 
         def fewer_than(log_count: Scalar) -> Scalar:
             """The chance that the event of this number comes too late to be counted."""

@@ -2,36 +2,46 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Self
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array
+from jaxtyping import Array, Bool, Int, PyTree
 
-from gpjax_lite.model.distributions import AbstractPrediction, Normal, Values, read_values
+from gpjax_lite._typing import AnyArray, UserArray
+from gpjax_lite.model.distributions import (
+    AbstractPrediction,
+    Normal,
+    Values,
+    read_values,
+    take_points,
+)
 from gpjax_lite.runtime.chunking import map_rows
 from gpjax_lite.runtime.jit import compiled
-from gpjax_lite.runtime.trees import is_concrete
+from gpjax_lite.runtime.trees import is_concrete, with_fields
 from gpjax_lite.runtime.tuning import tuning
+
+if TYPE_CHECKING:  # A likelihood makes this class, so its module imports this one.
+    from gpjax_lite.model.likelihoods.base import AbstractLikelihood
 
 
 class Predictive(AbstractPrediction):
     """A likelihood, averaged at each point over the `latent` Gaussian."""
 
-    likelihood: Any
+    likelihood: "AbstractLikelihood"
     latent: Normal
     moments: tuple[Values, Values]
 
     @staticmethod
-    def of(likelihood: Any, latent: Normal) -> "Predictive":
+    def of(likelihood: "AbstractLikelihood", latent: Normal) -> "Predictive":
         if likelihood.latent_count == 1 and latent.covariance is not None:
             raise ValueError(
                 f"{type(likelihood).__name__} predicts each observation on its own. "
                 "Drop full_cov, or use predict_f or sample for the latent function."
             )
-        moments = _each_point("predictive_moments", likelihood, latent)
+        moments = _each_point(type(likelihood).predictive_moments, likelihood, latent)
         return Predictive(likelihood=likelihood, latent=latent, moments=moments)  # ty: ignore
 
     @property
@@ -47,24 +57,34 @@ class Predictive(AbstractPrediction):
     def covariance(self) -> None:
         return None
 
-    def quantile(self, probability: Any) -> Values:
-        probability = jnp.full(self._shape, probability, self.latent.mean.dtype)
-        values = _each_point("predictive_quantile", self.likelihood, self.latent, probability)
+    def quantile(self, probability: UserArray) -> Values:
+        probability = jnp.full(self.target_shape, probability, self.latent.mean.dtype)
+        values = _each_point(
+            type(self.likelihood).predictive_quantile, self.likelihood, self.latent, probability
+        )
         return self._checked(values)
 
-    def log_prob(self, y: Any) -> Values:
-        y = jnp.broadcast_to(read_values(y, self._shape), self._shape)
+    def log_prob(self, y: UserArray) -> Values:
+        y = jnp.broadcast_to(read_values(y, self.target_shape), self.target_shape)
         if is_concrete(y):
             self.likelihood.check_targets(np.asarray(y, float))
         y = y.astype(self.latent.mean.dtype)
         missing = jnp.isnan(y)
         filled = jnp.where(missing, 1, y)
-        values = _each_point("predictive_log_prob", self.likelihood, self.latent, filled)
+        values = _each_point(
+            type(self.likelihood).predictive_log_prob, self.likelihood, self.latent, filled
+        )
         return jnp.where(missing, jnp.nan, values)
 
     @property
-    def _shape(self) -> tuple[int, ...]:
+    def target_shape(self) -> tuple[int, ...]:
         return _points(self.likelihood, self.latent)
+
+    def select_points(self, index: Int[AnyArray, " m"], valid: Bool[AnyArray, " m"]) -> Self:
+        """Here a latent covariance is between the functions at one point, not between points."""
+        parts = self.latent, self.moments
+        latent, moments = jax.tree.map(lambda values: take_points(values, index, valid), parts)
+        return with_fields(self, latent=latent, moments=moments)
 
     def _checked(self, values: Values) -> Values:
         unknown = is_concrete(values, self.latent) and jnp.isnan(values).all() and values.size
@@ -77,23 +97,25 @@ class Predictive(AbstractPrediction):
         return values
 
 
-def _points(likelihood: Any, latent: Normal) -> tuple[int, ...]:
+def _points(likelihood: "AbstractLikelihood", latent: Normal) -> tuple[int, ...]:
     return latent.mean.shape[: -1 if likelihood.latent_count > 1 else None]
 
 
 @compiled
-def _each_point(method: str, likelihood: Any, latent: Normal, *values: Array) -> Any:
-    """`likelihood.method(*values, latent)` at each point, of each dataset if there are several."""
+def _each_point[T](
+    method: Callable[..., T], likelihood: "AbstractLikelihood", latent: Normal, *values: Array
+) -> T:
+    """`method(likelihood, *values, latent)` at each point, of each dataset if there are several."""
 
-    def one_dataset(likelihood: Any, latent: Normal, *values: Array) -> Any:
+    def one_dataset(likelihood: "AbstractLikelihood", latent: Normal, *values: Array) -> T:
         leaves, structure = jax.tree.flatten((*values, latent))
 
-        def one_point(*leaves: Array) -> Any:
-            return getattr(likelihood, method)(*structure.unflatten(leaves))
+        def one_point(*leaves: Array) -> T:
+            return method(likelihood, *structure.unflatten(leaves))
 
         return map_rows(jax.vmap(one_point), *leaves, size=tuning().quadrature_chunk)
 
-    def over_datasets(function: Callable[..., Any], *arguments: Any) -> Any:
+    def over_datasets(function: Callable[..., T], *arguments: PyTree) -> T:
         arrays, rest = eqx.partition(arguments, eqx.is_array)
         return jax.lax.map(lambda one: function(*eqx.combine(one, rest)), arrays)
 

@@ -8,9 +8,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+import scipy.special
+from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from gpjax_lite._typing import Scalar
+from gpjax_lite.linalg.rounding import positive_sqrt
+from gpjax_lite.linalg.sequences import sobol_points
 
 Function = Callable[[Scalar], Scalar]
 
@@ -32,23 +36,16 @@ def normal_rule(size: int) -> tuple[np.ndarray, np.ndarray]:
 @functools.cache
 def sobol_normals(size: int, count: int) -> np.ndarray:
     """At least `count` mirrored quasi-random points, whose covariance is exactly the identity."""
-    from scipy.stats import qmc  # Slow to import, and seldom needed.
-
     half = 2 ** math.ceil(math.log2(max(count / 2, 4 * size)))
-    nodes = qmc.MultivariateNormalQMC(np.zeros(size), seed=0).random(half)
+    nodes = scipy.special.ndtri(0.5 + (1 - 1e-10) * (sobol_points(half, size) - 0.5))
     nodes = np.linalg.solve(np.linalg.cholesky(nodes.T @ nodes / half), nodes.T).T
     return np.concatenate([nodes, -nodes])
-
-
-def deviation(variance: Array) -> Array:
-    """A square root whose derivative is finite at 0."""
-    return jnp.sqrt(jnp.maximum(variance, jnp.finfo(variance.dtype).tiny ** 0.5))
 
 
 def expectation(function: Callable[[Array], Array], mean: Array, variance: Array) -> Scalar:
     """The mean of a smooth function of independent Gaussians."""
     nodes, weights = (v.astype(mean.dtype) for v in normal_rule(mean.size))
-    f = mean[None] + deviation(variance)[None] * nodes.reshape(-1, *mean.shape)
+    f = mean[None] + positive_sqrt(variance)[None] * nodes.reshape(-1, *mean.shape)
     return (weights * jax.vmap(function)(f)).sum()
 
 
@@ -59,7 +56,7 @@ def log_expectation(
 
     `feature` is the value of f where it peaks or steps, if that is known.
     """
-    std, dtype = deviation(variance), mean.dtype
+    std, dtype = positive_sqrt(variance), mean.dtype
 
     def at(z: Array, weight: Any = 1) -> Array:
         return log_function(mean + std * z) - weight * z**2 / 2
@@ -97,7 +94,7 @@ def lowest_for_nan(values: Array) -> Array:
     return jnp.where(jnp.isnan(values), -jnp.inf, values)
 
 
-def peak(function: Function, reach: float, dtype: Any) -> Scalar:
+def peak(function: Function, reach: float, dtype: DTypeLike) -> Scalar:
     """Where a unimodal function is highest within ±`reach`, by ever finer grids."""
     steps = np.array(sorted(np.linspace(-1, 1, 17), key=abs), dtype)  # Ties stay put.
 

@@ -1,5 +1,7 @@
 """Noise with heavy tails."""
 
+from typing import final
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -9,9 +11,9 @@ from gpjax_lite._typing import Scalar
 from gpjax_lite.model.distributions import Normal
 from gpjax_lite.model.likelihoods.base import AbstractLikelihood
 from gpjax_lite.model.likelihoods.quadrature import gamma_expectation, invert, log_expectation
-from gpjax_lite.parameters.declare import positive
 from gpjax_lite.parameters.module import one_value
 from gpjax_lite.parameters.search_ranges import DataScales, SearchRange
+from gpjax_lite.parameters.spec import positive
 
 _FEWEST_DEGREES = 2.1  # By default, a fitted model has a finite predictive variance.
 
@@ -22,6 +24,7 @@ class StudentT(AbstractLikelihood):
     df: Scalar = eqx.field(converter=positive, default=None)
     scale: Scalar = eqx.field(converter=positive, default=None)
 
+    @final
     def log_prob(self, y: Scalar, f: Scalar) -> Scalar:
         df, scale = self._values
         constant = jax.scipy.special.betaln(df / 2, 0.5) + jnp.log(df) / 2 + jnp.log(scale)

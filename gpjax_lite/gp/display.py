@@ -1,23 +1,23 @@
-"""Models and fits as tables of their parameters, in text and in HTML."""
+"""A model as a table of its parameters."""
 
 from collections.abc import Collection
-from typing import Any
 
-from gpjax_lite.parameters.declare import Parameter
-from gpjax_lite.parameters.module import Parametrised, parameters
+from gpjax_lite._typing import Scalar
+from gpjax_lite.inference.model import AbstractModel
+from gpjax_lite.parameters.module import parameters, short_name
+from gpjax_lite.parameters.spec import Parameter
 from gpjax_lite.runtime.tables import Table, number
 
 
 def describe(
     title: str,
-    model: Any,
-    evidence: Any = None,
+    model: AbstractModel,
+    evidence: Scalar | None = None,
     on_bound: Collection[str] = (),
     dated: bool = False,
 ) -> Table:
     """The table of a model's parameters."""
-    parts = (model.kernel, model.mean, model.likelihood, model.inference)
-    lines = [f"{title}: {', '.join(map(short_name, parts))}"]
+    lines = [f"{title}: {', '.join(map(short_name, model.parts))}"]
     if evidence is not None:
         lines.append(f"log marginal likelihood {number(evidence, digits=7)}")
     if dated:
@@ -27,13 +27,6 @@ def describe(
         for name, p in parameters(model).items()
     ]
     return Table(lines, [("parameter", "value", "notes"), *rows])
-
-
-def short_name(part: Any) -> str:
-    """A short name for one part of a model, such as `RBF + RBF * Periodic`."""
-    if isinstance(part, Parametrised):
-        return part.short_name()
-    return getattr(part, "__name__", type(part).__name__)
 
 
 def _notes(parameter: Parameter, on_bound: bool) -> list[str]:

@@ -1,46 +1,59 @@
 """Posteriors over any number of latent functions, and what `Posterior` shows of them."""
 
 import abc
+from collections.abc import Callable
 
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from gpjax_lite._typing import Inputs
+from gpjax_lite._typing import Inputs, Matrix, Vector
 from gpjax_lite.data.dataset import Data
-from gpjax_lite.inference.base import AbstractState, Model
+from gpjax_lite.inference.model import Model
+from gpjax_lite.inference.state import (
+    AbstractProjectionState,
+    AbstractState,
+    Prediction,
+    unsupported,
+)
 from gpjax_lite.linalg.cholesky import add_diagonal
-from gpjax_lite.model.distributions import AbstractPrediction, Normal, draw
+from gpjax_lite.model.distributions import AbstractPrediction, Normal
 from gpjax_lite.model.kernels.base import AbstractKernel
 from gpjax_lite.model.likelihoods.base import Latent
 from gpjax_lite.model.means import mean_at
+from gpjax_lite.model.sampling import draw
 
 PerLatent = Float[Array, "m latents"]
 
 
-def latents_of(model: Model) -> tuple[Latent, ...]:
+def latent_priors(model: Model) -> tuple[Latent, ...]:
+    """The prior of each latent function, or the one that they share."""
     return model.likelihood.latent_priors(model.kernel, model.mean)
 
 
 def kernels_of(model: Model) -> tuple[AbstractKernel, ...]:
-    """The kernel of each latent function, or the one that class scores share."""
-    return tuple(latent.kernel for latent in latents_of(model))[: model.likelihood.scores or None]
+    return tuple(latent.kernel for latent in latent_priors(model))
+
+
+def _per_latent(model: Model, function: Callable[[Latent], Vector]) -> PerLatent:
+    columns = jnp.stack([function(latent) for latent in latent_priors(model)], axis=1)
+    return jnp.broadcast_to(columns, (len(columns), model.likelihood.latent_count))
 
 
 def prior_means(model: Model, x: Inputs) -> PerLatent:
-    return jnp.stack([mean_at(latent.mean, x) for latent in latents_of(model)], axis=1)
+    return _per_latent(model, lambda latent: mean_at(latent.mean, x))
 
 
 def prior_variances(model: Model, x: Inputs) -> PerLatent:
-    return jnp.stack([latent.kernel.evaluate_diagonal(x) for latent in latents_of(model)], axis=1)
+    return _per_latent(model, lambda latent: latent.kernel.evaluate_diagonal(x))
 
 
 def row_variances(model: Model, x: Inputs, known: Float[Array, "#m"] | float) -> PerLatent:
     """What each row adds to each latent value: `White` terms and, to the first, `known` noise."""
-    white = jnp.stack([latent.kernel.evaluate_white(x) for latent in latents_of(model)], axis=1)
+    white = _per_latent(model, lambda latent: latent.kernel.evaluate_white(x))
     return white.at[:, 0].add(known)
 
 
-class AbstractLatentState(AbstractState):
+class AbstractLatentState(AbstractProjectionState):
     """The state of a method that takes any likelihood. Only `predict_latents` is required."""
 
     @abc.abstractmethod
@@ -52,32 +65,33 @@ class AbstractLatentState(AbstractState):
         That is between the latent functions at each point or, with `full_cov`, between all values.
         """
 
-    def predict(
-        self, model: Model, data: Data, x: Inputs, full_cov: bool
-    ) -> tuple[Float[Array, " m"], Float[Array, " m *m"]]:
+    def predict(self, model: Model, data: Data, x: Inputs, full_cov: bool) -> Prediction:
         change, covariance = self.predict_latents(model, data, x, full_cov)
         return change[:, 0], covariance[:, 0, ..., 0]
 
-    def predict_scores(self, model: Model, data: Data, x: Inputs, full_cov: bool) -> Normal:
-        """Each class's function, in shape `(m, classes)`, with covariances `(classes, m, m)`."""
+    def predict_f(self, model: Model, data: Data, x: Inputs, full_cov: bool) -> Normal:
+        """Several functions have shape `(m, latents)`, and covariances `(latents, m, m)`."""
+        if not model.likelihood.function_shape:
+            return AbstractState.predict_f(self, model, data, x, full_cov)
         change, covariance = self.predict_latents(model, data, x, full_cov)
         own = jnp.einsum("ic...c->ci...", covariance)
         variance = jnp.maximum(jnp.einsum("cii->ic", own) if full_cov else own.T, 0)
         return Normal(prior_means(model, x) + change, variance, own if full_cov else None)
 
-    def sample_scores(
-        self, model: Model, data: Data, key: PRNGKeyArray, x: Inputs, count: int
-    ) -> Float[Array, "count m latents"]:
-        """Draws that are joint over points and classes."""
+    def sample(self, model: Model, data: Data, key: PRNGKeyArray, x: Inputs, count: int) -> Array:
+        """Draws of several functions are joint over points and functions."""
+        if not model.likelihood.function_shape:
+            return AbstractState.sample(self, model, data, key, x, count)
         change, covariance = self.predict_latents(model, data, x, True)
         mean, scale = (prior_means(model, x) + change).ravel(), prior_variances(model, x).ravel()
         draws = draw(key, mean, covariance.reshape(mean.size, mean.size), scale, count)
         return draws.reshape(count, *change.shape)
 
-    def predict_targets(
+    def predict_y(
         self, model: Model, data: Data, x: Inputs, y_std: Array | None, full_cov: bool
     ) -> AbstractPrediction:
-        """New observations, for a likelihood with several latent functions."""
+        if model.likelihood.latent_count == 1:
+            return AbstractState.predict_y(self, model, data, x, y_std, full_cov)
         if full_cov:
             raise ValueError(
                 f"{type(model.likelihood).__name__} predicts each observation on its own. "
@@ -90,3 +104,9 @@ class AbstractLatentState(AbstractState):
         variance = jnp.maximum(jnp.einsum("icc->ic", covariance), 0)
         latent = Normal(prior_means(model, x) + change, variance, covariance)
         return model.likelihood.predict(latent, x)
+
+    def representer_weights(self, model: Model, data: Data) -> Vector:
+        raise unsupported(model, "weights")
+
+    def smoother_weights(self, model: Model, data: Data, x: Inputs) -> Matrix:
+        raise unsupported(model, "smoother weights")

@@ -1,0 +1,39 @@
+"""Advance many searches side by side, as suits a GPU."""
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from gpjax_lite.fitting.loop import Search, Settings
+from gpjax_lite.fitting.objective import Problem
+from gpjax_lite.fitting.search import advance
+
+_ROUND = 4  # evaluations in lockstep, before finished datasets give up their places
+
+
+def advance_in_lockstep(
+    problems: Problem, searches: Search, real: Array, settings: Settings
+) -> Search:
+    """Advance unfinished searches side by side, in narrower rounds once few are left."""
+    arrays, rest = eqx.partition(problems, eqx.is_array)
+
+    def unfinished(searches: Search) -> Array:
+        return real & ~searches.finished
+
+    @jax.vmap
+    def advance_all(problem: Problem, search: Search) -> Search:
+        return advance(eqx.combine(problem, rest), search, jnp.array(_ROUND), settings)
+
+    def run(searches: Search, width: int, until: int) -> Search:
+        def one_round(searches: Search) -> Search:
+            places = jnp.argsort(~unfinished(searches))[:width]
+            advanced = advance_all(*jax.tree.map(lambda leaf: leaf[places], (arrays, searches)))
+            return jax.tree.map(lambda old, new: old.at[places].set(new), searches, advanced)
+
+        return jax.lax.while_loop(lambda s: unfinished(s).sum() > until, one_round, searches)
+
+    wide, narrow = max(len(real) // 4, min(len(real), 64)), len(real) // 64
+    if narrow < 8:
+        return run(searches, wide, 0)
+    return run(run(searches, wide, 4 * narrow), narrow, 0)

@@ -1,0 +1,84 @@
+"""The result of a fit."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int
+
+from gpjax_lite._typing import AnyArray
+from gpjax_lite.data.dataset import Data
+from gpjax_lite.fitting.options import as_fitted
+from gpjax_lite.fitting.search import Outcome
+from gpjax_lite.gp.display import describe
+from gpjax_lite.gp.gp import GP, Posterior, condition
+from gpjax_lite.inference.evidence import Evidence
+from gpjax_lite.inference.status import Status, as_status, diagnosed, is_converged, is_failed
+from gpjax_lite.runtime.jit import compiled
+from gpjax_lite.runtime.tables import Table, Tabular
+from gpjax_lite.runtime.trees import is_concrete
+
+
+class Fit(Tabular):
+    """The result of `fit`.
+
+    Attributes:
+        model: The model with its fitted values.
+        posterior: That model conditioned on the data.
+        code: `status` as an integer array.
+        steps: How many steps the winning run took.
+        history: The objective, priors included, at that run's start and after each step.
+            Under a JAX transform it is padded with NaN to `max_steps + 1`.
+        at_bound: For each trained parameter, whether any entry ended on a bound.
+    """
+
+    model: GP
+    posterior: Posterior
+    code: Int[Array, ""]
+    steps: Int[Array, ""]
+    history: Float[Array, " steps"]
+    at_bound: dict[str, Bool[Array, ""]]
+
+    @property
+    def log_marginal_likelihood(self) -> Float[Array, ""]:
+        """At the fitted values, without priors; NaN if the fit failed."""
+        return _reported(self.code, self.posterior.state.evidence)
+
+    @property
+    def status(self) -> Status | Int[AnyArray, "*batch"]:
+        """Why it stopped: a `Status`, or its integer code where there is no single value."""
+        return as_status(self.code)
+
+    @property
+    def converged(self) -> bool | AnyArray:
+        """Whether it reached an optimum, which may lie on a bound, and inference met its tolerances."""
+        return is_converged(self.status)
+
+    @property
+    def on_bound(self) -> list[str]:
+        """The names of the parameters that ended on a bound."""
+        return [name for name, flag in self.at_bound.items() if np.any(flag)]
+
+    def _table(self) -> Table:
+        single = isinstance(self.status, Status)
+        on_bound = self.on_bound if single else ()
+        dated = bool(self.posterior.data.dates)
+        table = describe("Fit", self.model, self.log_marginal_likelihood, on_bound, dated)
+        if isinstance(status := self.status, Status):
+            table.title.append(f"{self.model.inference.explain(status)} ({self.steps} steps)")
+        return table
+
+
+@compiled
+def _reported(code: Array, evidence: Evidence) -> Array:
+    return jnp.where(is_failed(code), np.nan, evidence.total())
+
+
+def as_fit(gp: GP, outcome: Outcome, data: Data) -> Fit:
+    """Condition the outcome of a search for `gp` on its data, and add that diagnosis."""
+    history, posterior = outcome.history, condition(outcome.model, data)
+    if is_concrete(outcome.steps):
+        history = jax.device_put(np.asarray(history)[: int(outcome.steps) + 1])
+    code = jax.device_put(diagnosed(outcome.status, posterior.state.evidence.diagnosis))
+    return Fit(
+        as_fitted(gp, outcome.model), posterior, code, outcome.steps, history, outcome.on_bound
+    )

@@ -1,0 +1,102 @@
+"""From a user's model and data to what inference needs, and the checks on what it returns."""
+
+import os
+import warnings
+from pathlib import Path
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+from gpjax_lite._typing import AnyArray, Inputs, UserArray
+from gpjax_lite.data.dataset import Data, Points
+from gpjax_lite.gp.advice import alternatives
+from gpjax_lite.inference.base import AbstractInference
+from gpjax_lite.inference.model import AbstractModel, Model
+from gpjax_lite.inference.status import ConvergenceWarning, Status, is_converged
+from gpjax_lite.model.kernels.base import AbstractKernel, bind, nested_kernels
+from gpjax_lite.model.kernels.derivatives import WithGradients
+from gpjax_lite.model.likelihoods.base import AbstractLikelihood
+from gpjax_lite.model.multioutput import match_outputs
+from gpjax_lite.parameters.module import parameters
+from gpjax_lite.runtime.memory import require_memory
+from gpjax_lite.runtime.trees import assemble, is_concrete, with_fields
+
+
+def check_parts(gp: AbstractModel) -> None:
+    """Refuse a part of the wrong kind."""
+    for name, valid, example in (
+        ("kernel", isinstance(gp.kernel, AbstractKernel), "Matern52()"),
+        ("mean", callable(gp.mean) and not isinstance(gp.mean, type), "ConstantMean(0.5)"),
+        ("likelihood", isinstance(gp.likelihood, AbstractLikelihood), "Gaussian(0.1)"),
+        ("inference", isinstance(gp.inference, AbstractInference), "Exact()"),
+    ):
+        if not valid:
+            raise TypeError(f"{name} is {getattr(gp, name)!r}. Pass one such as {example}.")
+    _, *inner = nested_kernels(gp.kernel)
+    if any(isinstance(kernel, WithGradients) for kernel in inner):
+        raise ValueError(
+            f"The kernel is {gp.kernel.short_name()}, but WithGradients has to enclose all of it. "
+            "Write WithGradients(k1 + k2) or WithGradients(k1 * k2)."
+        )
+
+
+def match_parts(gp: AbstractModel, inputs: Data | Points) -> Model:
+    """The parts, checked against these inputs and matched to their columns and to one another."""
+    check_parts(gp)
+    kernel, mean, likelihood = bind((gp.kernel, gp.mean, gp.likelihood), inputs)
+    mean, likelihood = match_outputs(kernel, mean, likelihood, inputs.x.shape[-1])
+    return assemble(Model, kernel=kernel, mean=mean, likelihood=likelihood, inference=gp.inference)
+
+
+def prepare(gp: AbstractModel, data: Data) -> Model:
+    """Check a model against its data, and settle everything in it that depends on them."""
+    model = match_parts(gp, data)
+    model = with_fields(model, likelihood=model.likelihood.resolve(data))
+    if is_concrete(data.y):
+        model.likelihood.check_targets(np.asarray(data.y))
+    try:
+        return with_fields(model, inference=model.inference.resolve(model, data))
+    except MemoryError as error:
+        raise MemoryError(f"{error}{alternatives(model, data)}") from None
+
+
+def require_single(gp: AbstractModel) -> None:
+    for name, parameter in parameters(gp).items():
+        rank = parameter.spec.each_ndim
+        if rank is not None and jnp.ndim(parameter.value) > rank:
+            raise ValueError(
+                f"{name} has one value per dataset, which needs fit_many. "
+                "For a single dataset of a batch, use fits[i].model."
+            )
+
+
+def warn_unless_converged(subject: str, method: AbstractInference, code: Status | AnyArray) -> None:
+    """Warn, at the user's own line, of a concrete status that is not converged."""
+    if isinstance(code, Status) and not is_converged(code):
+        message, package = f"{subject} {method.explain(code)}.", str(Path(__file__).parents[1])
+        warnings.warn(message, ConvergenceWarning, skip_file_prefixes=(package + os.sep,))
+
+
+def checked(result: Array) -> Array:
+    """The result, unless it is concrete and holds NaN."""
+    if is_concrete(result) and np.isnan(np.asarray(result)).any():
+        raise FloatingPointError(
+            "The covariance is not positive semi-definite, or the model returns NaN at these "
+            "inputs. Check the parameter values and any kernel or mean of your own, and use "
+            "float64 if the data are float32."
+        )
+    return result
+
+
+def require_std(data: Data, y_std: UserArray | None) -> None:
+    if y_std is None and data.y_std is not None:
+        raise ValueError(
+            "The model was trained with y_std, so new observations need theirs too. "
+            "Pass y_std (0 is allowed), or use predict_f for the function without noise."
+        )
+
+
+def require_joint(x: Inputs) -> None:
+    task = f"A joint distribution over {len(x):,} points"
+    require_memory(3 * len(x) ** 2, x.dtype, task, "Use fewer points, or sample_functions.")

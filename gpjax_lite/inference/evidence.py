@@ -1,0 +1,71 @@
+"""The log marginal likelihood in parts, with a diagnosis of how far it can be trusted."""
+
+import math
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Int
+
+from gpjax_lite._typing import AnyArray, Number, Scalar
+from gpjax_lite.inference.status import Status, as_status, is_converged
+from gpjax_lite.runtime.trees import is_concrete
+
+
+class Evidence(NamedTuple):
+    """The log marginal likelihood, or a bound on it or an estimate of it.
+
+    With r the targets less the prior mean, and K their covariance, its `total` is
+    `correction - (quadratic + log_determinant + num_observed log 2π) / 2`.
+
+    Attributes:
+        quadratic: `rᵀK⁻¹r`.
+        log_determinant: `log|K|`.
+        num_observed: How many rows were observed.
+        correction: Any further term, such as the trace term of a variational bound.
+        intercept: The constant that was added to the mean, if the method was asked to profile it.
+        error: The standard error of `total`, if that is a random estimate.
+        diagnosis: A `Status` as a float, so that `jax.grad` can take a posterior. Read `status`.
+    """
+
+    quadratic: Scalar
+    log_determinant: Scalar
+    num_observed: Scalar
+    correction: Number = 0.0
+    intercept: Number = 0.0
+    error: Number = 0.0
+    diagnosis: Number = 0.0
+
+    def total(self, scale: Number = 1.0) -> Scalar:
+        """The log marginal likelihood, had K been `scale` times larger."""
+        constant = self.num_observed * jnp.log(2 * math.pi * scale)
+        return self.correction - (self.quadratic / scale + self.log_determinant + constant) / 2
+
+    @property
+    def status(self) -> Status | Int[AnyArray, "*batch"]:
+        """`CONVERGED`, or what the method missed. Under a JAX transform, an integer array."""
+        xp = np if is_concrete(self.diagnosis) else jnp
+        return as_status(xp.asarray(self.diagnosis).astype(np.int32))
+
+    @property
+    def converged(self) -> bool | AnyArray:
+        return is_converged(self.status)
+
+
+class EvidenceParts(NamedTuple):
+    """The terms that add up to the log marginal likelihood."""
+
+    data_fit: Scalar  # -rᵀK⁻¹r / 2
+    complexity: Scalar  # -log|K| / 2
+    constant: Scalar  # -n log(2π) / 2
+    correction: Scalar  # what a bound or another likelihood adds; 0 for exact regression
+
+    @staticmethod
+    def of(evidence: Evidence) -> "EvidenceParts":
+        halved = (
+            evidence.quadratic,
+            evidence.log_determinant,
+            evidence.num_observed * math.log(2 * math.pi),
+        )
+        data_fit, complexity, constant = (-part / 2 for part in halved)
+        return EvidenceParts(data_fit, complexity, constant, evidence.correction + 0 * constant)

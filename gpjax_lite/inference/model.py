@@ -1,0 +1,96 @@
+"""A model as inference methods see it."""
+
+from typing import TYPE_CHECKING, Self
+
+import equinox as eqx
+
+from gpjax_lite._typing import Vector
+from gpjax_lite.data.dataset import Data
+from gpjax_lite.model.kernels.base import AbstractKernel
+from gpjax_lite.model.likelihoods.base import AbstractLikelihood
+from gpjax_lite.model.likelihoods.gaussian import AbstractGaussian
+from gpjax_lite.model.means import Mean, map_mean_parameters, mean_at
+from gpjax_lite.parameters.module import HasParameters, Visitor
+from gpjax_lite.runtime.errors import Unsupported
+from gpjax_lite.runtime.trees import with_fields
+
+if TYPE_CHECKING:  # A method is a part of the model, and is also given the model.
+    from gpjax_lite.inference.base import AbstractInference
+
+
+class AbstractModel(HasParameters):
+    """Four parts. Each keeps its own declarations, so any of them can be swapped."""
+
+    kernel: eqx.AbstractVar[AbstractKernel]
+    mean: eqx.AbstractVar[Mean]
+    likelihood: eqx.AbstractVar[AbstractLikelihood]
+    inference: eqx.AbstractVar["AbstractInference"]
+
+    def map_parameters(self, function: Visitor, path: str = "") -> Self:
+        return with_fields(
+            self,
+            kernel=self.kernel.map_parameters(function, f"{path}kernel."),
+            mean=map_mean_parameters(self.mean, function, f"{path}mean."),
+            likelihood=self.likelihood.map_parameters(function, f"{path}likelihood."),
+            inference=self.inference.map_parameters(function, f"{path}inference."),
+        )
+
+    @property
+    def parts(self) -> tuple[AbstractKernel, Mean, AbstractLikelihood, "AbstractInference"]:
+        return self.kernel, self.mean, self.likelihood, self.inference
+
+
+class Model(AbstractModel):
+    """A `GP` that has been checked against its data, which is what an inference method is given.
+
+    Its kernel selects columns by position, its mean and noise match the kernel's outputs, and its
+    method has been resolved. In `condition` and `evidence`, its values have the dtype of the data.
+    """
+
+    kernel: AbstractKernel
+    mean: Mean
+    likelihood: AbstractLikelihood
+    inference: "AbstractInference"
+
+    @property
+    def is_gaussian(self) -> bool:
+        return isinstance(self.likelihood, AbstractGaussian)
+
+    def require_gaussian(self) -> AbstractGaussian:
+        """The likelihood, for a method that needs it to be Gaussian."""
+        if not isinstance(self.likelihood, AbstractGaussian):
+            raise Unsupported(
+                f"{type(self.inference).__name__} needs a Gaussian likelihood, and the model has "
+                f"{type(self.likelihood).__name__}. Use inference=Laplace() or SVGP(inducing)."
+            )
+        return self.likelihood
+
+    def require_independent_noise(self) -> None:
+        """Refuse a likelihood that is not Gaussian, and correlated noise."""
+        if self.require_gaussian().kernel is not None:
+            raise Unsupported(
+                f"{type(self.inference).__name__} needs independent noise, and the likelihood has "
+                "a kernel. Use inference=Exact()."
+            )
+
+    def require_one_function(self, task: str) -> None:
+        if self.likelihood.function_shape:
+            raise Unsupported(
+                f"{task} needs one latent function, and {type(self.likelihood).__name__} has one "
+                "for each class. Use predict_f or sample, or Bernoulli() for one class at a time."
+            )
+
+    @property
+    def observed_kernel(self) -> AbstractKernel:
+        """The covariance between different observations: the kernel and any correlated noise."""
+        noise = self.require_gaussian().kernel if self.is_gaussian else None
+        return self.kernel if noise is None else self.kernel + noise
+
+    def noise_variance(self, data: Data) -> Vector:
+        """Each row's independent variance: the likelihood's, any `White` term's and `y_std`²."""
+        own = self.require_gaussian().noise_variance_at(data.x) + self.kernel.evaluate_white(data.x)
+        return own + data.known_noise
+
+    def residual(self, data: Data) -> Vector:
+        """`y` less the prior mean, and zero in rows that were not observed."""
+        return data.residual(mean_at(self.mean, data.x))

@@ -1,0 +1,60 @@
+"""How many harmonics stand for each `Periodic` kernel, and which lengthscales they resolve."""
+
+import functools
+from collections.abc import Mapping
+
+import jax
+import numpy as np
+import scipy.optimize
+import scipy.special
+
+from gpjax_lite.model.kernels.normal_form import Factor
+from gpjax_lite.model.kernels.periodic import Periodic
+from gpjax_lite.parameters.module import parameters
+from gpjax_lite.runtime.trees import is_concrete
+
+_TOLERANCE = 1e-6  # the share of a Periodic's variance that its series may leave out
+_ALONE, _IN_PRODUCT, _MOST = 32, 16, 1024  # harmonics
+
+
+def count_harmonics(
+    products: list[list[Factor]], given: int | None, earlier: Mapping[str, int]
+) -> dict[str, int]:
+    """For each periodic factor by path: the `given` count, or enough, from any `earlier` one up."""
+    counts: dict[str, int] = {}
+    for product in products:
+        alone = sum(factor.kernel.reads_inputs for factor in product) == 1
+        for factor in (f for f in product if isinstance(f.kernel, Periodic)):
+            first = given or earlier.get(factor.path, _ALONE if alone else _IN_PRODUCT)
+            count = _enough(factor, int(first), may_grow=not given)
+            counts[factor.path] = min(count, counts.get(factor.path, count))
+    return counts
+
+
+def _enough(factor: Factor, count: int, may_grow: bool) -> int:
+    """Enough for the lengthscale and its lower bound, where those can be read."""
+    declared = parameters(factor.kernel)["lengthscale"]
+    given = [declared.limits[0]] + ([] if declared.spec.left_out else [declared.value])
+    given = [v if is_concrete(v) else jax.lax.stop_gradient(v) for v in given]  # under `grad`
+    known = [np.asarray(v).min() for v in given if is_concrete(v)]
+    least = min((v for v in known if v > 0), default=np.inf)
+    while least < 0.999 * shortest_lengthscale(count):
+        if not may_grow or count >= _MOST:
+            advice = "Use" if may_grow else "Raise harmonics, or use"
+            raise ValueError(
+                f"{factor.path}.lengthscale reaches {least:.3g}, but {count} harmonics resolve "
+                f"no less than {shortest_lengthscale(count):.3g}. {advice} inference=Iterative()."
+            )
+        count *= 2
+    return count
+
+
+@functools.cache
+def shortest_lengthscale(harmonics: int) -> float:
+    """The least lengthscale at which so many harmonics meet the tolerance, with a little room."""
+
+    def excess(lengthscale: float) -> float:
+        dropped = scipy.special.ive(np.arange(harmonics + 1, 4 * harmonics + 20), lengthscale**-2)
+        return 2 * dropped.sum() - _TOLERANCE
+
+    return 1.002 * scipy.optimize.brentq(excess, 1 / harmonics, 100)

@@ -1,0 +1,173 @@
+"""What is known about a parameter besides its value: domain, bounds, prior and role."""
+
+import dataclasses
+import math
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+from gpjax_lite.data.conversion import as_numbers
+from gpjax_lite.runtime.trees import is_concrete
+
+
+class Domain(NamedTuple):
+    """The values at which a parameter has a meaning."""
+
+    lower: float = -math.inf
+    upper: float = math.inf
+    includes_lower: bool = False
+
+    def __str__(self) -> str:
+        limits = ["finite"]
+        if self.lower > -math.inf:
+            limits.append(f"{'at least' if self.includes_lower else 'above'} {self.lower:g}")
+        if self.upper < math.inf:
+            limits.append(f"at most {self.upper:g}")
+        return " and ".join(limits)
+
+
+REAL, POSITIVE, NONNEGATIVE = Domain(), Domain(0.0), Domain(0.0, includes_lower=True)
+
+
+class Prior:
+    """A distribution that compares by value, so that equal priors share compiled code."""
+
+    def __init__(self, distribution: Any):
+        if not hasattr(distribution, "log_prob"):
+            raise TypeError(f"prior needs a log_prob method, and {distribution!r} has none.")
+        self.distribution = distribution
+        leaves, structure = jax.tree.flatten(distribution)
+        self._key = (structure, *(_comparable(leaf) for leaf in leaves))
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Prior) and self._key == other._key
+
+    def __hash__(self) -> int:
+        return hash(self._key)
+
+
+def _comparable(leaf: Any) -> Any:
+    if (eqx.is_array(leaf) or isinstance(leaf, int | float)) and is_concrete(leaf):
+        return np.shape(leaf), np.asarray(leaf).tobytes()
+    return id(leaf)
+
+
+@dataclasses.dataclass(frozen=True)
+class Spec:
+    """Everything about a parameter that is not a number."""
+
+    domain: Domain | None = None  # None until the field that receives it decides
+    default: float | None = None  # what it holds while left out; None once it has a value
+    fixed: bool = False
+    shared: bool = False
+    prior: Prior | None = None
+    weight: bool = False  # a leaf of a nested network
+    several: bool = False  # a variance that, if left out, gets one value per component or output
+    each_ndim: int | None = None  # with a value per dataset: the rank of each
+
+    @property
+    def left_out(self) -> bool:
+        return self.default is not None
+
+    @property
+    def positive(self) -> bool:
+        return self.domain is not None and self.domain.lower >= 0
+
+
+@dataclasses.dataclass(frozen=True)
+class Parameter:
+    """A value with its bounds and its `Spec`."""
+
+    value: Any = None
+    bounds: Any = None  # (lower, upper)
+    spec: Spec = Spec()
+
+    def replace(self, value: Any = None, **spec: Any) -> "Parameter":
+        """A copy with changes to the spec and, if one is given, a new value."""
+        if value is None:
+            return Parameter(self.value, self.bounds, dataclasses.replace(self.spec, **spec))
+        return Parameter(value, self.bounds, dataclasses.replace(self.spec, default=None, **spec))
+
+    @property
+    def limits(self) -> tuple[Any, Any]:
+        """The bounds if there are any; otherwise the ends of the domain."""
+        return self.bounds or (self.spec.domain or REAL)[:2]
+
+
+def declared(value: Any) -> Parameter:
+    return value if isinstance(value, Parameter) else Parameter(value)
+
+
+def positive(value: Any) -> Any:
+    """Field converter for a parameter above 0."""
+    return within(POSITIVE, value)
+
+
+def nonnegative(value: Any) -> Any:
+    """Field converter for a variance."""
+    return within(NONNEGATIVE, value)
+
+
+def real(value: Any) -> Any:
+    """Field converter for a parameter of either sign."""
+    return within(REAL, value)
+
+
+def within(domain: Domain, value: Any) -> Any:
+    return declared(value).replace(domain=domain)
+
+
+WEIGHT = Spec(REAL, weight=True)  # of a floating leaf that nobody declared
+_BY_NAME = {"lengthscale": POSITIVE, "period": POSITIVE, "variance": NONNEGATIVE}
+
+
+def completed(parameter: Parameter, key: str, label: str) -> Parameter:
+    """Settle a declaration's domain, bounds and default, and check its value against them."""
+    spec, bounds = parameter.spec, None
+    domain = spec.domain or _BY_NAME.get(key, REAL)
+    if parameter.bounds is not None:
+        lower, upper = (
+            _floats(end if bound is None else bound, f"The bounds of {label}")
+            for bound, end in zip(parameter.bounds, domain[:2], strict=True)
+        )
+        if is_concrete(lower, upper):
+            if not np.all((domain.lower <= lower) & (lower < upper) & (upper <= domain.upper)):
+                raise ValueError(
+                    f"{label} has bounds ({lower}, {upper}). The lower must be below the upper, "
+                    f"and the value must be {domain}."
+                )
+            if spec.domain is None and domain == REAL and np.all(lower > 0):
+                domain = POSITIVE
+        bounds = (jnp.asarray(lower), jnp.asarray(upper))
+    default = None if parameter.value is not None else spec.default or float(domain.lower >= 0)
+    value = _floats(parameter.value if default is None else default, label)
+    if default is None and is_concrete(value, bounds):
+        _check(value, domain, bounds, label)
+    spec = dataclasses.replace(spec, domain=domain, default=default)
+    return Parameter(jnp.asarray(value, jax.dtypes.canonicalize_dtype(value.dtype)), bounds, spec)
+
+
+def _floats(value: Any, label: str) -> Any:
+    value = as_numbers(value, label)
+    return value if eqx.is_inexact_array(value) else value.astype(jnp.result_type(float))
+
+
+def _check(value: np.ndarray, domain: Domain, bounds: Any, label: str) -> None:
+    above = value >= domain.lower if domain.includes_lower else value > domain.lower
+    if not np.all(above & (value <= domain.upper) & np.isfinite(value)):
+        raise ValueError(f"{label} is {value}, but must be {domain}.")
+    if bounds is not None:
+        lower, upper = map(np.asarray, bounds)
+        value = value.astype(lower.dtype)
+        if not np.all((lower <= value) & (value <= upper)):
+            raise ValueError(
+                f"{label} is {value}, outside its bounds ({lower}, {upper}). "
+                "Start inside them, or leave the value out."
+            )
+
+
+Bounds = tuple[Array, Array]
