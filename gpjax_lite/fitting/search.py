@@ -15,9 +15,10 @@ from gpjax_lite.fitting.loop import Search, Settings, Trial, minimise
 from gpjax_lite.fitting.objective import Problem
 from gpjax_lite.fitting.optimizers import StepContext
 from gpjax_lite.fitting.starts import choose_starts
-from gpjax_lite.fitting.tolerances import ESTIMATED_GAIN, resolution
+from gpjax_lite.fitting.tolerances import ESTIMATED_GAIN, ROUNDED_LOSS, resolution
 from gpjax_lite.inference.model import Model
 from gpjax_lite.inference.status import Status, is_failed
+from gpjax_lite.linalg.rounding import epsilon
 from gpjax_lite.parameters.module import with_values
 
 UNLIMITED = np.array(2**31 - 1, np.int32)  # evaluations
@@ -79,13 +80,23 @@ def advance(problem: Problem, search: Search, evaluations: AnyArray, settings: S
 def finish(problem: Problem, search: Search) -> Outcome:
     """The best point found. A failed fit has NaN for its trained parameters."""
     best, data = search.winner, problem.data
+    values = problem.values(best.z, best.solution)
     status = jnp.where(search.finished, best.status, Status.INTERRUPTED)
+    rounded = _at_limit_of_precision(with_values(problem.space.model, values), data)
+    status = jnp.where((status == Status.STALLED) & rounded, Status.CONVERGED, status)
     status = jnp.where(data.constant & (status == Status.CONVERGED), Status.CONSTANT, status)
     status = jnp.where(data.count == 0, Status.EMPTY, status)
     status = jnp.where(jnp.isfinite(best.loss), status, Status.FAILED)
     status = jnp.where(data.valid, status, Status.BAD_DATA)
-    values = problem.values(best.z, best.solution)
     on_bound = {name: problem.space.axes[name].on_bound(value) for name, value in values.items()}
     values = {name: jnp.where(is_failed(status), jnp.nan, value) for name, value in values.items()}
     model, history = with_values(problem.space.model, values), search.history[best.start]
     return Outcome(model, status, jnp.maximum(best.steps, 0), history, on_bound, -best.loss)
+
+
+def _at_limit_of_precision(model: Model, data: Data) -> Bool[Array, ""]:
+    """Whether there is so little noise that rounding in the objective explains a stalled search."""
+    if not model.is_gaussian:
+        return jnp.array(False)
+    ratio = model.kernel.evaluate_diagonal(data.x) / model.noise_variance(data)
+    return epsilon(data.y.dtype) * data.masked(ratio).sum() >= ROUNDED_LOSS

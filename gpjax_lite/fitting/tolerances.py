@@ -20,6 +20,7 @@ FEW_PARAMETERS = 4  # L-BFGS then knows the curvature well enough to trust its p
 LEAST_PREDICTED, LAST_GAIN = 1e-5, 1e-2  # with few parameters: the next step's gain, and the last's
 STALLED_GAIN = 0.1  # A failed line search has stalled if it promised more than this,
 STALLED_GRADIENT = 0.1  # and the gradient is larger than this.
+ROUNDED_LOSS = 1e-2  # With this much rounding error in the loss, no search could have gone further.
 
 # Steps
 FIRST_STEP, LONGEST_STEP = 0.5, 3.0  # the furthest that any one coordinate moves
@@ -28,9 +29,7 @@ ARMIJO = 1e-4  # the share of the predicted decrease that a step must achieve
 # Estimated objectives
 ESTIMATED_GAIN = 1e-3  # a change that is negligible, if the standard error is no smaller
 STANDARD_ERRORS = 3  # how far an estimate may be from the truth
-NOISE_SHARE = (
-    0.2  # A mean gradient is lost in noise if its square is this share of the mean square.
-)
+NOISE_SHARE = 0.2  # A mean gradient is noise if its square is this share of the mean square.
 SLIGHT_PULL = 1e-3  # a noisy gradient that counts as zero, for each row
 
 # Inducing points and networks
