@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 import zipfile
+from pathlib import Path
 
 import equinox as eqx
 import jax
@@ -12,6 +13,7 @@ import numpy as np
 import gpjax_lite as gpl
 from gpjax_lite.storage import load, save
 
+FIXTURES = Path(__file__).with_name("fixtures")
 X = np.random.default_rng(0).uniform(0, 5, (12, 2))
 Y = np.where(np.arange(12) == 3, np.nan, np.sin(X).sum(1))
 MODEL = gpl.GP(gpl.Matern52([1.1, 2.3]), likelihood=gpl.Gaussian(0.01))

@@ -61,7 +61,7 @@ def test_float32_is_close_to_float64(name):
 
 def gpu_check(*options):
     command = [sys.executable, "-m", "bench.gpu_check", *options]
-    return subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True)
+    return subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
 
 
 def test_the_check_fails_without_a_gpu(monkeypatch):

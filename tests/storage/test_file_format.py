@@ -5,13 +5,12 @@ import json
 import pickle
 import re
 import zipfile
-from pathlib import Path
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from saving import X, Y, again, assert_identical, edit, run
+from saving import FIXTURES, X, Y, again, assert_identical, edit, run
 
 import gpjax_lite as gpl
 from gpjax_lite.inference.state import AbstractState
@@ -145,7 +144,7 @@ def test_a_batch_is_checked_for_rounding_one_dataset_at_a_time():
 
 @pytest.fixture(scope="module")
 def version_1():
-    return load(Path(__file__).with_name("fixtures") / "version_1.gpl")
+    return load(FIXTURES / "version_1.gpl")
 
 
 def assert_answers(entry):
@@ -172,7 +171,7 @@ def test_version_1_gives_its_predictions(version_1):
 
 @pytest.mark.slow
 def test_version_1_does_not_depend_on_its_states(path):
-    path.write_bytes((Path(__file__).with_name("fixtures") / "version_1.gpl").read_bytes())
+    path.write_bytes((FIXTURES / "version_1.gpl").read_bytes())
     edit(path, lambda text: re.sub(r'("state":{"type":"object","class":"[^"]*)', r"\1Former", text))
     assert "Former" in zipfile.ZipFile(path).read("manifest.json").decode()
     for entry in load(path).values():

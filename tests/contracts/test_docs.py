@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 PAGES = [
     ROOT / "README.md",
     *(pytest.param(page, marks=pytest.mark.slow) for page in sorted(ROOT.glob("docs/*.md"))),
