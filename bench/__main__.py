@@ -39,8 +39,9 @@ def duration(seconds):
 
 
 def report(case, options):
+    """Print a case's times. Returns whether ours ran, and every peer that ran agreed with it."""
     print(f"\n{case.name}", flush=True)
-    times, expected = {}, {}
+    times, expected, sound = {}, {}, True
     for library in (name for name in case.libraries if fnmatch.fnmatch(name, options.library)):
         result = run(case, library, options)
         if "absent" in result:
@@ -52,6 +53,7 @@ def report(case, options):
         agrees = all(
             math.isclose(answer[k], expected.get(k, answer[k]), **close) for k in case.agree
         )
+        sound &= agrees
         if agrees:
             times[library] = result["cold" if case.cold else "warm"]
         cold, warm = duration(result["cold"]), duration(result["warm"])
@@ -67,6 +69,7 @@ def report(case, options):
         ratio = times[fastest] / times[OURS]
         verdict = case.required and ("meets" if ratio >= case.required else "MISSES")
         print(f"  => {ratio:.2f}× {fastest}" + (f", {verdict} {case.required}×" if verdict else ""))
+    return sound and OURS in times
 
 
 def parse(arguments=None):
@@ -81,7 +84,6 @@ def parse(arguments=None):
 
 def main():
     options = parse()
-    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
     print(f"{jax.devices()[0].device_kind}, {os.cpu_count()} cores, JAX {jax.__version__}")
     for name, case in cases().items():
         possible = jax.default_backend() != "cpu" or not name.startswith("gpu")

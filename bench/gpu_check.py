@@ -1,7 +1,6 @@
 """Check every inference method on the GPU against float64 on the CPU, then time it there."""
 
 import argparse
-import os
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -17,13 +16,15 @@ from bench.methods import METHODS, problem, results
 
 BUDGET = 540  # seconds
 TOLERANCE = {"float64": 1e-5, "float32": 1e-2}
+LARGE = {"Exact": 5000, "Iterative": 5000, "StateSpace": 20_000}  # rows that take other code paths
 
 
-def method_errors(name):
+def method_errors(name, rows=300):
     """For each dtype, the largest error over the size of the quantity."""
 
     def on(device, dtype):
-        return jax.jit(results)(*jax.device_put(problem(name, dtype), device))
+        with jax.default_device(device):  # The CPU then also takes its own algorithms.
+            return jax.jit(results)(*problem(name, dtype, rows))
 
     expected, errors = on(jax.devices("cpu")[0], "float64"), {}
     for dtype in TOLERANCE:
@@ -49,28 +50,30 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--cpu", action="store_true", help="rehearse at small sizes, with no GPU")
     rehearsal, began = parser.parse_args().cpu, time.monotonic()
-    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # The timed processes need the memory.
     if jax.default_backend() == "cpu" and not rehearsal:
         sys.exit("JAX sees no GPU. Install the cuda12 or cuda13 extra, or rehearse with --cpu.")
     print(f"{jax.devices()[0].device_kind}, JAX {jax.__version__}")
 
-    names, passed = ["Exact"] if rehearsal else list(METHODS), True
-    with ThreadPoolExecutor(4) as pool:  # Compilation takes most of the time.
-        for name, errors in zip(names, pool.map(method_errors, names), strict=True):
+    problems = [("Exact", 300)] if rehearsal else [*((n, 300) for n in METHODS), *LARGE.items()]
+    passed = True
+    with ThreadPoolExecutor(8) as pool:  # Compilation takes most of the time.
+        checks = pool.map(lambda each: method_errors(*each), problems)
+        for (name, rows), errors in zip(problems, checks, strict=True):
             good = all(errors[dtype] < limit for dtype, limit in TOLERANCE.items())
             found = ", ".join(f"{dtype} {error:.1e}" for dtype, error in errors.items())
-            print(f"{name:<16}{found}  {'ok' if good else 'WRONG'}", flush=True)
+            print(f"{name:<16}n={rows:<8}{found}  {'ok' if good else 'WRONG'}", flush=True)
             passed &= good
     error = batch_error(8 if rehearsal else 40_000)
-    print(f"{'fit_many':<16}float64 {error:.1e}  {'ok' if error < 1e-3 else 'WRONG'}")
+    print(f"{'fit_many':<26}float64 {error:.1e}  {'ok' if error < 1e-3 else 'WRONG'}")
+    passed &= error < 1e-3
 
     for case in (case for case in CASES if ("rehearsal" in case.name) == rehearsal):
         share = (BUDGET - (time.monotonic() - began)) / len(case.libraries)
         if share < 10:
             print(f"\n{case.name}: out of time; run `python -m bench '{case.name}'`")
         else:
-            report(case, parse(["--seconds", "0.5", "--timeout", f"{share:.0f}"]))
-    sys.exit(0 if passed and error < 1e-3 else "Some results are wrong.")
+            passed &= report(case, parse(["--seconds", "0.5", "--timeout", f"{share:.0f}"]))
+    sys.exit(0 if passed else "Some results are wrong or missing.")
 
 
 if __name__ == "__main__":
