@@ -6,10 +6,42 @@ import numpy as np
 import pytest
 from saving import MODEL, X, Y
 
-import gpjax_lite  # noqa: F401  Turns on 64-bit mode before any test module makes an array.
+# Importing the package turns on 64-bit mode, before any test module makes an array.
+from gpjax_lite.runtime import tuning
 
 # The tests are small, so compiling them is what takes the time.
 jax.config.update("jax_disable_most_optimizations", True)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def drop_compiled_programs():
+    """They hold memory maps, and XLA aborts a process that reaches `vm.max_map_count`."""
+    yield
+    jax.clear_caches()
+
+
+@pytest.fixture
+def optimised():
+    """Compile with XLA's default optimisations, as users do."""
+    jax.config.update("jax_disable_most_optimizations", False)
+    jax.clear_caches()
+    yield
+    jax.config.update("jax_disable_most_optimizations", True)
+    jax.clear_caches()
+
+
+@pytest.fixture
+def use_thresholds(monkeypatch):
+    """A function that makes the package choose sizes and algorithms as on a kind of device."""
+    tables = dict(tuning.TUNINGS)
+
+    def use(kind):
+        for name in tables:
+            monkeypatch.setitem(tuning.TUNINGS, name, tables[kind])
+        jax.clear_caches()
+
+    yield use
+    jax.clear_caches()
 
 
 @pytest.fixture
@@ -29,15 +61,25 @@ def path(tmp_path):
 
 
 @pytest.fixture
-def public_data():
-    """Load `(x, y)` from the folder that GPJAX_LITE_DATA names, or skip the test."""
+def public_file():
+    """Find a table in the folder that GPJAX_LITE_DATA names, or skip the test."""
 
-    def load(name):
+    def find(name):
         folder = os.environ.get("GPJAX_LITE_DATA")
         paths = list(Path(folder).glob(f"{name}.csv*")) if folder else []
         if not paths:
             pytest.skip(f"needs {name}.csv in GPJAX_LITE_DATA")
-        table = np.loadtxt(paths[0], delimiter=",", skiprows=1, ndmin=2)
+        return paths[0]
+
+    return find
+
+
+@pytest.fixture
+def public_data(public_file):
+    """Load such a table as `(x, y)`."""
+
+    def load(name):
+        table = np.loadtxt(public_file(name), delimiter=",", skiprows=1, ndmin=2)
         return table[:, :-1], table[:, -1]
 
     return load

@@ -2,10 +2,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from objectives import PROBLEMS, random_regret, regret
 from scipy import integrate, stats
 
 import gpjax_lite as gpl
-from bench.cases.optimisation import PROBLEMS, random_regret, regret
 from gpjax_lite import acquisition as acq
 from gpjax_lite.acquisition.functions import log_improvement
 from gpjax_lite.data.padding import padded_size

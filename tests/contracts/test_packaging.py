@@ -12,35 +12,34 @@ PACKAGE = ROOT / "gpjax_lite"
 
 # Each may import those before it, and no other.
 LAYERS = [
-    "files",
-    "hazards",
-    "compilation",
-    "linalg",
+    "_typing",
+    "runtime",
     "data",
-    "padding",
-    "params",
-    "display",
-    "predictions",
-    "kernels",
-    "means",
-    "likelihoods",
-    "outputs",
+    "linalg",
+    "parameters",
+    "model",
+    "metrics",
     "inference",
-    "conditioned",
-    "posterior",
     "gp",
     "fitting",
     "batch",
-    "metrics",
-    "weight_space",
-    "selection",
+    "analysis",
     "acquisition",
     "storage",
-    "canvas",
     "plot",
     "sklearn",
     "examples",
 ]
+# The modules and folders of `inference` that each hold a family of methods.
+METHODS = {
+    "exact",
+    "inducing",
+    "kronecker",
+    "laplace",
+    "matrix_free",
+    "random_features",
+    "state_space",
+}
 
 
 def imports(path):
@@ -58,6 +57,32 @@ def test_imports_point_down_and_leave_jax_internals_alone():
             assert not (package.startswith("jax") and any(n.startswith("_") for n in names)), path
             if package == "gpjax_lite" and layer != "examples":
                 assert names[0] in LAYERS[: LAYERS.index(layer) + 1], f"{path} imports {names}"
+
+
+def test_no_inference_method_imports_another():
+    found = set()
+    for path in (PACKAGE / "inference").rglob("*.py"):
+        own = path.relative_to(PACKAGE).parts[1].removesuffix(".py")
+        used = {names[2] for names in imports(path) if names[:2] == ["gpjax_lite", "inference"]}
+        found |= {(own, other) for other in used & METHODS - {own}}
+    # With Gaussian noise, Laplace's approximation is exact, and it hands over.
+    assert found <= {("laplace", "exact")}
+    assert METHODS.issubset(path.stem for path in (PACKAGE / "inference").iterdir())
+
+
+def test_only_the_type_aliases_use_any():
+    found = [
+        f"{path.relative_to(PACKAGE)}:{node.lineno}"
+        for path in sorted(set(PACKAGE.rglob("*.py")) - {PACKAGE / "_typing.py"})
+        for node in ast.walk(ast.parse(path.read_text()))
+        if "Any" in (getattr(node, "id", None), getattr(node, "attr", None))
+    ]
+    assert not found, found
+
+
+def test_the_package_and_its_tests_do_without_the_benchmarks():
+    for path in (*PACKAGE.rglob("*.py"), *(ROOT / "tests").rglob("*.py")):
+        assert "bench" not in {names[0] for names in imports(path)}, path
 
 
 @pytest.mark.slow

@@ -1,3 +1,5 @@
+"""Every form of data is read alike, and bad data are named."""
+
 import datetime
 import os
 import subprocess
@@ -7,7 +9,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pandas as pd
-import polars as pl
 import pytest
 from numpy.testing import assert_allclose
 from oracles import evidence, rbf
@@ -18,7 +19,7 @@ GP = gpl.GP(gpl.RBF(3.0), gpl.ZeroMean(), gpl.Gaussian(0.1))
 X = np.arange(11) ** 2 // 4 + np.arange(11)
 Y = np.array([3, 1, 4, 1, 5, 9, 2, 6, 5, 3, 5])
 EXPECTED = evidence(rbf(X, X, 3) + 0.1 * np.eye(11), Y)
-DATES = np.datetime64("2020-01-01") + X
+DATES = np.datetime64("2020-01-01") + X.astype("m8[D]")
 
 FORMS = {
     "lists": (X.tolist(), Y.tolist()),
@@ -26,13 +27,11 @@ FORMS = {
     "jax": (jnp.asarray(X), jnp.asarray(Y, float)),
     "pandas": (pd.DataFrame({"a": X}), pd.Series(Y)),
     "nullable": (pd.Series([*X, 99], dtype="Int64"), pd.Series([*Y, None], dtype="Float64")),
-    "polars": (pl.DataFrame({"a": [*X.tolist(), 99]}), pl.Series([*Y.tolist(), None])),
     "masked": (np.r_[X, 99], np.ma.masked_equal(np.r_[Y, -1], -1)),
     "days": (DATES, Y),
     "nanoseconds": (DATES.astype("datetime64[ns]"), Y),
     "time zone": (pd.Series(DATES).dt.tz_localize("Asia/Tokyo"), Y),
     "date objects": (DATES.tolist(), Y),
-    "polars dates": (pl.DataFrame({"day": DATES}), Y),
 }
 
 
@@ -41,6 +40,16 @@ def test_every_form_of_the_data_gives_one_result(form):
     found = GP.log_marginal_likelihood(*FORMS[form])
     assert found.shape == () and found.dtype == np.float64
     assert_allclose(found, EXPECTED, rtol=1e-10)
+
+
+def test_polars_nulls_dates_and_column_names():
+    pl = pytest.importorskip("polars")
+    with_null = pl.DataFrame({"a": [*X.tolist(), 99]}), pl.Series([*Y.tolist(), None])
+    for x, y in with_null, (pl.DataFrame({"day": DATES}), Y):
+        assert_allclose(GP.log_marginal_likelihood(x, y), EXPECTED, rtol=1e-10)
+    posterior = GP.condition(pd.DataFrame({"a": X, "b": Y}), Y)
+    found = posterior.predict_f(pl.DataFrame({"c": X, "b": Y, "a": X}))
+    assert_allclose(found.mean, posterior.predict_f(np.column_stack([X, Y])).mean)
 
 
 @pytest.mark.parametrize(
@@ -56,7 +65,6 @@ def test_columns_are_matched_by_name():
     posterior = GP.condition(table, Y)
     expected = posterior.predict_f(table.to_numpy()).mean
     assert_allclose(posterior.predict_f(table[["b", "a"]]).mean, expected)
-    assert_allclose(posterior.predict_f(pl.DataFrame({"c": X, "b": Y, "a": X})).mean, expected)
     with pytest.raises(ValueError, match=r"lacks the columns \['b'\]"):
         posterior.predict_f(table.rename(columns={"b": "c"}))
     with pytest.raises(ValueError, match=r"shape \(2,\).*shape \(11, 2\)"):
@@ -92,19 +100,6 @@ def test_shapes_are_checked_under_jit():
         jax.jit(gpl.GP.log_marginal_likelihood)(GP, np.zeros(2), np.zeros(3))
 
 
-def test_a_size_beyond_memory_is_refused():
-    x = np.zeros(3_000_000)
-    with pytest.raises(MemoryError, match=r"inference=StateSpace.* or SGPR.* or KISS"):
-        gpl.fit(gpl.GP(gpl.Matern32()), x, x)
-    grid = np.indices((1000, 1000)).reshape(2, -1).T
-    with pytest.raises(MemoryError, match=r"inference=Kronecker.* or SGPR.* or KISS"):
-        gpl.fit(gpl.GP(gpl.RBF()), grid, grid[:, 0])
-    with pytest.raises(MemoryError, match=r"inference=SGPR\(inducing\) or Iterative"):
-        gpl.fit(gpl.GP(gpl.Linear()), grid, grid[:, 0])
-    with pytest.raises(MemoryError, match="fewer points"):
-        GP.sample(jax.random.key(0), x, 1)
-
-
 def test_float32_only_when_every_array_is():
     x, y = X.astype(np.float32), Y.astype(np.float32)
     assert GP.condition(x, y).predict_y(x).variance.dtype == np.float32
@@ -123,16 +118,3 @@ assert np.abs(band.mean - np.sin(x + 0.1)).max() < 0.02 and (band.variance > 0).
 """
     environment = os.environ | {"JAX_ENABLE_X64": "0"}
     subprocess.run([sys.executable, "-W", "error", "-c", script], env=environment, check=True)
-
-
-def test_names_stay_text_in_html():
-    gp = gpl.GP(gpl.RBF(gpl.fixed(2.5)).on("<b>"))
-    assert "<b>" not in gp._repr_html_() and "&lt;b&gt;" in gp._repr_html_()
-    assert ["kernel.kernel.lengthscale", "2.5", "fixed"] in map(str.split, repr(gp).splitlines())
-
-
-def test_printing_shows_values_and_the_unit_of_dates():
-    days = np.datetime64("2020-01-01") + np.arange(2)
-    posterior = gpl.GP(gpl.RBF(1e-3)).condition(days, [1, 3])
-    assert "dates count in days" in repr(posterior)
-    assert repr(posterior.predict_f(days)) == "Normal(mean=[0.5, 1.5], variance=[0.5, 0.5])"

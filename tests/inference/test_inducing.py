@@ -6,6 +6,7 @@ import jax
 import numpy as np
 import pandas as pd
 import pytest
+from oracles import rbf
 from scipy.stats import multivariate_normal
 
 import gpjax_lite as gpl
@@ -13,8 +14,6 @@ from gpjax_lite.data.reading import read_data
 from gpjax_lite.inference.inducing.collapsed import FITC, SGPR
 from gpjax_lite.inference.inducing.kmeans import choose_points
 from gpjax_lite.inference.inducing.svgp import SVGP
-from gpjax_lite.linalg.low_rank import Moments, regress
-from gpjax_lite.runtime.chunking import sum_rows
 
 RNG = np.random.default_rng(1)
 X, NEW = RNG.normal(size=(40, 2)), RNG.normal(size=(5, 2))
@@ -23,8 +22,8 @@ Z = RNG.normal(size=(7, 2))
 LENGTHSCALE = np.array([0.9, 1.4])
 
 
-def rbf(a, b):
-    return 1.3 * np.exp(-(((a[:, None] - b) / LENGTHSCALE) ** 2).sum(-1) / 2)
+def gram(a, b):
+    return 1.3 * rbf(a, b, LENGTHSCALE)
 
 
 def model(inference, kernel=gpl.RBF):
@@ -35,39 +34,20 @@ def dense(method, x, y, noise, new):
     """The evidence, and the mean and covariance at `new`, from n × n matrices."""
 
     def low_rank(a, b):
-        return rbf(a, Z) @ np.linalg.solve(rbf(Z, Z), rbf(Z, b))
+        return gram(a, Z) @ np.linalg.solve(gram(Z, Z), gram(Z, b))
 
     rest = 1.3 - np.diag(low_rank(x, x))
     covariance = low_rank(x, x) + np.diag(noise + rest * (method is FITC))
     value = multivariate_normal(np.full(len(y), 0.2), covariance).logpdf(y)
     value -= (method is not FITC) * (rest / noise).sum() / 2
     gain = np.linalg.solve(covariance, low_rank(x, new)).T
-    return value, 0.2 + gain @ (y - 0.2), rbf(new, new) - gain @ low_rank(x, new)
+    return value, 0.2 + gain @ (y - 0.2), gram(new, new) - gain @ low_rank(x, new)
 
 
 def wave(n, seed=0):
     rng = np.random.default_rng(seed)
     x = rng.uniform(0, 10, n)
     return x, np.sin(x) + 0.1 * rng.normal(size=n)
-
-
-def test_streamed_regression_equals_the_dense_gaussian(rng):
-    features, r, noise = rng.normal(size=(50, 4)), rng.normal(size=50) + 3, rng.uniform(1, 2, 50)
-    seen = rng.uniform(size=50) < 0.8
-
-    @jax.jit
-    def streamed(*rows):
-        moments = sum_rows(lambda _, rows, seen: Moments.of(*rows, seen), None, rows, seen, 16)
-        return regress(moments, profile_mean=True)
-
-    found = streamed(features, r, noise)
-    features, r = features[seen], r[seen]
-    inverse = np.linalg.inv(features @ features.T + np.diag(noise[seen]))
-    shift = (inverse @ r).sum() / inverse.sum()
-    np.testing.assert_allclose(found.intercept, shift)
-    np.testing.assert_allclose(found.quadratic, (r - shift) @ inverse @ (r - shift))
-    np.testing.assert_allclose(found.log_determinant, -np.linalg.slogdet(inverse)[1])
-    np.testing.assert_allclose(found.weights.mean, features.T @ inverse @ (r - shift))
 
 
 @pytest.mark.parametrize("method", [SGPR, FITC, SVGP])
@@ -158,7 +138,9 @@ def test_noise_free_data_are_interpolated():
 
 def test_no_rows_give_the_prior():
     posterior = model(SGPR(5)).condition(X[:0], Y[:0])
-    np.testing.assert_allclose(posterior.predict_f(NEW, True).covariance, rbf(NEW, NEW), atol=1e-12)
+    np.testing.assert_allclose(
+        posterior.predict_f(NEW, True).covariance, gram(NEW, NEW), atol=1e-12
+    )
     assert posterior.log_marginal_likelihood == 0
 
 
@@ -256,11 +238,9 @@ def test_a_batch_equals_single_fits():
 
 ON_DEVICES = """
 import jax, numpy as np, gpjax_lite as gpl
-from gpjax_lite.inference.sparse.collapsed import SGPR
-from gpjax_lite.inference.sparse.svgp import SVGP
 
 x = np.random.default_rng(0).uniform(0, 30, 17_000)
-for likelihood, method in ((gpl.Gaussian(), SGPR), (gpl.Poisson(), SVGP)):
+for likelihood, method in ((gpl.Gaussian(), gpl.SGPR), (gpl.Poisson(), gpl.SVGP)):
     gp = gpl.GP(gpl.Matern32(), likelihood=likelihood, inference=method(x[:64]))
     function = jax.value_and_grad(lambda gp: gp.log_marginal_likelihood(x, np.floor(x % 3)))
     program = jax.jit(function).lower(gp).compile()

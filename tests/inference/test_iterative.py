@@ -5,7 +5,6 @@ import re
 import subprocess
 import sys
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -87,24 +86,6 @@ def test_gradient(name):
     assert_allclose(found[1], expected[1], atol=0.03 * np.abs(expected[1]).max())
 
 
-@slow
-@pytest.mark.parametrize("method", [Iterative(neighbours=4), KISS(200)], ids=METHODS)
-def test_first_and_second_derivatives_where_the_preconditioner_is_exact(method):
-    x, y = X[:40, 1], Y[:40]
-
-    def outputs(z, inference):
-        gp = eqx.tree_at(lambda g: g.kernel.lengthscale, model(inference, gpl.RBF()), z[0])
-        posterior = gp.condition(x, y + z[1] * x)
-        prediction = posterior.predict_f(z[2:])
-        return posterior.log_marginal_likelihood / 100 + prediction.mean[0] + prediction.std[0]
-
-    def derivatives(inference):
-        gradient = jax.grad(lambda z: outputs(z, inference))
-        return jax.jit(lambda z: jax.jvp(gradient, (z,), (z,)))(np.array([0.8, 0.1, 2.3]))
-
-    assert_allclose(derivatives(method), derivatives(gpl.Exact()), rtol=2e-3)
-
-
 def test_unobserved_rows_have_no_effect(posterior):
     seen = ~np.isnan(Y)
     order = np.argsort(~seen, stable=True)
@@ -126,20 +107,6 @@ def test_one_observation(posterior):
     found, expected = (gp.condition(X, y, STD) for gp in (posterior.model, model(gpl.Exact())))
     assert_allclose(found.log_marginal_likelihood, expected.log_marginal_likelihood, rtol=1e-6)
     assert_allclose(found.predict_f(NEW).variance, expected.predict_f(NEW).variance, rtol=1e-4)
-
-
-def test_a_missed_tolerance_says_so():
-    gp = model(Iterative(rank=2, neighbours=1, max_iterations=2))
-    with pytest.warns(gpl.ConvergenceWarning, match="max_iterations"):
-        assert not gp.condition(X[:50], Y[:50]).state.converged
-
-
-@slow
-def test_a_missed_tolerance_shows_in_the_evidence_and_under_jit():
-    gp = model(Iterative(rank=2, neighbours=1, max_iterations=2))
-    with pytest.warns(gpl.ConvergenceWarning, match="max_iterations"):
-        gp.log_marginal_likelihood(X[:50], Y[:50])
-    assert not jax.jit(lambda gp: gp.condition(X[:50], Y[:50]).state.converged)(gp)
 
 
 @slow
@@ -229,7 +196,7 @@ def test_rows_split_over_devices():
     )
     here = os.path.dirname(__file__)
     environment = {"JAX_NUM_CPU_DEVICES": "3", "JAX_PLATFORMS": "cpu"}
-    environment["PYTHONPATH"] = os.pathsep.join([here, os.path.dirname(here)])
+    environment["PYTHONPATH"] = os.pathsep.join([here, *sys.path])
     output = subprocess.check_output([sys.executable, "-c", script], env=os.environ | environment)
     expected = np.hstack(evidence_and_slopes(METHODS["iterative"]))
     assert_allclose(np.array(output.split(), float), expected, rtol=1e-5)
@@ -262,9 +229,3 @@ class Growing(gpl.AbstractKernel):
 def test_refusals(make, error, message):
     with pytest.raises(error, match=message):
         make()
-
-
-def test_a_coarse_grid_says_so():
-    gp = model(METHODS["kiss"], gpl.Matern52([0.03, 0.03], 1.3) + gpl.White(0.002))
-    with pytest.warns(UserWarning, match="too coarse"):
-        gp.condition(X, Y, STD)

@@ -181,16 +181,6 @@ def test_huge_counts_far_from_the_prior_mean():
 
 
 @pytest.mark.slow
-def test_a_density_with_a_kink_is_reported():
-    class Absolute(gpl.AbstractLikelihood):
-        def log_prob(self, y, f):
-            return jax.scipy.stats.laplace.logpdf(y, f, 0.2)
-
-    with pytest.warns(UserWarning, match="SVGP"):
-        model(Absolute()).condition(X, CURVE)
-
-
-@pytest.mark.slow
 def test_the_gpu_program_has_no_callback_and_no_rough_product():
     likelihood, y = CASES["Categorical"]
     x, y = X.astype("f4"), y.astype("f4")

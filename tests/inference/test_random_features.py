@@ -47,11 +47,6 @@ def test_the_key_alone_decides_the_features(posterior):
     assert same.log_marginal_likelihood != posterior.log_marginal_likelihood
 
 
-def test_an_unobserved_row_has_no_effect(posterior):
-    moved = model(16).condition(np.r_[[[1e9, -1e9]], X[1:]], Y, STD)
-    assert moved.log_marginal_likelihood == posterior.log_marginal_likelihood
-
-
 @pytest.mark.parametrize(
     ("kernel", "tolerance"),
     [

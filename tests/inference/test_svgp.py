@@ -2,6 +2,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from oracles import rbf
 from scipy import optimize, special, stats
 
 import gpjax_lite as gpl
@@ -23,8 +24,8 @@ class PlainNormal(gpl.AbstractLikelihood):
         return jax.scipy.stats.norm.logpdf(y, f, jnp.sqrt(self.variance))
 
 
-def rbf(a, b):
-    return 1.5 * np.exp(-((a[:, None] - b) ** 2) / 2)
+def gram(a, b):
+    return 1.5 * rbf(a, b)
 
 
 def model(likelihood, inference, lengthscale=1.0):
@@ -35,14 +36,14 @@ def best_poisson_bound(x, y):
     """The bound, not whitened, maximised by SciPy; and the marginals at NEW."""
 
     def marginals(p, x):
-        gain, root = np.linalg.solve(rbf(Z, Z), rbf(Z, x)).T, np.tril(p[4:].reshape(4, 4))
-        return 0.3 + gain @ p[:4], 1.5 - (gain * rbf(x, Z)).sum(1) + ((gain @ root) ** 2).sum(1)
+        gain, root = np.linalg.solve(gram(Z, Z), gram(Z, x)).T, np.tril(p[4:].reshape(4, 4))
+        return 0.3 + gain @ p[:4], 1.5 - (gain * gram(x, Z)).sum(1) + ((gain @ root) ** 2).sum(1)
 
     def loss(p):
         (mean, variance), root = marginals(p, x), np.tril(p[4:].reshape(4, 4))
-        relative = np.linalg.solve(rbf(Z, Z), root @ root.T)
+        relative = np.linalg.solve(gram(Z, Z), root @ root.T)
         divergence = np.trace(relative) - np.linalg.slogdet(relative)[1] - 4
-        divergence += p[:4] @ np.linalg.solve(rbf(Z, Z), p[:4])
+        divergence += p[:4] @ np.linalg.solve(gram(Z, Z), p[:4])
         expected = y * mean - np.exp(mean + variance / 2) - special.gammaln(y + 1)
         return divergence / 2 - expected.sum()
 

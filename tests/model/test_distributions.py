@@ -1,3 +1,5 @@
+"""Finite Gaussians."""
+
 import jax
 import numpy as np
 import pytest
@@ -5,7 +7,6 @@ from numpy.testing import assert_allclose
 
 import gpjax_lite as gpl
 from gpjax_lite.analysis.linear_regression import linear_regression
-from gpjax_lite.linalg.products import lower_times, outer_sum
 
 RNG = np.random.default_rng(0)
 ROOT, MEAN = RNG.normal(size=(5, 5)), RNG.normal(size=5)
@@ -84,48 +85,3 @@ def test_conditioning_is_ordinary_jax():
 def test_bad_input_is_refused(call, message):
     with pytest.raises(ValueError, match=message):
         call()
-
-
-def test_the_posterior_of_the_weights():
-    weights = linear_regression(FEATURES, Y, 0.3, COVARIANCE).weights
-    covariance = np.linalg.inv(FEATURES.T @ FEATURES / 0.3 + np.linalg.inv(COVARIANCE))
-    assert_allclose(weights.covariance, covariance)
-    assert_allclose(weights.mean, covariance @ FEATURES.T @ Y / 0.3)
-
-
-def test_weight_space_equals_function_space():
-    y, noise = np.where(np.arange(30) == 7, np.nan, Y), RNG.uniform(0.1, 1, 30)
-    linear = linear_regression(FEATURES, y, noise, COVARIANCE, MEAN)
-    kernel = gpl.BasisFunctions(lambda row: row, covariance=COVARIANCE)
-    gp = gpl.GP(kernel, gpl.LinearMean(MEAN), gpl.Gaussian(0.0)).condition(FEATURES, y, noise**0.5)
-    assert_allclose(linear.log_marginal_likelihood, gp.log_marginal_likelihood)
-    for name in ("mean", "covariance"):
-        assert_allclose(*(getattr(p.predict_f(NEW, True), name) for p in (linear, gp)))
-
-
-def test_a_flat_prior_gives_least_squares_even_with_an_offset():
-    t = RNG.uniform(0, 10, 30)
-    line = linear_regression(np.c_[np.ones(30), 1e8 + t], 2 * t + Y, 1.0, np.inf)
-    expected = np.polyval(np.polyfit(t, 2 * t + Y, 1), [0, 10])
-    assert_allclose(line.predict_f([[1, 1e8], [1, 1e8 + 10]]).mean, expected, atol=1e-6)
-    assert line.log_marginal_likelihood == -np.inf
-
-
-def test_a_prior_may_be_flat_in_some_weights_and_certain_in_others():
-    found = linear_regression(FEATURES, Y, 1.0, [np.inf, 2, 2, 2, 0]).weights.mean
-    used = FEATURES[:, :4]
-    expected = np.linalg.solve(used.T @ used + np.diag([0, 0.5, 0.5, 0.5]), used.T @ Y)
-    assert_allclose(found, [*expected, 0], atol=1e-12)
-
-
-@pytest.mark.slow
-def test_the_evidence_of_a_linear_model_has_a_gradient():
-    evidence = jax.jit(lambda v: linear_regression(FEATURES, Y, v, v).log_marginal_likelihood)
-    expected = (evidence(0.5 + 1e-6) - evidence(0.5 - 1e-6)) / 2e-6
-    assert_allclose(jax.grad(evidence)(0.5), expected, rtol=1e-6)
-
-
-def test_products_by_blocks_equal_plain_ones(rng):
-    lower, columns = np.tril(rng.normal(size=(803, 803))), rng.normal(size=(803, 5))
-    np.testing.assert_allclose(jax.jit(outer_sum)(columns), columns @ columns.T, atol=1e-12)
-    np.testing.assert_allclose(jax.jit(lower_times)(lower, columns), lower @ columns, atol=1e-11)

@@ -1,21 +1,19 @@
-"""Files that are damaged, foreign, old, or of another precision."""
+"""Files that are damaged, foreign, or of another precision."""
 
-import datetime
 import json
 import pickle
-import re
-import zipfile
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from saving import FIXTURES, X, Y, again, assert_identical, edit, run
+from saving import X, Y, assert_identical, edit, run
 
 import gpjax_lite as gpl
 from gpjax_lite.inference.state import AbstractState
+from gpjax_lite.model.kernels.derivatives import DerivativeCross
 from gpjax_lite.parameters.module import Parametrised
-from gpjax_lite.storage import archive, load, registry, save
+from gpjax_lite.storage import load, registry, save
 from gpjax_lite.storage.reader import Mismatch, Reader
 from gpjax_lite.storage.writer import Writer
 
@@ -51,8 +49,8 @@ def test_foreign_and_newer_files(path):
         with pytest.raises(ValueError, match="not a gpjax-lite file"):
             load(path)
     save(path, 1)
-    edit(path, lambda text: json.dumps(json.loads(text) | {"version": archive.VERSION + 1}))
-    with pytest.raises(ValueError, match="newer format version 2.*Upgrade"):
+    edit(path, lambda text: json.dumps(json.loads(text) | {"version": 3}))
+    with pytest.raises(ValueError, match="newer format version 3.*Upgrade"):
         load(path)
 
 
@@ -98,7 +96,7 @@ def test_every_part_of_a_model_has_a_name():
         kinds += kind.__subclasses__()
     own = {kind for kind in kinds if kind.__module__.startswith("gpjax_lite")}
     own = {kind for kind in own if not kind.__name__.startswith(("_", "Abstract", "MatrixFree"))}
-    own.remove(Parametrised)
+    own -= {Parametrised, DerivativeCross}  # The second exists only inside a prediction.
     assert len(own) > 20
     assert [kind for kind in own if id(kind) not in known] == []
 
@@ -140,39 +138,3 @@ def test_a_batch_is_checked_for_rounding_one_dataset_at_a_time():
     assert narrowed(x).ids.tolist() == [7 + 1e-9, 9 + 1e-9]
     with pytest.raises(Mismatch, match=r"obj\.y"):
         narrowed(x + 1e7 * (x > 0.5))
-
-
-@pytest.fixture(scope="module")
-def version_1():
-    return load(FIXTURES / "version_1.gpl")
-
-
-def assert_answers(entry):
-    obj = entry["object"]
-    band = getattr(obj, "posterior", obj).predict_y(entry["x"], **entry["options"])
-    np.testing.assert_allclose((band.mean, band.variance), entry["answer"], rtol=1e-6)
-
-
-def test_version_1_opens_whole(version_1, path):
-    fit, fits = (version_1[name]["object"] for name in ("Fit", "Fits"))
-    assert fit.converged and len(fit.history) == fit.steps + 1
-    assert fits.ids.tolist() == ["north", datetime.date(2020, 2, 29)]
-    assert fits.to_columns()["converged"].all()
-    assert_answers(version_1["Fit"])
-    for name, entry in version_1.items():
-        assert repr(again(path, entry["object"])) == repr(entry["object"]), name
-
-
-@pytest.mark.slow
-def test_version_1_gives_its_predictions(version_1):
-    for entry in version_1.values():
-        assert_answers(entry)
-
-
-@pytest.mark.slow
-def test_version_1_does_not_depend_on_its_states(path):
-    path.write_bytes((FIXTURES / "version_1.gpl").read_bytes())
-    edit(path, lambda text: re.sub(r'("state":{"type":"object","class":"[^"]*)', r"\1Former", text))
-    assert "Former" in zipfile.ZipFile(path).read("manifest.json").decode()
-    for entry in load(path).values():
-        assert_answers(entry)

@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from saving import X, Y, again, assert_identical, edit, run
+from saving import FIXTURES, X, Y, again, assert_identical, edit, run
 
 import gpjax_lite as gpl
 from gpjax_lite.storage import load, save
@@ -255,6 +255,9 @@ import sys
 sys.modules.update(dict.fromkeys(["matplotlib", "sklearn", "pandas", "polars"]))
 import gpjax_lite as gpl
 gpl.save({str(path)!r}, gpl.GP(gpl.RBF(2.5)))
-print(gpl.load({str(path)!r}).kernel.lengthscale)
+gp = gpl.load({str(path)!r})
+gpl.save({str(path)!r}, gp.condition([0.0], [3.0]))
+print(gp.kernel.lengthscale, *gpl.load({str(path)!r}).predict_f([0.0]).mean)
+print(len(gpl.load({str(FIXTURES / "version_1_tools.gpl")!r})))
 """
-    assert float(run(code)) == 2.5
+    assert list(map(float, run(code).split())) == pytest.approx([2.5, 1.5, 24])

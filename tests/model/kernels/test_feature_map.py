@@ -6,7 +6,6 @@ import pytest
 from numpy.testing import assert_allclose
 
 import gpjax_lite as gpl
-from gpjax_lite.linalg.fast_sine import sine
 from gpjax_lite.model.kernels.feature_map import FeatureMap
 
 X = np.random.default_rng(0).uniform(0, 2, (10, 2))
@@ -125,9 +124,23 @@ def test_a_kernel_without_a_spectrum_is_refused():
         features(Cauchy(), X, 4)
 
 
-@pytest.mark.parametrize("dtype", ["f4", "f8"])
-def test_the_sine_is_accurate_to_rounding(dtype):
-    turns, eps = (np.arange(-4096, 4096) / 1024).astype(dtype), np.finfo(dtype).eps
-    angle = 2 * np.pi * ((turns.astype(float) + 0.5) % 1 - 0.5)
-    value, slope = jax.jit(jax.vmap(jax.value_and_grad(sine)))(turns)
-    assert_allclose([value, slope / (2 * np.pi)], [np.sin(angle), np.cos(angle)], atol=4 * eps)
+GRID = np.linspace(0, 3, 12)
+
+
+def quadratic(x):
+    return [1, x, x**2]
+
+
+@pytest.mark.parametrize(
+    ("kernel", "tolerance"),
+    [
+        (gpl.SpectralMixture(2, [0.2, 1.1], [2.0, 0.7], [0.7, 0.3]), 0.02),
+        (gpl.Warped(gpl.RBF(), jnp.square), 0.02),
+        (gpl.BasisFunctions(quadratic, [1, 2, 0]), 1e-9),
+        (gpl.BasisFunctions(quadratic, 2, np.ones((3, 3))), 1e-9),
+    ],
+)
+def test_features_reproduce_the_gram_matrix(kernel, tolerance):
+    feature_map = FeatureMap(jnp.zeros(2, "u4"), jnp.ones(1), 50_000)
+    features = eqx.filter_jit(feature_map)(kernel, GRID[:, None])
+    np.testing.assert_allclose(features @ features.T, kernel(GRID), atol=tolerance)

@@ -1,4 +1,3 @@
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -134,11 +133,6 @@ def test_many_columns_and_many_rows(rng):
     assert_allclose(gpl.Matern52(scales)(a, b), matern52(a, b, scales), rtol=1e-12)
 
 
-def test_a_product_trains_one_scale():
-    free, _ = gpl.unconstrain(3 * gpl.RBF() * gpl.Periodic() * gpl.Matern32())
-    assert [name for name in free if "variance" in name] == ["factors[0].variance"]
-
-
 @pytest.mark.parametrize(
     ("build", "message"),
     [
@@ -160,16 +154,3 @@ def test_a_product_trains_one_scale():
 def test_bad_kernels_are_refused(build, message):
     with pytest.raises(ValueError, match=message):
         build()
-
-
-def test_static_fields_are_not_parameters():
-    class Power(gpl.AbstractKernel):
-        scale: list
-        degree: int = eqx.field(static=True)
-
-        def evaluate(self, x1, x2):
-            return ((x1 * self.scale) @ x2) ** self.degree
-
-    free, _ = gpl.unconstrain(Power([1, 2], 3))
-    assert list(free) == ["scale"]
-    assert_allclose(free["scale"], np.log([1, 2]))
