@@ -8,6 +8,7 @@ from jaxtyping import Array
 from gpjax_lite.fitting.loop import Search, Settings
 from gpjax_lite.fitting.objective import Problem
 from gpjax_lite.fitting.search import advance
+from gpjax_lite.runtime.tuning import tuning
 
 _ROUND = 4  # evaluations in lockstep, before finished datasets give up their places
 
@@ -33,7 +34,8 @@ def advance_in_lockstep(
 
         return jax.lax.while_loop(lambda s: unfinished(s).sum() > until, one_round, searches)
 
-    wide, narrow = max(len(real) // 4, min(len(real), 64)), len(real) // 64
-    if narrow < 8:
+    least = tuning().lockstep_round
+    wide, narrow = max(len(real) // 4, min(len(real), least)), max(len(real) // 64, least // 8)
+    if wide <= 8 * narrow:
         return run(searches, wide, 0)
     return run(run(searches, wide, 4 * narrow), narrow, 0)

@@ -10,6 +10,7 @@ import numpy as np
 
 from gpjax_lite.batch.datasets import Indices
 from gpjax_lite.data.padding import round_up
+from gpjax_lite.runtime.tuning import tuning
 
 _SAVING = 0.05  # the share of the work that one more size must save, to be worth compiling
 
@@ -88,4 +89,4 @@ def _width(schedule: Schedule, size: int, entries: int, count: int) -> int:
     enough = 2 ** math.ceil(math.log2(max(count / jax.device_count(), 1)))
     if schedule == Schedule.TOGETHER:
         return int(np.clip(2**23 // (8 * size + entries), 1, min(enough, 4096)))
-    return int(np.clip(2**27 // (size**2 + entries), 1, min(enough, 16384)))
+    return int(np.clip(2**27 // (size**2 + entries), 1, min(enough, tuning().lockstep_chunk)))

@@ -3,12 +3,11 @@
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.typing import DTypeLike
+from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Array, Bool, Float
 
 from gpjax_lite._typing import Arrays, Matrix, Scalar, Vector
@@ -29,11 +28,11 @@ def with_jitter[T](
     shapes = jax.eval_shape(attempt, zero)
     nothing = jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), shapes)
 
-    def retry(state: tuple[Any, Array, Array]) -> tuple[Any, Array, Array]:
+    def retry(state: tuple[tuple[T, Array], Array, Array]) -> tuple[tuple[T, Array], Array, Array]:
         jitter = state[2]
         return attempt(jitter), jitter, jnp.maximum(10 * jitter, least)
 
-    def failed(state: tuple[Any, Array, Array]) -> Array:
+    def failed(state: tuple[tuple[T, Array], Array, Array]) -> Array:
         (_, succeeded), _, following = state
         return ~succeeded & (following <= _MAX_JITTER)
 
@@ -72,7 +71,7 @@ def _cholesky_jvp(primals: Arrays, tangents: Arrays) -> tuple[Arrays, Arrays]:
 def cholesky_with_inverse(matrix: Matrix, scale: Vector) -> tuple[Matrix, Matrix, Scalar]:
     """`cholesky`, with the factor's inverse. Its derivative takes products in place of solves."""
     factor, jitter = cholesky(matrix, scale)
-    return factor, invert_lower(factor, halvings=0), jitter
+    return factor, _invert_by_substitution(factor), jitter
 
 
 @cholesky_with_inverse.defjvp
@@ -96,7 +95,7 @@ def log_determinant(factor: Float[Array, "n n"]) -> Float[Array, ""]:
     return 2 * jnp.log(jax.lax.slice(factor.T.ravel(), [0], [factor.size], [len(factor) + 1])).sum()
 
 
-def add_diagonal(matrix: Float[Array, "... n n"], values: Any) -> Float[Array, "... n n"]:
+def add_diagonal(matrix: Float[Array, "... n n"], values: ArrayLike) -> Float[Array, "... n n"]:
     values = jnp.asarray(values, matrix.dtype)
     return matrix + jnp.where(jnp.eye(matrix.shape[-1], dtype=bool), values[..., None], 0)
 
@@ -108,15 +107,19 @@ def solve_lower(
     return jax.scipy.linalg.solve_triangular(factor, rhs, lower=True, trans=int(transpose))
 
 
-def invert_lower(factor: Float[Array, "n n"], halvings: int = 3) -> Float[Array, "n n"]:
-    """`factor⁻¹`. On a CPU, working by halves skips the zeros and runs as matrix products."""
-    half = len(factor) // 2
-    if halvings == 0 or half < tuning().inverse_block:
-        return solve_lower(factor, jnp.eye(len(factor), dtype=factor.dtype))
-    top = invert_lower(factor[:half, :half], halvings - 1)
-    bottom = invert_lower(factor[half:, half:], halvings - 1)
-    corner = -matmul(bottom, matmul(factor[half:, :half], top))
-    return jnp.block([[top, jnp.zeros_like(corner.T)], [corner, bottom]])
+def invert_lower(factor: Float[Array, "n n"]) -> Float[Array, "n n"]:
+    """`factor⁻¹`, by halves. Most of the work is then matrix products, in logarithmic depth."""
+    n, half = len(factor), math.ceil(len(factor) / 2)
+    if half < tuning().inverse_block:
+        return _invert_by_substitution(factor)
+    even = add_diagonal(jnp.pad(factor, (0, n % 2)), np.arange(2 * half) >= n) if n % 2 else factor
+    top, bottom = jax.vmap(invert_lower)(jnp.stack([even[:half, :half], even[half:, half:]]))
+    corner = -matmul(bottom, matmul(even[half:, :half], top))
+    return jnp.block([[top, jnp.zeros_like(corner)], [corner, bottom]])[:n, :n]
+
+
+def _invert_by_substitution(factor: Float[Array, "n n"]) -> Float[Array, "n n"]:
+    return solve_lower(factor, jnp.eye(len(factor), dtype=factor.dtype))
 
 
 def solver(factor: Float[Array, "n n"], columns: int) -> Callable[[Array], Array]:
@@ -125,17 +128,17 @@ def solver(factor: Float[Array, "n n"], columns: int) -> Callable[[Array], Array
     On a CPU, inverting the diagonal blocks turns a large solve into matrix products, which
     XLA runs much faster than LAPACK's substitution.
     """
-    if len(factor) < tuning().blocked_solve or columns < 256:
-        return lambda rhs: solve_lower(factor, rhs)
-    return _by_halves(factor, 2 if len(factor) < 1536 else 3)
+    block = max(tuning().solve_block, len(factor) // 12)
+    if min(len(factor), columns) < block:
+        return functools.partial(solve_lower, factor)
+    return _block_solver(factor, block)
 
 
-def _by_halves(factor: Float[Array, "n n"], halvings: int) -> Callable[[Array], Array]:
-    if halvings == 0:
-        inverse = invert_lower(factor, halvings=0)
-        return lambda rhs: matmul(inverse, rhs)
+def _block_solver(factor: Float[Array, "n n"], block: int) -> Callable[[Array], Array]:
+    if len(factor) < 2 * block:
+        return functools.partial(matmul, _invert_by_substitution(factor))
     half = 16 * math.ceil(len(factor) / 32)
-    top, bottom = (_by_halves(factor[s, s], halvings - 1) for s in np.s_[:half, half:])
+    top, bottom = (_block_solver(factor[s, s], block) for s in np.s_[:half, half:])
     corner = factor[half:, :half]
 
     def solve(rhs: Array) -> Array:

@@ -22,8 +22,8 @@ from gpjax_lite.linalg.cholesky import (
     solve_lower,
     with_jitter,
 )
-from gpjax_lite.linalg.gaussian import best_intercept, solve_both
-from gpjax_lite.linalg.products import matmul
+from gpjax_lite.linalg.gaussian import best_intercept
+from gpjax_lite.linalg.products import matmul, outer_sum
 from gpjax_lite.linalg.tiles import Tiling, add_to_tiles
 from gpjax_lite.runtime.trees import select
 from gpjax_lite.runtime.tuning import tuning
@@ -45,8 +45,8 @@ def gaussian_terms(
 ) -> tuple[Float[Array, ""], Float[Array, " k"], Float[Array, " k"]]:
     """`log|K|`, `rᵀK⁻¹r` for each column r of `residual`, and each column's intercept.
 
-    Given `ones`, which is 1 in observed rows, each r first loses the intercept that minimises `rᵀK⁻¹r`.
-    `scale` is the diagonal that jitter is relative to. The intercept has no derivative.
+    Given `ones`, which is 1 in observed rows, each r first loses the intercept that minimises
+    `rᵀK⁻¹r`. The intercept has no derivative. `scale` is the diagonal that jitter is relative to.
     """
     swept, _ = _sweep(tiles, scale, _with_ones(residual, ones), invert=False)
     return _terms(swept, ones)[0]
@@ -95,11 +95,7 @@ def _inverted_jvp(primals: Trees, tangents: Trees) -> Trees:
 
     def dense(tiles: Tiles, scale: Array, rhs: Blocks) -> tuple[_Swept, Array]:
         factor = jnp.linalg.cholesky(tiling.to_dense(add_to_tiles(tiles, jitter * scale)))
-        root = invert_lower(factor, halvings=0)
-        white = solve_lower(factor, rhs.reshape(len(factor), -1))
-        vectors = (v.reshape(rhs.shape) for v in (white, matmul(root.T, white)))
-        inverse = tiling.from_dense(matmul(root.T, root))
-        return _Swept(log_determinant(factor), *vectors, -inverse), jitter
+        return _from_inverse(factor, rhs.reshape(len(factor), -1), tiling), jitter
 
     return jax.jvp(dense, primals, tangents)
 
@@ -119,23 +115,18 @@ def _sweep(tiles: Tiles, scale: Array, rhs: Blocks, invert: bool) -> tuple[_Swep
 
 def _sweep_one(matrix: Array, scale: Array, rhs: Array, invert: bool) -> tuple[_Swept, Array]:
     factor, jitter = cholesky(matrix, scale)
-    white = solved = solve_lower(factor, rhs)
     if invert:
-        solved, matrix = solve_lower(factor, white, transpose=True), _negative_inverse(factor)
-    return _Swept(log_determinant(factor), white[None], solved[None], matrix[None]), jitter
+        return _from_inverse(factor, rhs, Tiling(1, len(rhs))), jitter
+    white = solve_lower(factor, rhs)[None]
+    return _Swept(log_determinant(factor), white, white, matrix[None]), jitter
 
 
-def _negative_inverse(factor: Array) -> Array:
-    """Its last rows and columns need only the factor's own, which saves 3/8 of the flops."""
-
-    def first_rows(factor: Array, count: int) -> Array:  # Rows here are LAPACK's columns.
-        return solve_both(factor, -jnp.eye(len(factor), count, dtype=factor.dtype)).T
-
-    n, half = len(factor), len(factor) // 2
-    if n < tuning().halved_inverse:
-        return first_rows(factor, n)
-    top, corner = first_rows(factor, half), first_rows(factor[half:, half:], n - half)
-    return jnp.block([[top], [top[:, half:].T, corner]])
+def _from_inverse(factor: Array, rhs: Array, tiling: Tiling) -> _Swept:
+    """Everything from the inverse of the whole matrix's Cholesky factor."""
+    root = invert_lower(factor)
+    white = matmul(root, rhs)
+    vectors = (v.reshape(*tiling, -1) for v in (white, matmul(root.T, white)))
+    return _Swept(log_determinant(factor), *vectors, -tiling.from_dense(outer_sum(root.T)))
 
 
 def _sweep_many(tiles: Tiles, rhs: Blocks, invert: bool) -> _Swept:

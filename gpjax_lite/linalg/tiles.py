@@ -59,6 +59,8 @@ class Tiling(NamedTuple):
         return blocks.swapaxes(1, 2).reshape(self.count * self.size, -1)
 
     def from_dense(self, matrix: Float[Array, "n n"]) -> Float[Array, "tiles size size"]:
+        if self.count == 1:
+            return matrix[None]
         return matrix.reshape(*self, *self).swapaxes(1, 2)[self.positions]
 
 

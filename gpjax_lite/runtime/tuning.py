@@ -18,9 +18,8 @@ class Tuning(NamedTuple):
     usual_tile: int
     most_tiles: int  # along one side; beyond this, tiles grow
     batched_tile: int  # tiles up to this size are updated in one batched product
-    halved_inverse: int  # from this size, a covariance is inverted by halves
     inverse_block: int  # a triangular inverse is halved down to blocks of this size
-    blocked_solve: int  # from this size, a solve with many columns runs as matrix products
+    solve_block: int  # a solve with many columns inverts diagonal blocks of at least this size
     symmetric_block: int  # a symmetric or triangular product is halved down to this size
     # Work that is streamed
     chunk_scale: int  # multiplies the entries of a chunk of rows
@@ -35,6 +34,8 @@ class Tuning(NamedTuple):
     # Fits
     padded_fit: int  # up to this size, a fit is padded to share compiled code
     lockstep: bool  # whether a batch advances its datasets side by side
+    lockstep_chunk: int  # datasets on a device at once
+    lockstep_round: int  # a round of steps takes at least this many of them, finished or not
 
 
 TUNINGS = {
@@ -43,9 +44,8 @@ TUNINGS = {
         usual_tile=256,
         most_tiles=16,
         batched_tile=176,
-        halved_inverse=96,
-        inverse_block=192,
-        blocked_solve=512,
+        inverse_block=32,
+        solve_block=128,
         symmetric_block=200,
         chunk_scale=1,
         product_tile=384,
@@ -57,15 +57,16 @@ TUNINGS = {
         smoother_batch=None,
         padded_fit=512,
         lockstep=False,
+        lockstep_chunk=16_384,
+        lockstep_round=64,
     ),
     "accelerator": Tuning(
         least_tile=2048,
         usual_tile=2048,
         most_tiles=8,
         batched_tile=0,
-        halved_inverse=NEVER,
-        inverse_block=NEVER,
-        blocked_solve=NEVER,
+        inverse_block=64,
+        solve_block=NEVER,
         symmetric_block=NEVER,
         chunk_scale=64,
         product_tile=4096,
@@ -77,6 +78,8 @@ TUNINGS = {
         smoother_batch=256,
         padded_fit=512,
         lockstep=True,
+        lockstep_chunk=16_384,
+        lockstep_round=4096,
     ),
 }
 

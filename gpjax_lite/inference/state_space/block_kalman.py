@@ -1,7 +1,7 @@
 """The Kalman filter, on pieces of the sorted rows that are summarised apart and then joined."""
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -27,10 +27,14 @@ class Piece(NamedTuple):
     values: Float[Array, "b k"]
     scale: Float[Array, ""]  # the mean prior variance
 
-    def jitter(self, variance: Float[Array, " b"], early: Any = True) -> Float[Array, " b"]:
+    def jitter(
+        self, variance: Float[Array, " b"], early: Array | bool = True
+    ) -> Float[Array, " b"]:
         """What to add to rows without noise whose `variance` is lost in rounding.
 
-        The `early` rows of a piece need more, or they drown what the rest say of its first state.
+        `early` marks rows so near the start of a piece that its first state all but fixes them.
+        Their huge precision would round away what later rows say about that state, so they get
+        jitter at a higher variance than the others do.
         """
         eps = epsilon(variance.dtype)
         least = eps**0.8 * self.scale
@@ -96,8 +100,8 @@ def beginning(process: Process, pieces: Piece) -> Segment:
 
 def ending(process: Process, pieces: Piece) -> Segment:
     """What follows the last piece: nothing."""
-    mean, covariance, *_ = beginning(process, pieces)
-    return Segment.prior(jnp.eye(len(mean), sum(mean.shape), dtype=mean.dtype), covariance)
+    width = process.size + process.feature_count + pieces.values.shape[-1]
+    return Segment.neutral(process.size, width, pieces.t.dtype)
 
 
 def integrate_weights(process: Process, total: Segment) -> Segment:

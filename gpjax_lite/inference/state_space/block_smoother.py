@@ -71,8 +71,8 @@ class Smoother(NamedTuple):
 
         def combine(mean: Array, covariance: Array, rows: Array) -> tuple[Array, Array]:
             slope = matmul(rows[:, :size], mean) + rows[:, size:]
-            covariance, fall, _ = absorb(covariance, rows[:, :size], slope)
-            return mean - fall, covariance
+            covariance, correction, _ = absorb(covariance, rows[:, :size], slope)
+            return mean - correction, covariance
 
         source = (lambda s: s, _map(summarise, pieces)) if once else (summarise, pieces)
         total, before = accumulate(*source, first, lambda _, s: s[:2], parallel=parallel)

@@ -209,10 +209,10 @@ def _products(model: Model, data: Data) -> list[list[Factor]]:
     for kernel, *_ in factors_of(model.kernel, data.x.shape[1]):
         if not (kernel.has_state_space or kernel.is_white):
             raise Unsupported(
-                f"StateSpace cannot represent {kernel.short_name()}. It takes the Matérns, Brownian, "
-                "Periodic, Constant, Linear, Polynomial, White, any kernel with a state_space "
-                "method, and their sums and products. Use one of those, or inference=Exact(), "
-                "Iterative() or SGPR(inducing)."
+                f"StateSpace cannot represent {kernel.short_name()}. It takes the Matérns, "
+                "Brownian, Periodic, Constant, Linear, Polynomial, White, any kernel with a "
+                "state_space method, and their sums and products. Use one of those, or "
+                "inference=Exact(), Iterative() or SGPR(inducing)."
             )
     return sum_of_products(model.kernel, data.x.shape[1])
 

@@ -41,9 +41,7 @@ class _Update(NamedTuple):
 
 def segments(process: Process, pieces: Piece) -> Segment:
     """The segment of each piece."""
-    size, (lanes, _, columns) = process.size, pieces.values.shape
-    mean = jnp.eye(size, size + process.feature_count + columns, dtype=pieces.t.dtype)
-    first = (jnp.tile(v, (lanes, 1, 1)) for v in (mean, jnp.zeros_like(mean[:, :size])))
+    first = (jnp.tile(v, (len(pieces.t), 1, 1)) for v in ending(process, pieces)[:2])
     return _filter(process, pieces, *first, keep=False)[0]
 
 

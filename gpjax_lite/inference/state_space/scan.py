@@ -1,18 +1,22 @@
-"""Stretches of a Gaussian Markov chain, and the associative rule that joins them.
+"""Segments of a Gaussian Markov chain, and the associative rule that joins them.
 
 A segment says what its observations imply, as a function of `z = [x, w]`: x is the state at
 its start, and w weighs some columns of values, so that several are filtered at once.
 """
 
+import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from gpjax_lite.linalg.cholesky import add_diagonal
 from gpjax_lite.linalg.products import matmul
+from gpjax_lite.runtime.trees import select
 
 
 class Segment(NamedTuple):
@@ -30,6 +34,11 @@ class Segment(NamedTuple):
         zero = jnp.zeros((), mean.dtype)
         return Segment(mean, covariance, jnp.zeros(2 * mean.shape[1:], mean.dtype), zero, zero)
 
+    @staticmethod
+    def neutral(size: int, width: int, dtype: DTypeLike) -> "Segment":
+        """A segment of no length. Joining it to another changes nothing."""
+        return Segment.prior(jnp.eye(size, width, dtype=dtype), jnp.zeros((size, size), dtype))
+
     def pull_back(self, rows: Float[Array, "m later"]) -> Float[Array, "m z"]:
         """Linear functions of the next segment's z, as functions of this one's."""
         size, width = self.mean.shape
@@ -45,9 +54,10 @@ def damping(left: Float[Array, "d d"], right: Float[Array, "d d"]) -> Float[Arra
 def absorb(
     covariance: Float[Array, "d d"], precision: Float[Array, "d d"], slope: Float[Array, "d z"]
 ) -> tuple[Float[Array, "d d"], Float[Array, "d z"], Float[Array, ""]]:
-    """A state's posterior covariance, how far its mean falls, and the growth in log|K|.
+    """A state's posterior covariance, what to subtract from its mean, and the growth in log|K|.
 
-    The fall has a solve of its own: a product with the posterior covariance would be unstable.
+    The mean's correction is the posterior covariance times `slope`. It is solved for directly,
+    because that product loses precision.
     """
     factor, size = damping(covariance, precision), len(covariance)
     both = jnp.linalg.solve(factor, jnp.concatenate([covariance, matmul(covariance, slope)], 1))
@@ -71,15 +81,15 @@ def join(first: Segment, second: Segment) -> Segment:
     )
 
 
-def accumulate(
-    summarise: Callable[[Any], Segment],
-    pieces: Any,
+def accumulate[P, K](
+    summarise: Callable[[P], Segment],
+    pieces: P,
     initial: Segment,
-    keep: Callable[[Segment, Segment], Any] = lambda segment, others: None,
+    keep: Callable[[Segment, Segment], K] = lambda segment, others: None,
     *,
     parallel: bool,
     reverse: bool = False,
-) -> tuple[Segment, Any]:
+) -> tuple[Segment, K]:
     """Join `initial` and the segments of all pieces, in turn or in logarithmic depth.
 
     Returns the total, and `keep(segment, others)` for each piece, where `others` joins all
@@ -89,18 +99,56 @@ def accumulate(
     def extend(others: Segment, segment: Segment) -> Segment:
         return join(segment, others) if reverse else join(others, segment)
 
-    def step(others: Segment, piece: Any) -> tuple[Segment, Any]:
+    def step(others: Segment, piece: P) -> tuple[Segment, K]:
         segment = summarise(piece)
         return extend(others, segment), keep(segment, others)
 
     if not parallel:
-        recomputed = jax.checkpoint(step, prevent_cse=False)
-        return jax.lax.scan(recomputed, initial, pieces, reverse=reverse)
+        return _scan(step, initial, pieces, reverse)
     order = slice(None, None, -1 if reverse else 1)
-    segments = jax.tree.map(lambda leaf: leaf[order], jax.vmap(summarise)(pieces))
-    joined = jax.vmap(extend, (None, 0))(
-        initial, jax.lax.associative_scan(jax.vmap(extend), segments)
-    )
-    others = jax.tree.map(lambda a, b: jnp.concatenate([a[None], b[:-1]]), initial, joined)
-    kept = jax.tree.map(lambda leaf: leaf[order], jax.vmap(keep)(segments, others))
-    return jax.tree.map(lambda leaf: leaf[-1], joined), kept
+    segments = _at(jax.vmap(summarise)(pieces), order)
+    total, others = _prefixes(extend, initial, segments)
+    return total, _at(jax.vmap(keep)(segments, others), order)
+
+
+def _prefixes(
+    extend: Callable[[Segment, Segment], Segment], initial: Segment, segments: Segment
+) -> tuple[Segment, Segment]:
+    """The join of all segments, and of those before each, in linear work and logarithmic depth.
+
+    Groups of about log n neighbours are joined in turn, side by side, and the groups are joined
+    by doubling (Hillis and Steele's scan). Each stage is a loop. `jax.lax.associative_scan` would
+    write out a copy of `join` for every level, which takes minutes to compile for a GPU.
+    """
+    n, size, width = segments.mean.shape
+    length = n.bit_length()
+    count, neutral = math.ceil(n / length), Segment.neutral(size, width, segments.mean.dtype)
+
+    def take(stacked: Segment, index: Array) -> Segment:
+        exists = (index >= 0) & (index < len(stacked.mean))
+        return jax.vmap(select, (0, 0, None))(exists, _at(stacked, index), neutral)
+
+    def next_in_group(before: Segment, k: Array) -> tuple[Segment, Segment]:
+        return jax.vmap(extend)(before, take(segments, groups * length + k)), before
+
+    def double(joined: Segment, distance: Array) -> tuple[Segment, None]:
+        return jax.vmap(extend)(take(joined, groups - distance), joined), None
+
+    groups = jnp.arange(count)
+    nothing = jax.tree.map(lambda leaf: jnp.broadcast_to(leaf, (count, *leaf.shape)), neutral)
+    totals, within = _scan(next_in_group, nothing, jnp.arange(length))
+    joined, _ = _scan(double, totals, 2 ** jnp.arange((count - 1).bit_length()))
+    starts = jax.vmap(extend, (None, 0))(initial, take(joined, jnp.arange(-1, count)))
+    group, place = np.divmod(np.arange(n), length)
+    return _at(starts, -1), jax.vmap(extend)(_at(starts, group), _at(within, (place, group)))
+
+
+def _scan[C, X, Y](
+    step: Callable[[C, X], tuple[C, Y]], first: C, items: X, reverse: bool = False
+) -> tuple[C, Y]:
+    """A scan whose derivative recomputes each step rather than store its parts."""
+    return jax.lax.scan(jax.checkpoint(step, prevent_cse=False), first, items, reverse=reverse)
+
+
+def _at[T](stacked: T, index: object) -> T:
+    return jax.tree.map(lambda leaf: leaf[index], stacked)
