@@ -3,8 +3,8 @@
 import collections
 import os
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NamedTuple
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import NamedTuple
 
 import equinox as eqx
 import jax
@@ -53,7 +53,7 @@ class Items(NamedTuple):
         shapes = eqx.filter_eval_shape(one, jax.tree.map(lambda leaf: leaf[0], self.rows))
         shapes, rest = eqx.partition(shapes, lambda leaf: isinstance(leaf, jax.ShapeDtypeStruct))
 
-        def fill(i: Array, results: Any) -> Any:
+        def fill(i: Array, results: T) -> T:
             result = eqx.filter(one(jax.tree.map(lambda leaf: leaf[i], self.rows)), eqx.is_array)
             return jax.tree.map(lambda all_, new: all_.at[i].set(new), results, result)
 
@@ -61,7 +61,8 @@ class Items(NamedTuple):
         return eqx.combine(jax.lax.fori_loop(0, self.real.sum(), fill, empty), rest)
 
 
-Job = Callable[[Items, Any], Any]
+type Job[O, R] = Callable[[Items, O], R]  # from a chunk and options, to stacked results
+_Rows = tuple[Item, AnyArray]  # `Items.rows` and `Items.real`
 
 
 class Batch(NamedTuple):
@@ -69,7 +70,7 @@ class Batch(NamedTuple):
 
     model: GP
     data: Datasets
-    own: Callable[[Indices], Any] = lambda indices: None
+    own: Callable[[Indices], PyTree] = lambda indices: None
 
     def schedule(self, wanted: str | None, fitted: bool) -> Schedule:
         if wanted not in (None, Schedule.STREAM, Schedule.LOCKSTEP):
@@ -103,19 +104,19 @@ def workers() -> int:
     return max((cores or 1) // jax.local_device_count(), 1)
 
 
-def execute(
-    job: Job, options: Any, batch: Batch, chunks: Iterable[Chunk]
-) -> Iterator[tuple[Indices, Any]]:
+def execute[O, R](
+    job: Job[O, R], options: O, batch: Batch, chunks: Iterable[Chunk]
+) -> Iterator[tuple[Indices, R]]:
     """Each chunk's indices and its results on the host, with few chunks in memory at a time."""
 
-    def start(chunk: Chunk) -> Any:
+    def start(chunk: Chunk) -> R:
         items = batch.pack(chunk)
         rows = items.rows, items.real
         if jax.device_count() > 1:
             rows = jax.tree.map(_spread, rows)
         return jax.block_until_ready(_program(job, options, chunk.layout, items.common, rows))
 
-    def finish(chunk: Chunk, results: Any) -> tuple[Indices, Any]:
+    def finish(chunk: Chunk, results: R) -> tuple[Indices, R]:
         arrays, rest = eqx.partition(results, eqx.is_array)
         if jax.process_count() > 1:
             arrays = multihost_utils.process_allgather(arrays, tiled=True)
@@ -124,7 +125,7 @@ def execute(
             jax.tree.map(lambda v: np.asarray(v)[order], arrays), rest
         )
 
-    running: collections.deque[Any] = collections.deque()
+    running: collections.deque[tuple[Chunk, Future[R]]] = collections.deque()
     with ThreadPoolExecutor(count := workers()) as pool:
         try:
             for chunk in chunks:
@@ -137,7 +138,7 @@ def execute(
             pool.shutdown(cancel_futures=True)
 
 
-def blank_results(job: Job, options: PyTree, batch: Batch, chunk: Chunk) -> PyTree:
+def blank_results[O, R](job: Job[O, R], options: O, batch: Batch, chunk: Chunk) -> R:
     """Zeros in the structure of what `execute` would give for one dataset, without running it."""
     items = batch.pack(chunk)
     rows = items.rows, items.real
@@ -171,10 +172,10 @@ def _spread(rows: np.ndarray) -> jax.Array:
 
 
 @compiled
-def _program(job: Job, options: Any, layout: Layout, common: Item, rows: Any) -> Any:
+def _program[O, R](job: Job[O, R], options: O, layout: Layout, common: Item, rows: _Rows) -> R:
     rest = []
 
-    def on_device(shared: Any, rows: Any) -> Any:
+    def on_device(shared: tuple[Item, O], rows: _Rows) -> R:
         arrays, other = eqx.partition(job(Items(layout, shared[0], *rows), shared[1]), eqx.is_array)
         rest.append(other)
         return arrays

@@ -31,10 +31,10 @@ class Task(NamedTuple):
 class Result(NamedTuple):
     outcome: Outcome
     evidence: Float[Array, " datasets"]
-    counted: Bool[Array, " datasets"] | None = (
-        None  # whether the dataset takes part in fitting shared parameters
-    )
-    gradient: dict[str, Array] | None = None  # in those; only a chunk's sum has a meaning
+    # With shared parameters: whether each dataset takes part in fitting them, and the gradient in
+    # them, of which only a chunk's sum has a meaning.
+    counted: Bool[Array, " datasets"] | None = None
+    gradient: dict[str, Array] | None = None
 
 
 def fit_items(items: Items, task: Task) -> Result:
@@ -52,12 +52,16 @@ def fit_items(items: Items, task: Task) -> Result:
             evidence, diagnosis = score_of(outcome.model, problem.data, None)
         evidence = jnp.where(is_failed(outcome.status), jnp.nan, evidence)
         status = diagnosed(outcome.status, jnp.asarray(diagnosis))
-        result = Result(outcome._replace(status=status), evidence.astype(problem.data.y.dtype))
+        result = Result(
+            outcome._replace(status=status), jnp.asarray(evidence, problem.data.y.dtype)
+        )
         if task.shared is None:
             return result
         # A constant's own scale collapses, and its likelihood would then outweigh all the others.
-        collapses = (outcome.status == Status.CONSTANT) & bool(problem.space.axes)
-        result = result._replace(counted=~is_failed(status) & (status != Status.EMPTY) & ~collapses)
+        collapses = jnp.equal(outcome.status, Status.CONSTANT) & bool(problem.space.axes)
+        result = result._replace(
+            counted=~(is_failed(status) | (status == Status.EMPTY) | collapses)
+        )
         if items.layout.schedule == Schedule.TOGETHER:
             return result
 
@@ -83,6 +87,7 @@ def fit_items(items: Items, task: Task) -> Result:
         return result
 
     # One covariance: differentiate the sum, so that the kernel's derivative is taken once too.
+    assert result.counted is not None
     counted = result.counted & items.real
     means = eqx.filter(result.outcome.model.mean, eqx.is_inexact_array)
     y, means = jax.tree.map(

@@ -5,6 +5,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
+from gpjax_lite._typing import AnyArray
 from gpjax_lite.fitting.loop import Search, Settings
 from gpjax_lite.fitting.objective import Problem
 from gpjax_lite.fitting.search import advance
@@ -14,13 +15,13 @@ _ROUND = 4  # evaluations in lockstep, before finished datasets give up their pl
 
 
 def advance_in_lockstep(
-    problems: Problem, searches: Search, real: Array, settings: Settings
+    problems: Problem, searches: Search, real: AnyArray, settings: Settings
 ) -> Search:
     """Advance unfinished searches side by side, in narrower rounds once few are left."""
     arrays, rest = eqx.partition(problems, eqx.is_array)
 
     def unfinished(searches: Search) -> Array:
-        return real & ~searches.finished
+        return ~searches.finished & real
 
     @jax.vmap
     def advance_all(problem: Problem, search: Search) -> Search:

@@ -1,7 +1,7 @@
 """Conjugate gradients on many columns at once, with a log determinant and derivatives."""
 
 import abc
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import equinox as eqx
 import jax
@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from gpjax_lite._typing import Matrix, Trees, Vector
+from gpjax_lite._typing import Matrix, Number, Trees, Vector
 from gpjax_lite.linalg.gaussian import conditional_covariance
 from gpjax_lite.linalg.operators import AbstractOperator
 from gpjax_lite.linalg.products import matmul
@@ -61,20 +61,18 @@ class _CGState(NamedTuple):
     residual_sq: Vector  # residual · residual
     quadratic: Vector  # b · solution
     shifted_excess: Float[Array, "shifts k"]  # each shifted Lanczos pivot, less the plain one
-    shifted_ratio: Float[
-        Array, "shifts k"
-    ]  # each shifted system's `residual_sq`, over the plain one
+    shifted_ratio: Float[Array, "shifts k"]  # each shifted `residual_sq`, over the plain one
     log_form: Vector
 
 
 def conjugate_gradients(
     system: AbstractSystem,
     rhs: Matrix,
-    tolerance: Any,
-    total: Any = 0.0,
+    tolerance: Number,
+    total: Number = 0.0,
     guess: Matrix | None = None,
 ) -> CGResult:
-    """Solve each column until `|residual|² ≤ tolerance² bᵀA⁻¹b`. Not with_solve_derivatives.
+    """Solve each column until `|residual|² ≤ tolerance² bᵀA⁻¹b`. Not differentiable.
 
     If `bᵀA⁻¹b` is to be taken from a `total`, the same must also hold for what is left.
     A nonzero column of `guess` is the first search direction, so a poor one does no harm.
@@ -83,7 +81,7 @@ def conjugate_gradients(
     way gives the Gauss quadrature of `bᵀ log(A) b` without keeping or decomposing it.
     """
     system, rhs, total, guess = stop_gradient((system, rhs, total, guess))
-    shifts, info = _SHIFTS.astype(rhs.dtype), jnp.finfo(rhs.dtype)
+    shifts, info = jnp.asarray(_SHIFTS, rhs.dtype), jnp.finfo(rhs.dtype)
     guess = jnp.zeros_like(rhs) if guess is None else guess
     guessed, measured = (guess != 0).any(0), system.metric(rhs)
     direction, residual_sq = jnp.where(guessed[None], guess, rhs), (rhs * measured).sum(0)
@@ -148,13 +146,13 @@ def _differentiable_jvp(primals: Trees, tangents: Trees) -> Trees:
     if change is None:
         return solution, jnp.zeros_like(solution)
 
-    def solve(_: Any, rhs: Matrix) -> Matrix:
+    def solve(_: object, rhs: Matrix) -> Matrix:
         return conjugate_gradients(system, rhs, system.tolerance).solution
 
     return solution, jax.lax.custom_linear_solve(system.times, change, solve, symmetric=True)
 
 
-def solve(system: AbstractSystem, rhs: Matrix, tolerance: float, total: Any = 0.0) -> Matrix:
+def solve(system: AbstractSystem, rhs: Matrix, tolerance: float, total: Number = 0.0) -> Matrix:
     """`K⁻¹ rhs`, with derivatives."""
     white = system.whitener.times(rhs)
     solution = conjugate_gradients(system, white, tolerance, total).solution
@@ -167,7 +165,7 @@ def posterior_covariance(
     """`prior - crossᵀ K⁻¹ cross`, for variances or a covariance.
 
     It is found as the error of the linear predictor that the solve reached, which is never less
-    than that of the best. However early the solve stops, it is not overconfident. The shifted_excess is
+    than that of the best. However early the solve stops, it is not overconfident. The excess is
     of second order in the residual, and about `√tolerance` of the result.
     """
     total = prior if prior.ndim == 1 else jnp.diagonal(prior)

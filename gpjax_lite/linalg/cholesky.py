@@ -10,7 +10,7 @@ import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Array, Bool, Float
 
-from gpjax_lite._typing import Arrays, Matrix, Scalar, Vector
+from gpjax_lite._typing import Arrays, Matrix, Scalar, Trees, Vector
 from gpjax_lite.linalg.products import matmul
 from gpjax_lite.linalg.rounding import factorisation_error
 from gpjax_lite.runtime.tuning import tuning
@@ -61,7 +61,7 @@ def cholesky(
 
 
 @cholesky.defjvp
-def _cholesky_jvp(primals: Arrays, tangents: Arrays) -> tuple[Arrays, Arrays]:
+def _cholesky_jvp(primals: Arrays, tangents: Arrays) -> Trees:
     factor, jitter = cholesky(*primals)
     rate = _relative_change(functools.partial(solve_lower, factor), jitter, *tangents)
     return (factor, jitter), (matmul(factor, rate), jnp.zeros_like(jitter))
@@ -75,7 +75,7 @@ def cholesky_with_inverse(matrix: Matrix, scale: Vector) -> tuple[Matrix, Matrix
 
 
 @cholesky_with_inverse.defjvp
-def _cholesky_with_inverse_jvp(primals: Arrays, tangents: Arrays) -> tuple[Arrays, Arrays]:
+def _cholesky_with_inverse_jvp(primals: Arrays, tangents: Arrays) -> Trees:
     factor, inverse, jitter = results = cholesky_with_inverse(*primals)
     rate = _relative_change(functools.partial(matmul, inverse), jitter, *tangents)
     return results, (matmul(factor, rate), -matmul(rate, inverse), jnp.zeros_like(jitter))

@@ -94,7 +94,10 @@ class Regression(NamedTuple):
 
 
 def regress(moments: Moments, profile_mean: bool = False) -> Regression:
-    """With `profile_mean`, r first loses the constant that minimises rᵀK⁻¹r, which has no derivative."""
+    """Bayesian linear regression of r on Φ.
+
+    With `profile_mean`, r first loses the intercept that minimises rᵀK⁻¹r. It has no derivative.
+    """
     precision = add_diagonal(moments.gram, 1)
     factor, _ = cholesky(precision, jnp.diagonal(precision))
     white = solve_lower(factor, moments.cross)

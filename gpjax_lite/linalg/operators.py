@@ -1,7 +1,7 @@
 """Matrices that are known by their products with a few columns."""
 
 import abc
-from typing import Any
+from collections.abc import Callable
 
 import equinox as eqx
 import jax
@@ -82,6 +82,6 @@ class Sparse(AbstractOperator):
 
         return self._fold(add, jnp.zeros((self.width, v.shape[1]), v.dtype))
 
-    def _fold(self, add: Any, total: Array) -> Array:
+    def _fold(self, add: Callable[[Array, Array, Array], Array], total: Array) -> Array:
         step = jax.checkpoint(lambda total, part: (add(total, *part), None), prevent_cse=False)
         return jax.lax.scan(step, total, (self.indices, self.entries))[0]

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from gpjax_lite.linalg.cholesky import add_diagonal
-from gpjax_lite.runtime.chunking import split_rows
+from gpjax_lite.runtime.chunking import Padding, split_rows
 from gpjax_lite.runtime.tuning import tuning
 
 
@@ -44,10 +44,12 @@ class Tiling(NamedTuple):
         index[rows, columns] = index[columns, rows] = np.arange(len(rows))
         return index
 
-    def split(self, array: Array, **padding: Any) -> Array:
-        return split_rows(array, self.count, self.size, **padding)
+    def split(self, array: Array, mode: Padding = "constant", **fill: float) -> Array:
+        return split_rows(array, self.count, self.size, mode, **fill)
 
-    def build(self, tile: Callable[[Any, Any], Array]) -> Float[Array, "tiles size size"]:
+    def build(
+        self, tile: Callable[[Array | int, Array | int], Array]
+    ) -> Float[Array, "tiles size size"]:
         """`tile(row, column)` for each tile. Derivatives recompute a tile rather than store it."""
         if self.count == 1:
             return tile(0, 0)[None]

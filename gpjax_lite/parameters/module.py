@@ -7,7 +7,7 @@ import functools
 import inspect
 import numbers
 from collections.abc import Callable, Mapping
-from typing import Any, ClassVar, Self
+from typing import ClassVar, Self
 
 import equinox as eqx
 import jax
@@ -16,6 +16,7 @@ import numpy as np
 from jaxtyping import Array, Float, PyTree
 
 from gpjax_lite._typing import AnyArray, Number
+from gpjax_lite.parameters.renamed import refuse_renamed_hooks
 from gpjax_lite.parameters.spec import (
     POSITIVE,
     WEIGHT,
@@ -51,6 +52,7 @@ class Parametrised(HasParameters):
     def __init_subclass__(cls, **options: object) -> None:
         """Refuse to override a final method: shortcuts that rely on it would ignore the change."""
         super().__init_subclass__(**options)
+        refuse_renamed_hooks(cls, set(inspect.get_annotations(cls)))
         for base in cls.__mro__[1:]:
             for name, method in vars(base).items():
                 if getattr(method, "__final__", False) and getattr(cls, name) is not method:
@@ -160,20 +162,20 @@ def with_values[T: HasParameters](model: T, values: Mapping[str, AnyArray]) -> T
     return model.map_parameters(lambda name, p: p.replace(values.get(name)))
 
 
-def _fields(module: Any) -> list[str]:
+def _fields(module: eqx.Module) -> list[str]:
     dynamic = (field for field in dataclasses.fields(module) if not field.metadata.get("static"))
     return [field.name for field in dynamic if field.name != "_bounds"]
 
 
-def is_declared(node: Any) -> bool:
+def is_declared(node: object) -> bool:
     return isinstance(node, HasParameters | Parameter)
 
 
-def is_floating(leaf: Any) -> bool:
+def is_floating(leaf: object) -> bool:
     return eqx.is_inexact_array(leaf) or isinstance(leaf, float)
 
 
-def _is_numeric(value: Any) -> bool:
+def _is_numeric(value: PyTree) -> bool:
     if isinstance(value, list | tuple):
         return len(value) > 0 and all(map(_is_numeric, value))
     if eqx.is_array(value):
@@ -182,7 +184,7 @@ def _is_numeric(value: Any) -> bool:
     return number or hasattr(value, "to_numpy")
 
 
-def _declare(value: Any, domain: Domain) -> Any:
+def _declare(value: PyTree, domain: Domain) -> PyTree:
     """Wrap a field's number, however it was typed, as a `Parameter`."""
     if _is_numeric(value):
         return Parameter(value, spec=Spec(domain))
@@ -197,7 +199,7 @@ def _declare(value: Any, domain: Domain) -> Any:
     return value
 
 
-def _rewrite[T](module: T, visit: Callable[[str, Any], Any]) -> T:
+def _rewrite[T: eqx.Module](module: T, visit: Callable[[str, PyTree], PyTree]) -> T:
     """Replace, in place, each leaf that `module` holds directly or through foreign pytrees."""
     specs, bounds = {}, {}
     for name in _fields(module):

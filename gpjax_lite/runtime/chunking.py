@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Literal
 
 import jax
 import jax.numpy as jnp
@@ -11,19 +11,23 @@ from jaxtyping import Array, Bool
 from gpjax_lite.runtime.devices import over_devices
 from gpjax_lite.runtime.tuning import tuning
 
+Padding = Literal["constant", "edge"]
+
 
 def rows_at_once(width: int, entries: int = 2**18, least: int = 512) -> int:
     """How many rows of this width make about `entries` numbers, or more on an accelerator."""
     return max(entries * tuning().chunk_scale // max(width, 1), least)
 
 
-def split_rows(array: Array, count: int, size: int, **padding: Any) -> Array:
+def split_rows(
+    array: Array, count: int, size: int, mode: Padding = "constant", **fill: float
+) -> Array:
     """Shape `(count, size, ...)`, padded at the end as `jnp.pad` would."""
     widths = [(0, count * size - len(array))] + [(0, 0)] * (array.ndim - 1)
-    return jnp.pad(array, widths, **padding).reshape(count, size, *array.shape[1:])
+    return jnp.pad(array, widths, mode, **fill).reshape(count, size, *array.shape[1:])
 
 
-def map_rows(function: Callable[..., Any], *arrays: Array, size: int) -> Any:
+def map_rows[T](function: Callable[..., T], *arrays: Array, size: int) -> T:
     """Apply a row-wise function to at most `size` rows at a time, in derivatives too."""
     rows = len(arrays[0])
     if rows <= size:
@@ -34,10 +38,10 @@ def map_rows(function: Callable[..., Any], *arrays: Array, size: int) -> Any:
     return jax.tree.map(lambda result: result.reshape(-1, *result.shape[2:])[:rows], results)
 
 
-def sum_rows[T](
-    function: Callable[[Any, Any, Bool[Array, " b"]], T],
-    shared: Any,
-    rows: Any,
+def sum_rows[S, R, T](
+    function: Callable[[S, R, Bool[Array, " b"]], T],
+    shared: S,
+    rows: R,
     observed: Bool[Array, " n"],
     size: int,
 ) -> T:
@@ -53,12 +57,12 @@ def sum_rows[T](
     size = 8 * math.ceil(len(observed) / count / 8)
     rows = jax.tree.map(lambda array: split_rows(array, count, size, mode="edge"), rows)
 
-    def own_sum(shared: Any, blocks: Any) -> Any:
+    def own_sum(shared: S, blocks: tuple[R, Array]) -> T:
         # The jit lets its shapes and the loop share one trace.
         term = jax.checkpoint(jax.jit(lambda block: function(shared, *block)), prevent_cse=False)
         shapes = jax.eval_shape(term, jax.tree.map(lambda array: array[0], blocks))
 
-        def add(total: Any, block: Any) -> tuple[Any, None]:
+        def add(total: T, block: tuple[R, Array]) -> tuple[T, None]:
             return jax.tree.map(jnp.add, total, term(block)), None
 
         total, _ = jax.lax.scan(add, jax.tree.map(jnp.zeros_like, shapes), blocks)

@@ -1,7 +1,6 @@
 """Split rows over every device of every host, with JAX's own sharding."""
 
 from collections.abc import Callable
-from typing import Any
 
 import equinox as eqx
 import jax
@@ -16,7 +15,7 @@ def by_rows() -> NamedSharding:
     return NamedSharding(Mesh(np.array(jax.devices()), ("rows",)), _ROWS)
 
 
-def over_devices(function: Callable[[Any, Any], Any], shared: Any, rows: Any) -> Any:
+def over_devices[S, R, T](function: Callable[[S, R], T], shared: S, rows: R) -> T:
     """Run `function(shared, rows)` with a share of the rows on each device, and join the results.
 
     The leading axis of `rows` must be a multiple of `jax.device_count()`. Inside another such

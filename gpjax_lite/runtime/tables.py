@@ -2,11 +2,12 @@
 
 import abc
 import html
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import equinox as eqx
 import jax
 import numpy as np
+from jax.typing import ArrayLike
 
 from gpjax_lite.runtime.trees import is_concrete
 
@@ -46,7 +47,7 @@ class Tabular(eqx.Module):
         return self._table().html()
 
 
-def number(value: Any, digits: int = 5) -> str:
+def number(value: ArrayLike, digits: int = 5) -> str:
     if not is_concrete(value):
         return jax.typeof(value).str_short()
     value = np.asarray(value)

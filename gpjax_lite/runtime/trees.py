@@ -1,23 +1,26 @@
 """Helpers for pytrees whose leaves need not all be arrays."""
 
 from collections.abc import Callable
-from typing import Any
 
 import equinox as eqx
 import jax
+import jax.core
 import jax.numpy as jnp
-from jax.typing import DTypeLike
+from jax.typing import ArrayLike, DTypeLike
+from jaxtyping import PyTree
+
+from gpjax_lite._typing import Trees
 
 
-def is_concrete(*trees: Any) -> bool:
+def is_concrete(*trees: object) -> bool:
     """Whether the values can be read now, rather than being traced by a JAX transform."""
     return not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
 
 
-def cast(tree: Any, dtype: DTypeLike) -> Any:
+def cast[T](tree: T, dtype: DTypeLike) -> T:
     """Convert every floating leaf to the working precision."""
 
-    def convert(leaf: Any) -> Any:
+    def convert(leaf: PyTree) -> PyTree:
         floating = isinstance(leaf, float) or (
             eqx.is_inexact_array(leaf) and leaf.dtype.kind != "c"
         )
@@ -26,18 +29,18 @@ def cast(tree: Any, dtype: DTypeLike) -> Any:
     return jax.tree.map(convert, tree)
 
 
-def stop_gradient(tree: Any) -> Any:
+def stop_gradient[T](tree: T) -> T:
     """`stop_gradient` for a pytree that may have leaves other than arrays."""
     return jax.tree.map(lambda v: jax.lax.stop_gradient(v) if eqx.is_array(v) else v, tree)
 
 
-def jvp_with_zeros(function: Callable[..., Any], primals: Any, tangents: Any) -> tuple[Any, Any]:
+def jvp_with_zeros[T](function: Callable[..., T], primals: Trees, tangents: Trees) -> tuple[T, T]:
     """`eqx.filter_jvp`, with zeros in place of None for the results that do not change."""
     values, changes = eqx.filter_jvp(function, primals, tangents)
     return values, jax.tree.map(lambda v, c: jnp.zeros_like(v) if c is None else c, values, changes)
 
 
-def select(condition: Any, on_true: Any, on_false: Any) -> Any:
+def select[T](condition: ArrayLike, on_true: T, on_false: T) -> T:
     """`jnp.where` over two pytrees of the same structure."""
     return jax.tree.map(lambda a, b: jnp.where(condition, a, b), on_true, on_false)
 

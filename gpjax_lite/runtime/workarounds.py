@@ -23,7 +23,7 @@ class ProgramCache:
         self._maps_after_clearing = 0
 
     def add[F: jax.stages.Wrapped](self, function: F) -> F:
-        self._functions.append(function.clear_cache)  # ty: ignore[unresolved-attribute]
+        self._functions.append(function.clear_cache)  # ty: ignore[missing-attribute]
         return function
 
     def make_room(self) -> None:

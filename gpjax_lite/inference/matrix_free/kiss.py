@@ -39,6 +39,7 @@ from gpjax_lite.linalg.rounding import epsilon
 from gpjax_lite.linalg.sequences import shuffled
 from gpjax_lite.model.kernels.base import AbstractKernel, nested_kernels
 from gpjax_lite.runtime.jit import compiled
+from gpjax_lite.runtime.errors import Unsupported
 from gpjax_lite.runtime.memory import require_memory
 from gpjax_lite.runtime.trees import cast, is_concrete, stop_gradient
 
@@ -91,7 +92,7 @@ class KISS(AbstractMatrixFree):
         model.require_gaussian()
         (n, d), kernel = data.x.shape, model.observed_kernel
         if d > _MOST_COLUMNS:
-            raise ValueError(
+            raise Unsupported(
                 f"KISS takes at most {_MOST_COLUMNS} columns, and x has {d}. "
                 "Use inference=Iterative() or SGPR(inducing)."
             )
@@ -104,7 +105,7 @@ class KISS(AbstractMatrixFree):
         if stationary and is_concrete(found := _is_stationary(kernel, data.x)):
             stationary = bool(found)
         if not stationary:
-            raise ValueError(
+            raise Unsupported(
                 f"KISS needs a stationary kernel, and {kernel.short_name()} is not one. Use "
                 "inference=Iterative() or SGPR(inducing), or move a trend into the mean."
             )

@@ -1,8 +1,9 @@
 """Predictions of a state-space model, each from the piece of rows that it falls in."""
 
+import functools
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -74,9 +75,12 @@ class Smoother(NamedTuple):
             covariance, correction, _ = absorb(covariance, rows[:, :size], slope)
             return mean - correction, covariance
 
-        source = (lambda s: s, _map(summarise, pieces)) if once else (summarise, pieces)
-        total, before = accumulate(*source, first, lambda _, s: s[:2], parallel=parallel)
-        _, (rows, *after) = accumulate(*source, last, look_ahead, parallel=parallel, reverse=True)
+        if once:
+            join = functools.partial(accumulate, lambda s: s, _map(summarise, pieces))
+        else:
+            join = functools.partial(accumulate, summarise, pieces)
+        total, before = join(first, lambda _, s: s[:2], parallel=parallel)
+        _, (rows, *after) = join(last, look_ahead, parallel=parallel, reverse=True)
         starts = jax.vmap(combine)(*before, jnp.roll(rows, 1, axis=0))
         return Smoother(pieces, Ends(*starts, *after), integrate_weights(process, total))
 
@@ -146,8 +150,8 @@ class Smoother(NamedTuple):
     def _piece_of(self, t: Float[Array, " m"]) -> Int[Array, " m"]:
         return jnp.searchsorted(self.pieces.start[1:], t)
 
-    def _at(self, process: Process, t: Array, finish: Callable[..., Any]) -> Any:
-        """`finish(local, start, t)` for all times, which are dealt into tiles within one piece."""
+    def _at[T](self, process: Process, t: Array, finish: Callable[[_Local, Array, Array], T]) -> T:
+        """`finish(local, start, t)` for all times, in equal tiles that each lie in one piece."""
         count, piece = len(self.pieces.t), self._piece_of(t)
         size = min(max(math.ceil(len(t) / count), 1), 1024)
         tiles = (len(t) + min(len(t), count) * (size - 1)) // size
@@ -157,7 +161,7 @@ class Smoother(NamedTuple):
         owners = jnp.zeros(tiles, piece.dtype).at[slot // size].set(piece)
         times = jnp.repeat(self.pieces.t[owners, -1], size).at[slot].set(t)
 
-        def tile(both: tuple[Array, Array]) -> Any:
+        def tile(both: tuple[Array, Array]) -> T:
             owner, t = both
             piece, ends = jax.tree.map(lambda leaf: leaf[owner], (self.pieces, self.ends))
             cross = process.gram(piece.start, piece.t, t)
@@ -190,6 +194,6 @@ class Smoother(NamedTuple):
         return jax.lax.scan(row, jnp.zeros_like(local.leaving.T), points)[1]
 
 
-def _map(function: Callable[[Any], Any], items: Any) -> Any:
+def _map[X, Y](function: Callable[[X], Y], items: X) -> Y:
     function = jax.checkpoint(function, prevent_cse=False)
     return jax.lax.map(function, items, batch_size=tuning().smoother_batch)

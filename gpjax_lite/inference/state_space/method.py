@@ -1,5 +1,6 @@
 """Inference in linear time along one column."""
 
+import functools
 from typing import ClassVar, Self, final
 
 import equinox as eqx
@@ -17,6 +18,7 @@ from gpjax_lite.inference.model import Model
 from gpjax_lite.inference.solver_state import AbstractSolverState, gaussian_leave_one_out
 from gpjax_lite.inference.state import Prediction
 from gpjax_lite.inference.state_space import block_kalman, row_kalman
+from gpjax_lite.inference.state_space.block_kalman import Block
 from gpjax_lite.inference.state_space.block_smoother import Smoother
 from gpjax_lite.inference.state_space.harmonics import count_harmonics, shortest_lengthscale
 from gpjax_lite.inference.state_space.process import Process
@@ -176,12 +178,12 @@ class StateSpace(AbstractInference):
     def filter(self, model: Model, data: Data, values: Array, order: Array) -> Segment:
         """`valuesᵀ K⁻¹ values` and `log|K|`."""
         process, pieces, by_rows = self._cut(model, data, values, order, values.shape[1] < 3)
-        total, _ = accumulate(
-            lambda piece: piece if by_rows else block_kalman.Block.of(process, piece).segment,
-            row_kalman.segments(process, pieces) if by_rows else pieces,
-            block_kalman.beginning(process, pieces),
-            parallel=self._parallel,
-        )
+        if by_rows:
+            join = functools.partial(accumulate, lambda s: s, row_kalman.segments(process, pieces))
+        else:
+            join = functools.partial(accumulate, lambda p: Block.of(process, p).segment, pieces)
+        first = block_kalman.beginning(process, pieces)
+        total, _ = join(first, lambda segment, before: None, parallel=self._parallel)
         return block_kalman.integrate_weights(process, total)
 
     def _cut(

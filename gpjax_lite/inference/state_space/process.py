@@ -102,8 +102,10 @@ class Process(NamedTuple):
         return jnp.concatenate(slopes).T, jnp.concatenate(covariances).T
 
     def variances(self, start: Times, t: Times) -> Float[Array, " n"]:
-        terms = self.dynamic
-        return sum(matmul(v, at(t) ** 2) * chain.noise(start, t)[0, 0] for v, at, chain in terms)
+        each = [
+            matmul(v, at(t) ** 2) * chain.noise(start, t)[0, 0] for v, at, chain in self.dynamic
+        ]
+        return sum(each[1:], each[0])
 
     def gram(self, start: Times, s: Times, t: Times) -> Float[Array, "n m"]:
         later = t[None] >= s[:, None]
@@ -111,7 +113,7 @@ class Process(NamedTuple):
         total = jnp.zeros_like(lag)
         for variances, features, chain in self.dynamic:
             at_s, at_t = chain.noise(start, s)[0], chain.noise(start, t)[0]
-            # Or XLA would work these out again for every pair of times.
+            # Without the barrier, XLA would work these out again for every pair of times.
             at_s, at_t = jax.lax.optimization_barrier((at_s, at_t))
             carried = zip(chain.transition(lag)[0], at_s, at_t, strict=True)
             covariance = sum(a * jnp.where(later, b[:, None], c[None]) for a, b, c in carried)

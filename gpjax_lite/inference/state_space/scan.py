@@ -85,7 +85,7 @@ def accumulate[P, K](
     summarise: Callable[[P], Segment],
     pieces: P,
     initial: Segment,
-    keep: Callable[[Segment, Segment], K] = lambda segment, others: None,
+    keep: Callable[[Segment, Segment], K],
     *,
     parallel: bool,
     reverse: bool = False,

@@ -48,6 +48,20 @@ class AbstractGaussian(AbstractLikelihood):
     def predict(self, latent: Normal, x: Float[Array, "n d"]) -> Normal:
         return latent.with_noise(self.noise_variance_at(x))
 
+    @final
+    def predictive_log_prob(self, y: Scalar, latent: Normal) -> Scalar:
+        mean, variance = self.predictive_moments(latent)
+        return jax.scipy.stats.norm.logpdf(y, mean, jnp.sqrt(variance))
+
+    @final
+    def predictive_moments(self, latent: Normal) -> tuple[Array, Array]:
+        return latent.mean, latent.variance + self.variance
+
+    @final
+    def predictive_quantile(self, probability: Scalar, latent: Normal) -> Array:
+        mean, variance = self.predictive_moments(latent)
+        return jax.scipy.stats.norm.ppf(probability, mean, jnp.sqrt(variance))
+
     def latent_scales(self, scales: DataScales) -> DataScales:
         return scales
 
