@@ -42,12 +42,14 @@ def ours_steps(n, m, batch):
     from gpjax_lite.data.reading import read_data
     from gpjax_lite.fitting import search
     from gpjax_lite.fitting.options import read_settings
+    from gpjax_lite.gp.prepare import prepare
     from gpjax_lite.runtime.jit import compiled
 
     x, y, z, lengthscale = problem(n, m)
     gp, data = our_model("SVGP", z, lengthscale), read_data(x, y)
-    settings = read_settings(gp, data, None, 10_000, 0, "marginal_likelihood", batch)
-    task, state = compiled(search.begin)(gp, data, None, settings)
+    model = prepare(gp, data)
+    settings = read_settings(model, n, None, 10_000, 0, "marginal_likelihood", batch)
+    task, state = compiled(search.begin)(model, data, None, settings)
     advance = compiled(search.advance)
 
     def work():

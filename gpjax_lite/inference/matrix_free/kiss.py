@@ -38,8 +38,8 @@ from gpjax_lite.linalg.products import matmul
 from gpjax_lite.linalg.rounding import epsilon
 from gpjax_lite.linalg.sequences import shuffled
 from gpjax_lite.model.kernels.base import AbstractKernel, nested_kernels
-from gpjax_lite.runtime.jit import compiled
 from gpjax_lite.runtime.errors import Unsupported
+from gpjax_lite.runtime.jit import compiled
 from gpjax_lite.runtime.memory import require_memory
 from gpjax_lite.runtime.trees import cast, is_concrete, stop_gradient
 

@@ -1,0 +1,174 @@
+"""Time each speed threshold, and each fast path, against its alternatives on the default device.
+
+`python -m bench.tuning [name ...]` prints each alternative's time over the present one's. A fast
+path is worth its code only if going without it costs over 10% on some work.
+"""
+
+import contextlib
+import sys
+import time
+import warnings
+from functools import partial
+from unittest import mock
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import gpjax_lite as gpl
+from bench.cases import exact, iterative, many, posterior, sparse, structured
+from bench.harness import regression
+from gpjax_lite.runtime import jit
+from gpjax_lite.runtime.tuning import NEVER, TUNINGS, tuning
+
+
+def forget_programs():
+    jax.clear_caches()
+    jit._compile_once.cache_clear()
+
+
+def series_work(kernel, n, predict):
+    x, y = jax.device_put(structured.series(n))
+    gp = gpl.GP(kernel, gpl.ZeroMean(), gpl.Gaussian(0.1), gpl.StateSpace())
+    if predict:
+        return lambda: gp.condition(x, y).predict_f(x).variance
+    return partial(jax.jit(jax.grad(gpl.GP.log_marginal_likelihood)), gp, x, y)
+
+
+def count_intervals(m):
+    x, y = regression(100, 1)
+    gp = gpl.GP(gpl.Matern52(1.0, 1.0), likelihood=gpl.Poisson(), inference=gpl.Laplace())
+    return partial(gp.condition(x, np.round(np.exp(y))).predict_y(regression(m, 1)[0]).interval)
+
+
+def batch(count, n):
+    gp, data = gpl.GP(gpl.Matern52()), many.waves(count, n)
+    return lambda: gpl.fit_many(gp, *data, progress=False).steps
+
+
+def first_fits(*sizes):
+    def work():
+        forget_programs()
+        return [gpl.fit(gpl.GP(gpl.Matern52()), *regression(n, 2)).steps for n in sizes]
+
+    return work
+
+
+def first_iterative(n):
+    def work():
+        forget_programs()
+        return iterative.ours("gradient", n, 8)()
+
+    return work
+
+
+def each(work, *sizes):
+    return [
+        partial(work, *size) if isinstance(size, tuple) else partial(work, size) for size in sizes
+    ]
+
+
+def gradients(*sizes):
+    return each(exact.gradient_ours, *((n, 8) for n in sizes))
+
+
+PREDICTIONS = each(exact.predict_ours, (200, 8, 500), (700, 8, 700), (2048, 8, 6000))
+LOO = each(posterior.loo_ours, (1024, 8, False))
+SGPR = each(sparse.ours, ("SGPR", 20_000, 512))
+ITERATIVE = each(iterative.ours, ("gradient", 3000, 8))
+FEATURES = each(posterior.features_ours, (10_000, 4, 512))
+THREE, SIX = gpl.Matern52(1.0, 1.0), gpl.Matern52(1.0, 1.0) + gpl.Matern52(5.0, 1.0)
+SERIES = each(series_work, (THREE, 100_000, False), (SIX, 100_000, False))
+SMOOTHING = each(series_work, (THREE, 100_000, True), (SIX, 100_000, True))
+BATCH = each(batch, (1000 if jax.default_backend() == "cpu" else 100_000, 32))
+
+# For each threshold, the values to try (or factors of the present one), and the work it affects.
+HALF_AND_DOUBLE = (0.5, 2.0)
+THRESHOLDS = {
+    "least_tile": (HALF_AND_DOUBLE, gradients(160, 300, 512, 700)),
+    "usual_tile": (HALF_AND_DOUBLE, gradients(2048, 4096)),
+    "most_tiles": (HALF_AND_DOUBLE, gradients(6000)),
+    "batched_tile": ((0, NEVER), gradients(300, 512, 1100, 2048)),
+    "inverse_block": ((*HALF_AND_DOUBLE, NEVER), gradients(64, 128, 240) + LOO),
+    "solve_block": ((*HALF_AND_DOUBLE, NEVER), PREDICTIONS),
+    "symmetric_block": ((0.5, NEVER), SGPR + FEATURES),
+    "chunk_scale": ((4.0,), PREDICTIONS[-1:] + SGPR),
+    "product_tile": (HALF_AND_DOUBLE, ITERATIVE),
+    "neighbour_chunk": ((0.5, 4.0), ITERATIVE),
+    "quadrature_chunk": ((0.25, 4.0), each(count_intervals, 2000)),
+    "parallel_scan": ((False, True), SERIES[:1]),
+    "narrow_state": ((0,), SERIES),
+    "smoothed_state": ((0, 7), SMOOTHING),
+    "smoother_batch": ((None, 16, 256), SMOOTHING[1:]),
+    "padded_fit": ((0,), [partial(first_fits, 300, 310, 320)]),
+    "lockstep": ((False, True), BATCH),
+    "lockstep_chunk": ((0.25,), BATCH if tuning().lockstep else []),
+    "lockstep_round": ((0.25, 4.0), BATCH if tuning().lockstep else []),
+}
+
+# For each fast path without a threshold: where it is used, its plain replacement, and the work.
+FAST_PATHS = {
+    "sine": (
+        "gpjax_lite.model.kernels.random_features.sine",
+        lambda turns: jnp.sin(2 * np.pi * turns),
+        FEATURES + each(posterior.functions_ours, (1024, 4, 10_000, 16)),
+    ),
+    "hash": (
+        "gpjax_lite.linalg.sequences._hash",
+        jnp.vectorize(lambda number: jax.random.bits(jax.random.key(number), dtype=jnp.uint32)),
+        each(first_iterative, 300),
+    ),
+    "compile_together": (
+        "gpjax_lite.fitting.fit.compile_together",
+        lambda *arguments: None,
+        each(first_fits, 150),
+    ),
+}
+
+
+def seconds(build, change):
+    """The least time of warm calls over a second or more, with `change` in force."""
+    forget_programs()
+    with change:
+        work, times = build(), []
+        while len(times) < 3 or sum(times[1:]) < 1:
+            began = time.perf_counter()
+            jax.block_until_ready(work())
+            times.append(time.perf_counter() - began)
+    return min(times)
+
+
+def alternatives(name):
+    """Each alternative's label with a function that puts it in force, and the work to time."""
+    if name in FAST_PATHS:
+        target, plain, works = FAST_PATHS[name]
+        return {"without": partial(mock.patch, target, plain)}, works
+    (values, works), present = THRESHOLDS[name], getattr(tuning(), name)
+    values = [min(int(present * v), NEVER) if isinstance(v, float) else v for v in values]
+    return {
+        "never" if value == NEVER else value: partial(
+            mock.patch.dict, TUNINGS, dict.fromkeys(TUNINGS, tuning()._replace(**{name: value}))
+        )
+        for value in values
+        if value != present and not (present == NEVER and (value or 0) > NEVER // 8)
+    }, works
+
+
+def main():
+    assert set(THRESHOLDS) == set(tuning()._fields)
+    warnings.simplefilter("ignore", gpl.ConvergenceWarning)
+    print(f"{jax.devices()[0].device_kind}, JAX {jax.__version__}")
+    for name in sys.argv[1:] or [*THRESHOLDS, *FAST_PATHS]:
+        changes, works = alternatives(name)
+        print(name, getattr(tuning(), name, ""))
+        for build in works:
+            present = seconds(build, contextlib.nullcontext())
+            ratios = (
+                f"{k}: {seconds(build, change()) / present:.2f}" for k, change in changes.items()
+            )
+            sizes = [size for size in build.args if isinstance(size, int | str)]
+            print(f"  {build.func.__name__}{sizes} {present * 1e3:.3g} ms;", *ratios, flush=True)
+
+
+if __name__ == "__main__":
+    main()
