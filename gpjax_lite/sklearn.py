@@ -1,43 +1,55 @@
 """scikit-learn estimators: thin layers over `fit`."""
 
-from typing import Any, Self
+from typing import Self, cast
 
 import jax
 import numpy as np
+import optax
+from jaxtyping import PRNGKeyArray
 from sklearn.base import BaseEstimator, ClassifierMixin, MultiOutputMixin, RegressorMixin
 from sklearn.utils import check_random_state
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from gpjax_lite._typing import UserArray
+from gpjax_lite._typing import ColumnNames, UserArray
 from gpjax_lite.data.conversion import column_names
 from gpjax_lite.data.padding import pad, pad_rows
 from gpjax_lite.data.reading import read_count, read_std
 from gpjax_lite.fitting.fit import fit
 from gpjax_lite.fitting.result import Fit
 from gpjax_lite.gp.gp import GP
+from gpjax_lite.inference.base import AbstractInference
 from gpjax_lite.inference.exact import Exact
 from gpjax_lite.inference.laplace.method import Laplace
+from gpjax_lite.model.distributions import AbstractPrediction, Normal
 from gpjax_lite.model.kernels.base import AbstractKernel, by_position
 from gpjax_lite.model.kernels.stationary import Matern52
+from gpjax_lite.model.likelihoods.base import AbstractLikelihood
 from gpjax_lite.model.likelihoods.classes import Bernoulli, Categorical
 from gpjax_lite.model.likelihoods.gaussian import Gaussian
-from gpjax_lite.model.means import ConstantMean
+from gpjax_lite.model.means import ConstantMean, Mean
+
+RandomState = int | np.random.RandomState | None
 
 
 class _Estimator(BaseEstimator):
     """Rows are padded to a few sizes, so that folds and searches share compiled code."""
 
-    kernel: Any
-    mean: Any
-    inference: Any
-    optimizer: Any
+    kernel: AbstractKernel | None
+    mean: Mean | None
+    inference: AbstractInference | None
+    optimizer: optax.GradientTransformation | None
     max_steps: int
     restarts: int | None
-    random_state: Any
+    random_state: RandomState
 
     def _fit(
-        self, likelihood: Any, x: UserArray, y: UserArray, y_std: UserArray | None, columns: Any
+        self,
+        likelihood: AbstractLikelihood,
+        x: UserArray,
+        y: UserArray,
+        y_std: UserArray | None,
+        columns: ColumnNames,
     ) -> Fit:
         kernel = Matern52() if self.kernel is None else self.kernel
         if not isinstance(kernel, AbstractKernel):
@@ -87,16 +99,16 @@ class GPRegressor(MultiOutputMixin, RegressorMixin, _Estimator):
 
     def __init__(
         self,
-        kernel: Any = None,
+        kernel: AbstractKernel | None = None,
         *,
-        mean: Any = None,
-        likelihood: Any = None,
-        inference: Any = None,
+        mean: Mean | None = None,
+        likelihood: AbstractLikelihood | None = None,
+        inference: AbstractInference | None = None,
         include_noise: bool = True,
-        optimizer: Any = None,
+        optimizer: optax.GradientTransformation | None = None,
         max_steps: int = 1000,
         restarts: int | None = None,
-        random_state: Any = None,
+        random_state: RandomState = None,
     ):
         self.kernel = kernel
         self.mean = mean
@@ -126,28 +138,32 @@ class GPRegressor(MultiOutputMixin, RegressorMixin, _Estimator):
         return_std: bool = False,
         return_cov: bool = False,
         y_std: UserArray | None = 0.0,
-    ) -> Any:
+    ) -> np.ndarray | tuple[np.ndarray, np.ndarray]:
         """The mean, and its standard deviation or covariance. `y_std` is the new rows' noise."""
         if return_std and return_cov:
             raise RuntimeError("At most one of return_std or return_cov can be requested.")
         rows, predictions = self._predictions(X, return_cov, y_std)
         mean = _join([np.asarray(p.mean)[:rows] for p in predictions])
         if return_cov:
-            return mean, _join([np.asarray(p.covariance)[:rows, :rows] for p in predictions])
+            return mean, _join(
+                [np.asarray(_joint(p).covariance)[:rows, :rows] for p in predictions]
+            )
         if return_std:
             return mean, _join([np.asarray(p.variance)[:rows] ** 0.5 for p in predictions])
         return mean
 
-    def sample_y(self, X: UserArray, n_samples: int = 1, random_state: Any = 0) -> np.ndarray:
+    def sample_y(
+        self, X: UserArray, n_samples: int = 1, random_state: RandomState = 0
+    ) -> np.ndarray:
         """Joint draws, with shape `(rows, n_samples)` or `(rows, targets, n_samples)`."""
         count, random = read_count(n_samples, "n_samples"), check_random_state(random_state)
         rows, predictions = self._predictions(X, True, 0.0)
-        draws = [np.asarray(p.sample(_key(random), count)).T[:rows] for p in predictions]
+        draws = [np.asarray(_joint(p).sample(_key(random), count)).T[:rows] for p in predictions]
         return _join(draws, axis=1)
 
     def _predictions(
         self, X: UserArray, joint: bool, y_std: UserArray | None
-    ) -> tuple[int, list[Any]]:
+    ) -> tuple[int, list[AbstractPrediction]]:
         x = self._read(X)
         fits = self.fit_ if isinstance(self.fit_, list) else [self.fit_]
         std = read_std(y_std, len(x), x.dtype)
@@ -172,14 +188,14 @@ class GPClassifier(ClassifierMixin, _Estimator):
 
     def __init__(
         self,
-        kernel: Any = None,
+        kernel: AbstractKernel | None = None,
         *,
-        mean: Any = None,
-        inference: Any = None,
-        optimizer: Any = None,
+        mean: Mean | None = None,
+        inference: AbstractInference | None = None,
+        optimizer: optax.GradientTransformation | None = None,
         max_steps: int = 1000,
         restarts: int | None = None,
-        random_state: Any = None,
+        random_state: RandomState = None,
     ):
         self.kernel = kernel
         self.mean = mean
@@ -215,7 +231,12 @@ class GPClassifier(ClassifierMixin, _Estimator):
         return self.classes_[chances.argmax(axis=1)]
 
 
-def _key(random_state: Any) -> Any:
+def _joint(prediction: AbstractPrediction) -> Normal:
+    """A prediction made with `full_cov`, which only a Gaussian one accepts."""
+    return cast(Normal, prediction)
+
+
+def _key(random_state: RandomState) -> PRNGKeyArray:
     return jax.random.key(check_random_state(random_state).randint(2**31 - 1))
 
 

@@ -2,7 +2,6 @@
 
 import abc
 import math
-from typing import Any
 
 import equinox as eqx
 import jax
@@ -10,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import PRNGKeyArray
 
-from gpjax_lite._typing import Inputs, Scalar, UserArray, Vector
+from gpjax_lite._typing import CheckedArray, Inputs, Number, Scalar, UserArray, Vector
 from gpjax_lite.data.conversion import as_numbers
 from gpjax_lite.data.reading import read_points, read_std
 from gpjax_lite.gp.function_samples import Functions
@@ -107,7 +106,7 @@ def log_expected_improvement(
 
 
 def upper_confidence_bound(
-    posterior: Posterior, *, minimize: bool, deviations: Any = 2.0
+    posterior: Posterior, *, minimize: bool, deviations: Number = 2.0
 ) -> AbstractAcquisition:
     """`mean + deviations * std`. To minimise, it is `-mean + deviations * std`."""
     sign = _sign(posterior, minimize)
@@ -183,12 +182,12 @@ def read_direction(minimize: bool) -> float:
     return -1.0 if minimize else 1.0
 
 
-def _sign(posterior: Posterior, minimize: bool) -> Any:
+def _sign(posterior: Posterior, minimize: bool) -> CheckedArray:
     _check(posterior)
     return np.asarray(read_direction(minimize), posterior.data.y.dtype)
 
 
-def _number(value: Any, name: str) -> Any:
+def _number(value: UserArray, name: str) -> CheckedArray:
     value = as_numbers(value, name)
     if value.shape != () or (is_concrete(value) and not np.isfinite(value)):
         raise ValueError(f"{name} is {value}, but must be one finite number.")

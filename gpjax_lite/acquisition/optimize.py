@@ -2,15 +2,24 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple, Unpack
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
-from jaxtyping import Array, Float, PRNGKeyArray
+from jaxtyping import Float, PRNGKeyArray
 
-from gpjax_lite._typing import Inputs, Point, Scalar, UserArray, Vector
+from gpjax_lite._typing import (
+    AnyArray,
+    CheckedArray,
+    Inputs,
+    Inspected,
+    Point,
+    Scalar,
+    UserArray,
+    Vector,
+)
 from gpjax_lite.acquisition import functions
 from gpjax_lite.acquisition.functions import AbstractAcquisition
 from gpjax_lite.data.conversion import as_numbers, working_dtype
@@ -21,7 +30,7 @@ from gpjax_lite.fitting.fit import fit
 from gpjax_lite.fitting.loop import Run, Search, Settings, Trial, minimise
 from gpjax_lite.fitting.objective import Solution
 from gpjax_lite.fitting.optimizers import LBFGS, StepContext
-from gpjax_lite.fitting.options import read_model
+from gpjax_lite.fitting.options import FitOptions, read_model
 from gpjax_lite.fitting.starts import Starts
 from gpjax_lite.gp.gp import GP
 from gpjax_lite.inference.base import Stateless
@@ -31,8 +40,8 @@ from gpjax_lite.model.kernels.base import bind
 from gpjax_lite.runtime.jit import compiled
 from gpjax_lite.runtime.trees import is_concrete, stop_gradient
 
-_SIDE = 10.0  # of the box, in L-BFGS's units: its first step has length 1
-_EVALUATIONS = 100  # the most for one climb
+_SIDE = 10.0  # L-BFGS works in a box of this side, since its first step has at most unit length.
+_EVALUATIONS = 100  # the most for one run of L-BFGS
 _REFERENCE = 256  # points over which `suggest` averages a variance reduction
 _ACQUISITIONS = (
     "log_expected_improvement",
@@ -74,7 +83,7 @@ def maximize(
         bind(acquisition.posterior.prepared.kernel, Data(box, box[:, 0]))
     unit_points = sobol_points(read_count(candidates, "candidates", least=starts), box.shape[1])
     found = _maximize(acquisition, box, unit_points, key, starts)
-    if is_concrete(found) and not np.isfinite(found.value):
+    if is_concrete(found) and not np.isfinite(np.asarray(found.value)):
         raise FloatingPointError(
             "acquisition is not finite at any candidate. Check the model and the box."
         )
@@ -92,7 +101,7 @@ def suggest(
     acquisition: str = "log_expected_improvement",
     y_std: UserArray | None = None,
     key: PRNGKeyArray | None = None,
-    **options: Any,
+    **options: Unpack[FitOptions],
 ) -> Float[np.ndarray, " d"]:
     """Where to evaluate next: `pad`, `fit` with `options`, and `maximize` the named acquisition.
 
@@ -103,13 +112,14 @@ def suggest(
     functions.read_direction(minimize)
     data = read_data(x, y, y_std)
     box = _read_box(lower, upper, data)
-    keys = _keys(jax.random.key(0) if key is None else key, np.uint32(len(x)))
+    keys = _keys(
+        jax.random.key(0) if key is None else key, np.array(len(as_numbers(x, "x")), np.uint32)
+    )
     if data.missing.sum() >= len(data.y) - 1:  # One value shows no scale to model.
         return np.asarray(_scatter(keys[0], box, sobol_points(1, box.shape[1])))[0]
     x, y, *std = pad(data.x, data.y, data.y_std)
-    posterior = fit(
-        bind(read_model(gp), data), x, y, y_std=next(iter(std), None), **options
-    ).posterior
+    model = bind(read_model(gp), data)
+    posterior = fit(model, x, y, y_std=next(iter(std), None), **options).posterior
     if acquisition == "variance_reduction":
         reference = _scatter(keys[0], box, sobol_points(_REFERENCE, box.shape[1]))
         typical = None if data.y_std is None else np.median(data.y_std[~data.missing])
@@ -121,9 +131,9 @@ def suggest(
     return np.asarray(maximize(score, *box, key=keys[1]).x)
 
 
-def _read_box(lower: UserArray, upper: UserArray, data: Data | None) -> Any:
+def _read_box(lower: UserArray, upper: UserArray, data: Data | None) -> CheckedArray:
     """The two corners, with shape `(2, d)`."""
-    ends = {"lower": lower, "upper": upper}
+    ends: dict[str, Inspected] = {"lower": lower, "upper": upper}
     if data is not None and data.columns:  # A dict or a pandas row gives its ends by name.
         for name, end in ends.items():
             if hasattr(end, "keys") and set(end.keys()) != set(data.columns):
@@ -146,46 +156,51 @@ def _read_box(lower: UserArray, upper: UserArray, data: Data | None) -> Any:
 
 
 @compiled
-def _keys(key: PRNGKeyArray, rows: Array) -> tuple[PRNGKeyArray, ...]:
+def _keys(key: PRNGKeyArray, rows: AnyArray) -> tuple[PRNGKeyArray, ...]:
     return tuple(jax.random.split(jax.random.fold_in(key, rows)))
 
 
-def _place(box: Inputs, shares: Inputs) -> Inputs:
-    """Points of the box, with the derivatives of its inside on its faces too."""
-    x = box[:1] + shares * (box[1:] - box[:1])
+def _place(box: Inputs, unit_points: Inputs) -> Inputs:
+    """Map the unit cube onto the box. Unlike a clip, this keeps the full derivative on a face."""
+    x = box[:1] + unit_points * (box[1:] - box[:1])
     return jnp.where(x > box[1:], box[1:], x)
 
 
-def _shifted(key: PRNGKeyArray, unit_points: Inputs, dtype: DTypeLike) -> Inputs:
-    return (
-        unit_points.astype(dtype) + jax.random.uniform(key, (1, unit_points.shape[1]), dtype)
-    ) % 1
+def _shifted(key: PRNGKeyArray, unit_points: AnyArray, dtype: DTypeLike) -> Inputs:
+    """The points after one random shift, modulo 1."""
+    shift = jax.random.uniform(key, (1, unit_points.shape[1]), dtype)
+    return (shift + unit_points.astype(dtype)) % 1
 
 
 @compiled
-def _scatter(key: PRNGKeyArray, box: Inputs, unit_points: Inputs) -> Inputs:
+def _scatter(key: PRNGKeyArray, box: Inputs, unit_points: AnyArray) -> Inputs:
     return _place(box, _shifted(key, unit_points, box.dtype))
 
 
 @compiled
-def _maximize(acquisition: Any, box: Inputs, unit_points: Inputs, key: Any, starts: int) -> Maximum:
-    (acquisition, box), key = (
-        stop_gradient((acquisition, box)),
-        jax.random.key(0) if key is None else key,
-    )
+def _maximize(
+    acquisition: Callable[[Inputs], Vector],
+    box: Inputs,
+    unit_points: AnyArray,
+    key: PRNGKeyArray | None,
+    starts: int,
+) -> Maximum:
+    acquisition, box = stop_gradient((acquisition, box))
+    key = jax.random.key(0) if key is None else key
 
-    def score(shares: Inputs) -> Vector:
-        values = jnp.asarray(acquisition(_place(box, shares)), box.dtype)
-        if values.size != len(shares):
+    def score(points: Inputs) -> Vector:
+        values = jnp.asarray(acquisition(_place(box, points)), box.dtype)
+        if values.size != len(points):
             raise ValueError(
-                f"acquisition returned shape {values.shape} for points of shape {shares.shape}. "
+                f"acquisition returned shape {values.shape} for points of shape {points.shape}. "
                 "It must return one score for each row."
             )
         return jnp.where(jnp.isnan(values), -jnp.inf, values).reshape(-1)
 
     groups = [_shifted(key, unit_points, box.dtype)]
     if isinstance(acquisition, AbstractAcquisition) and starts > 1:
-        groups.append(_near_data(jax.random.fold_in(key, 1), acquisition, box, len(unit_points)))
+        data = acquisition.posterior.data
+        groups.append(_near_data(jax.random.fold_in(key, 1), data, box, len(unit_points)))
     values = score(jnp.concatenate(groups)).reshape(len(groups), -1)
     # Each group has starts of its own, so that one sharp peak does not take them all.
     tops, chosen = jax.lax.top_k(values, -(-starts // len(groups)))
@@ -204,14 +219,14 @@ def _maximize(acquisition: Any, box: Inputs, unit_points: Inputs, key: Any, star
     return Maximum(_place(box, ends.z[winner][None] / _SIDE)[0], best - ends.loss[winner] * scale)
 
 
-def _near_data(key: PRNGKeyArray, acquisition: Any, box: Inputs, count: int) -> Inputs:
-    """Points beside observed inputs, near and far, where late peaks are too narrow to be hit."""
-    data, (rows, directions, distances) = acquisition.posterior.data, jax.random.split(key, 3)
+def _near_data(key: PRNGKeyArray, data: Data, box: Inputs, count: int) -> Inputs:
+    """Candidates around the observed inputs, where peaks grow too narrow for a Sobol sample."""
+    rows, directions, distances = jax.random.split(key, 3)
     weights = data.observed / jnp.maximum(data.count, 1) + (data.count == 0)
     centres = jax.random.choice(rows, data.x, (count,), p=weights)
-    shares = (centres - box[:1]) / jnp.where(box[1:] > box[:1], box[1:] - box[:1], 1)
+    scaled = (centres - box[:1]) / jnp.where(box[1:] > box[:1], box[1:] - box[:1], 1)
     reach = 10 ** jax.random.uniform(distances, (count, 1), box.dtype, -3, -0.5)
-    return jnp.clip(shares + reach * jax.random.normal(directions, shares.shape, box.dtype), 0, 1)
+    return jnp.clip(scaled + reach * jax.random.normal(directions, scaled.shape, box.dtype), 0, 1)
 
 
 def _climb(loss: Callable[[Point], Scalar], resolution: Scalar, z: Point) -> Run:
@@ -222,9 +237,8 @@ def _climb(loss: Callable[[Point], Scalar], resolution: Scalar, z: Point) -> Run
     def evaluate(search: Search) -> tuple[Trial, StepContext]:
         value, gradient = jax.value_and_grad(loss)(search.z)
         gradient = jnp.where(jnp.isfinite(gradient), gradient, 0)
-        return Trial(
-            jnp.where(jnp.isnan(value), jnp.inf, value), gradient, Solution(), search.trainer
-        ), context
+        value = jnp.where(jnp.isnan(value), jnp.inf, value)
+        return Trial(value, gradient, Solution(), search.trainer), context
 
     search = Search.of(Starts(z[None], jnp.ones((), int), Solution()), Stateless(), settings)
     return minimise(evaluate, search, _EVALUATIONS, settings).winner

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Mapping
-from typing import Any
 
 import equinox as eqx
 import jax
@@ -26,7 +25,7 @@ from gpjax_lite.runtime.jit import compiled
 from gpjax_lite.runtime.memory import require_memory
 from gpjax_lite.runtime.trees import is_concrete
 
-_POOLED = 2048  # how many values stand for a mixture whose components have no closed form
+_POOLED = 2048  # the quantiles that approximate a mixture of components other than Gaussians
 
 
 class Mixture(AbstractPrediction):
@@ -40,11 +39,11 @@ class Mixture(AbstractPrediction):
     @staticmethod
     def of(components: AbstractPrediction) -> "Mixture":
         mean, covariance = components.mean.mean(0), None
-        apart = components.mean - mean[None]
-        if components.covariance is not None:
-            between = jnp.tensordot(apart, apart, (0, 0)) / len(apart)
+        deviations = components.mean - mean[None]
+        if isinstance(components, Normal) and components.covariance is not None:
+            between = jnp.tensordot(deviations, deviations, (0, 0)) / len(deviations)
             covariance = components.covariance.mean(0) + between
-        return Mixture(mean, (components.variance + apart**2).mean(0), covariance, components)
+        return Mixture(mean, (components.variance + deviations**2).mean(0), covariance, components)
 
     def quantile(self, probability: UserArray) -> Values:
         return _quantile(self, jnp.asarray(probability, self.mean.dtype))
@@ -132,7 +131,11 @@ class Averaged(eqx.Module):
 
 
 def average(
-    gp: GP, samples: Mapping[str, Any], x: UserArray, y: UserArray, y_std: UserArray | None = None
+    gp: GP,
+    samples: Mapping[str, UserArray],
+    x: UserArray,
+    y: UserArray,
+    y_std: UserArray | None = None,
 ) -> Averaged:
     """The posterior with its hyperparameters integrated out.
 

@@ -1,18 +1,19 @@
 """Fit several models to the same data, and rank them."""
 
 import math
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Hashable, Iterable, Mapping
+from typing import Unpack
 
 import equinox as eqx
 import numpy as np
 import scipy.special
 from jaxtyping import Float, Int
 
-from gpjax_lite._typing import UserArray
+from gpjax_lite._typing import Inspected, UserArray
 from gpjax_lite.analysis.log_density import holding_inference
 from gpjax_lite.data.reading import read_data
 from gpjax_lite.fitting.fit import fit
+from gpjax_lite.fitting.options import KeyedFitOptions
 from gpjax_lite.fitting.result import Fit
 from gpjax_lite.gp.gp import GP, Posterior, condition
 from gpjax_lite.gp.prepare import prepare
@@ -39,7 +40,7 @@ class Comparison(Tabular):
         probability: The posterior probability of each model, from equal prior odds.
     """
 
-    names: tuple[Any, ...] = eqx.field(static=True)
+    names: tuple[Hashable, ...] = eqx.field(static=True)
     fits: tuple[Fit, ...]
     parameters: Int[np.ndarray, " models"]
     log_marginal_likelihood: PerModel
@@ -51,12 +52,12 @@ class Comparison(Tabular):
     def best(self) -> Fit:
         return self.fits[0]
 
-    def by_name(self, name: Any) -> Fit:
+    def by_name(self, name: Hashable) -> Fit:
         if name not in self.names:
             raise KeyError(f"No model is named {name!r}. Choose from {list(self.names)}.")
         return self.fits[self.names.index(name)]
 
-    def to_columns(self) -> dict[str, Any]:
+    def to_columns(self) -> dict[str, list[Hashable] | np.ndarray]:
         """One row for each model, for `pandas.DataFrame`."""
         return {"model": list(self.names)} | {name: getattr(self, name) for name in _SCORES}
 
@@ -68,13 +69,13 @@ class Comparison(Tabular):
 
 
 def compare(
-    models: Iterable[GP] | Mapping[Any, GP],
+    models: Iterable[GP] | Mapping[Inspected, GP],
     x: UserArray,
     y: UserArray,
     *,
     y_std: UserArray | None = None,
     by: str = "evidence",
-    **options: Any,
+    **options: Unpack[KeyedFitOptions],
 ) -> Comparison:
     """Fit each model, with `fit`'s `options`, and rank them `by` "evidence" or "loo"."""
     if by not in ("evidence", "loo"):
@@ -113,21 +114,19 @@ def _count(gp: GP) -> int:
     return sum(np.size(p.value) for p in declared if not p.spec.fixed)
 
 
-def _read_models(models: Any) -> dict[Any, GP]:
-    named = isinstance(models, Mapping)
-    if not named and not isinstance(models, Iterable):
+def _read_models(models: Iterable[GP] | Mapping[Hashable, GP]) -> dict[Hashable, GP]:
+    if not isinstance(models, Iterable):
         raise TypeError(f"models is a {type(models).__name__}. Pass a list or a dict of models.")
-    models = dict(models if named else enumerate(models))
-    if not models:
-        raise ValueError("models is empty. Pass some, such as [GP(RBF()), GP(Matern12())].")
-    for key, gp in models.items():
+    named, found = isinstance(models, Mapping), {}
+    for key, gp in models.items() if isinstance(models, Mapping) else enumerate(models):
         if not isinstance(gp, GP):
             raise TypeError(
                 f"models[{key!r}] is a {type(gp).__name__}. Pass models, such as GP(Matern52())."
             )
-    return (
-        models if named else dict(zip(_names(list(models.values())), models.values(), strict=True))
-    )
+        found[key] = gp
+    if not found:
+        raise ValueError("models is empty. Pass some, such as [GP(RBF()), GP(Matern12())].")
+    return found if named else dict(zip(_names(list(found.values())), found.values(), strict=True))
 
 
 def _names(models: list[GP]) -> list[str]:

@@ -1,14 +1,12 @@
 """Bayesian linear regression on any features: the weight-space view of a GP."""
 
-from typing import Any
-
 import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from gpjax_lite._typing import UserArray
-from gpjax_lite.data.conversion import as_numbers
+from gpjax_lite._typing import AnyArray, ColumnNames, UserArray
+from gpjax_lite.data.conversion import array_module, as_numbers
 from gpjax_lite.data.dataset import Data, Points
 from gpjax_lite.data.reading import read_data, read_points, read_vector
 from gpjax_lite.gp.prepare import require_joint
@@ -30,7 +28,7 @@ class LinearPosterior(eqx.Module):
     prior_mean: Float[Array, " m"]
     prior_root: Float[Array, "m m"]
     log_marginal_likelihood: Float[Array, ""]  # -inf under a flat prior
-    columns: tuple[Any, ...] | None = eqx.field(static=True)
+    columns: ColumnNames = eqx.field(static=True)
 
     @property
     def weights(self) -> Normal:
@@ -75,7 +73,7 @@ def linear_regression(
             f"Pass one variance, one per feature, or shape {(m, m)}."
         )
     if covariance.ndim < 2:
-        xp: Any = np if is_concrete(covariance) else jnp
+        xp = array_module(covariance)
         flat = xp.broadcast_to(covariance == np.inf, (m,))
         covariance = xp.diag(xp.where(flat, 1, covariance))
     prior = read_gaussian(prior_mean, covariance, "prior_mean", "prior_covariance")
@@ -90,11 +88,11 @@ def linear_regression(
 
 @compiled
 def _regress(
-    data: Data, noise: Array, mean: Array, covariance: Array, flat: Array
+    data: Data, noise: Array, mean: Array, covariance: Array, flat: AnyArray
 ) -> tuple[LinearPosterior, Array]:
     """Least squares with the prior as further rows. QR keeps the digits that ΦᵀΦ would lose."""
     root = square_root(covariance, jnp.diagonal(covariance))
-    noise = jnp.where(data.observed, noise, 1)
+    noise = data.masked(noise, 1)
     weight = data.masked(noise**-0.5)
     design = jnp.concatenate(
         [weight[:, None] * matmul(data.x, root), jnp.diag(~flat).astype(root.dtype)]
@@ -108,10 +106,11 @@ def _regress(
     total = jnp.where(flat.any(), -np.inf, evidence.total())
     rounding = 8 * len(design) ** 0.5 * epsilon(root.dtype) * jnp.linalg.norm(design, axis=0)
     posterior = LinearPosterior(Weights(white, triangle.T), mean, root, total, data.columns)
-    return posterior, ~(flat & (pivots <= rounding)).any()
+    return posterior, ~((pivots <= rounding) & flat).any()
 
 
 @compiled
-def _predict(posterior: LinearPosterior, features: Array, full_cov: bool) -> Normal:
-    change, spread = posterior.white.predict(matmul(features, posterior.prior_root), full_cov)
-    return Normal.of(matmul(features, posterior.prior_mean) + change, spread)
+def _predict(posterior: LinearPosterior, features: AnyArray, full_cov: bool) -> Normal:
+    rows = jnp.asarray(features)
+    change, covariance = posterior.white.predict(matmul(rows, posterior.prior_root), full_cov)
+    return Normal.of(matmul(rows, posterior.prior_mean) + change, covariance)

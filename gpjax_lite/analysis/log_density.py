@@ -21,16 +21,16 @@ from gpjax_lite.parameters.module import log_prior, parameters
 from gpjax_lite.runtime.jit import compiled
 from gpjax_lite.runtime.trees import cast, with_fields
 
-Plateaus = dict[str, tuple[Array, Array, Array]]  # by parameter: two ends, and a step beyond them
+Plateaus = dict[str, tuple[Array, Array, Array]]  # each flat interval's ends, and its step size
 
 _REACH = 100.0  # how far beyond the range of fit's starts a missing prior stays flat
-_FALL = 0.5  # the width of the Gaussian with which it then falls, in steps
+_FALL = 0.5  # the standard deviation of its Gaussian tails, in steps of the search
 
 
 def log_density(
     gp: GP, x: UserArray, y: UserArray, y_std: UserArray | None = None
 ) -> tuple[Callable[[Free], Scalar], Free, Callable[[Free], GP]]:
-    """The hyperparameters' log posterior on unconstrained arrays, a start, and the way back.
+    """The hyperparameters' log posterior on unconstrained arrays, a start, and the map to a model.
 
     The function adds the log marginal likelihood, the priors and the log Jacobian. A parameter
     without a prior has one that is flat in its own units, and falls off far beyond the data's
@@ -54,21 +54,21 @@ def starting_point(
 
 
 def holding_inference[T: AbstractModel](gp: T) -> T:
-    """Inducing points and the like belong to the approximation, and are no hyperparameters."""
+    """Inducing points and the like belong to the approximation, so they are held fixed."""
     return with_fields(gp, inference=fixed(gp.inference))
 
 
-def log_joint(gp: Model, data: Data) -> Scalar:
+def log_joint(prepared: Model, data: Data) -> Scalar:
     """What `fit` maximises: the evidence and the priors."""
-    working = cast(gp, data.y.dtype)
-    return working.inference.evidence(working, data).total() + log_prior(gp)
+    working = cast(prepared, data.y.dtype)
+    return working.inference.evidence(working, data).total() + log_prior(prepared)
 
 
 @compiled
-def _plateaus(gp: Model, data: Data) -> Plateaus:
+def _plateaus(prepared: Model, data: Data) -> Plateaus:
     """Where each missing prior is flat: in the log if the parameter is positive."""
-    declared, plateaus = parameters(gp), {}
-    for name, axis in Space.of(gp, data).axes.items():
+    declared, plateaus = parameters(prepared), {}
+    for name, axis in Space.of(prepared, data).axes.items():
         parameter = declared[name]
         if parameter.spec.prior is not None:
             continue
@@ -88,8 +88,8 @@ def _plateaus(gp: Model, data: Data) -> Plateaus:
 
 
 @compiled
-def _log_density(gp: Model, data: Data, plateaus: Plateaus, free: Free) -> Scalar:
-    start, rebuild = unconstrain(gp)
+def _log_density(prepared: Model, data: Data, plateaus: Plateaus, free: Free) -> Scalar:
+    start, rebuild = unconstrain(prepared)
     shapes = ({name: jnp.shape(z) for name, z in tree.items()} for tree in (free, start))
     if (found := next(shapes)) != (expected := next(shapes)):
         raise ValueError(f"The position has shapes {found}. Pass one like the start: {expected}.")

@@ -72,11 +72,11 @@ def uncertainty(fit: Fit) -> Uncertainty:
     """The Gaussian that matches the curvature of the evidence and priors at a fit's optimum."""
     if not isinstance(fit, Fit):
         raise TypeError(f"fit is a {type(fit).__name__}. Pass what fit returns, or one fits[i].")
-    gp, data = holding_inference(fit.posterior.prepared), fit.posterior.data
-    size = sum(np.size(p.value) for p in parameters(gp).values() if not p.spec.fixed)
+    model, data = holding_inference(fit.posterior.prepared), fit.posterior.data
+    size = sum(np.size(p.value) for p in parameters(model).values() if not p.spec.fixed)
     task, advice = f"The Hessian of {size:,} parameters", "Wrap any network in fixed(...)."
     require_memory(4 * size**2, float, task, advice)
-    std, covariance, gain = _curvature(gp, data, fit.at_bound)
+    std, covariance, gain = _curvature(model, data, fit.at_bound)
     if is_concrete(gain) and float(gain) > 0.5:
         warnings.warn(
             f"The fit is about {float(gain):.3g} below an optimum of the marginal likelihood, so "
@@ -88,20 +88,19 @@ def uncertainty(fit: Fit) -> Uncertainty:
 
 @compiled
 def _curvature(
-    gp: Model, data: Data, at_bound: dict[str, Array]
+    model: Model, data: Data, at_bound: dict[str, Array]
 ) -> tuple[dict[str, Array], Array, Scalar]:
     """Works in the search's coordinates, where the Hessian is well scaled whatever the units."""
-    space, declared = Space.of(gp, data), parameters(gp)
+    space, declared = Space.of(model, data), parameters(model)
     z = space.vector({name: declared[name].value for name in space.axes})
     if not len(z):
         return {}, jnp.zeros((0, 0)), jnp.zeros(())
 
     def loss(z: Vector) -> Scalar:
-        return -log_joint(with_values(gp, space.values(z)), data)
+        return -log_joint(with_values(model, space.values(z)), data)
 
-    def column(
-        direction: Vector,
-    ) -> tuple[Vector, Vector]:  # One at a time, memory is that of a gradient.
+    def column(direction: Vector) -> tuple[Vector, Vector]:
+        """One column of the Hessian at a time needs only the memory of a gradient."""
         return jax.jvp(jax.grad(loss), (z,), (direction,))
 
     gradients, hessian = jax.lax.map(column, jnp.eye(len(z)))

@@ -14,8 +14,9 @@ from typing import BinaryIO
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
-from jaxtyping import Array, PyTree
+from jaxtyping import Array
 
+from gpjax_lite._typing import CheckedArray
 from gpjax_lite.batch.datasets import Indices
 from gpjax_lite.batch.identity import RunIdentity
 from gpjax_lite.batch.jobs import Result
@@ -92,8 +93,8 @@ def saving(
         yield indices, result
 
 
-def _as_arrays(result: Result) -> dict[str, PyTree]:
-    """These names are the format."""
+def _as_arrays(result: Result) -> dict[str, CheckedArray]:
+    """The result's arrays by name. The names are part of the file format."""
     outcome = result.outcome
     arrays = {name: getattr(outcome, name) for name in ("status", "steps", "history", "objective")}
     arrays |= {"evidence": result.evidence}
@@ -106,7 +107,7 @@ def _as_arrays(result: Result) -> dict[str, PyTree]:
     return arrays
 
 
-def _from_arrays(arrays: dict[str, PyTree], template: Result) -> Result:
+def _from_arrays(arrays: dict[str, CheckedArray], template: Result) -> Result:
     def named(kind: str, names: Iterable[str]) -> dict[str, Array]:
         return {name: arrays[f"{kind} {name}"] for name in names}
 

@@ -15,12 +15,12 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, PyTree
+from jaxtyping import Array
 
 from gpjax_lite._typing import Arrays
 from gpjax_lite.batch.checkpoint import read_chunk
 from gpjax_lite.batch.datasets import Indices
-from gpjax_lite.batch.execute import Batch, Item, Items, Job
+from gpjax_lite.batch.execute import Batch, Item, Items
 from gpjax_lite.batch.identity import RunIdentity, array_bytes
 from gpjax_lite.batch.jobs import Result, Task
 from gpjax_lite.batch.shared import shared_names
@@ -39,9 +39,9 @@ def verified_fits(
     batch: Batch,
     task: Task,
     template: Result,
-    run_job: Callable[[Job, PyTree, Batch, Indices], PyTree],
+    run_job: Callable[[Callable[[Items, None], Arrays], None, Batch, Indices], Arrays],
 ) -> list[tuple[Indices, Result]]:
-    """The folder's finished fits, with today's diagnosis. Failed ones are left to be fitted again."""
+    """The folder's finished fits, diagnosed anew. Failed ones are left to be fitted again."""
     refuse = functools.partial(_refusal, folder)
     saved = json.loads((folder / "run.json").read_text())
     if shared_names(batch.model):
@@ -58,7 +58,8 @@ def verified_fits(
     *leaves, indices = (np.concatenate([chunk[name] for chunk in chunks]) for name in shapes)
     if indices.max() >= len(batch.data):
         raise refuse("it has more datasets than were passed")
-    kept = np.flatnonzero(~is_failed(structure.unflatten(leaves).outcome.status))
+    status: np.ndarray = structure.unflatten(leaves).outcome.status
+    kept = np.flatnonzero(~is_failed(status))
     if not len(kept := kept[np.argsort(indices[kept])]):
         return []
     indices, arrays = indices[kept], structure.unflatten(leaf[kept] for leaf in leaves)

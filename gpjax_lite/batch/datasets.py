@@ -1,14 +1,19 @@
 """Many datasets of unequal length, kept end to end on the host."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Hashable, Mapping, Sequence
 
 import equinox as eqx
 import numpy as np
 from jaxtyping import Float, Int
 
-from gpjax_lite._typing import ColumnNames, UserArray
-from gpjax_lite.data.conversion import as_numbers, column_names, date_columns, working_dtype
+from gpjax_lite._typing import CheckedArray, ColumnNames, Inspected, UserArray
+from gpjax_lite.data.conversion import (
+    as_numbers,
+    column_names,
+    date_columns,
+    select_columns,
+    working_dtype,
+)
 from gpjax_lite.data.dataset import Data, repeat_last
 from gpjax_lite.data.reading import as_inputs, check_alignment, in_order, read_vector
 from gpjax_lite.runtime.trees import is_concrete
@@ -57,7 +62,7 @@ class Datasets(eqx.Module):
     @property
     def whole(self) -> Data:
         """The arrays of all datasets at once, for checks on their values."""
-        arrays: Any = self.x, self.y, self.y_std
+        arrays: tuple[CheckedArray, ...] = self.x, self.y, self.y_std
         return Data(*arrays)
 
     @property
@@ -77,25 +82,30 @@ class Datasets(eqx.Module):
         common = [rows for rows in (self.x, self.y_std) if rows is not None]
         return all(len(rows) < len(self.y) for rows in common) and not np.isnan(self.y).any()
 
-    def padded(self, indices: Indices, size: int) -> Any:
+    def padded(self, indices: Indices, size: int) -> Data:
         """Some datasets as one `Data` with a leading axis, cut or padded to `size` rows."""
         starts = self.offsets[indices][:, None]
         lengths = self.offsets[indices + 1][:, None] - starts
         within = repeat_last(lengths, size)
 
-        def take(rows: Any) -> Any:
+        def take(rows: np.ndarray) -> np.ndarray:
             if len(rows) == 0:
                 return np.zeros((*within.shape, *rows.shape[1:]), rows.dtype)
             return rows.take(within + starts * (len(rows) == len(self.y)), axis=0, mode="clip")
 
-        x: UserArray = np.where(lengths[..., None] > 0, take(self.x), 0)
-        y: UserArray = np.where(np.arange(size) < lengths, take(self.y), np.nan)
-        return Data(
-            x, y, None if self.y_std is None else take(self.y_std), self.columns, self.dates
-        )
+        x: CheckedArray = np.where(lengths[..., None] > 0, take(self.x), 0)
+        y: CheckedArray = np.where(np.arange(size) < lengths, take(self.y), np.nan)
+        std: CheckedArray = None if self.y_std is None else take(self.y_std)
+        return Data(x, y, std, self.columns, self.dates)
 
 
-def read_datasets(xs: UserArray, ys: UserArray, y_std: UserArray | None) -> Datasets:
+# An array with a leading axis of datasets, an array for each dataset, or a mapping from their ids.
+PerDataset = UserArray | Mapping[Inspected, UserArray]
+
+
+def read_datasets(
+    xs: PerDataset | Datasets, ys: PerDataset | None, y_std: PerDataset | None
+) -> Datasets:
     """Training data in any of the forms that `fit_many` takes."""
     if isinstance(xs, Datasets):
         if ys is not None or y_std is not None:
@@ -106,7 +116,7 @@ def read_datasets(xs: UserArray, ys: UserArray, y_std: UserArray | None) -> Data
     if not is_concrete(xs, ys, y_std):
         raise TypeError("fit_many runs on the host. Under a JAX transform, use vmap over fit.")
     if names := column_names(ys):  # A wide table has a dataset in each column.
-        ys = {name: ys[name] for name in names}
+        ys = {name: select_columns(ys, name) for name in names}
     ids = as_ids(list(ys)) if isinstance(ys, Mapping) else None
     y, lengths = join_values(ys, "ys", ids)
     ids = np.arange(len(lengths)) if ids is None else ids
@@ -118,7 +128,7 @@ def read_datasets(xs: UserArray, ys: UserArray, y_std: UserArray | None) -> Data
     return _assemble(ids, lengths, x, y, std, columns, dates)
 
 
-def read_noise(y_std: UserArray | None, ids: np.ndarray, lengths: Indices) -> np.ndarray:
+def read_noise(y_std: PerDataset, ids: np.ndarray, lengths: Indices) -> np.ndarray:
     """One number, one row common to all datasets, or values for each dataset."""
     if is_nested(y_std):
         std, found = join_values(y_std, "y_std", ids)
@@ -133,7 +143,7 @@ def read_noise(y_std: UserArray | None, ids: np.ndarray, lengths: Indices) -> np
     return std
 
 
-def is_nested(values: Any) -> bool:
+def is_nested(values: Inspected) -> bool:
     """Whether each entry is itself an array."""
     if isinstance(values, Mapping) or getattr(values, "ndim", 0) > 1:
         return True
@@ -141,11 +151,11 @@ def is_nested(values: Any) -> bool:
     return np.iterable(first) and not isinstance(first, str)
 
 
-def is_stacked(values: Any) -> bool:
+def is_stacked(values: Inspected) -> bool:
     return eqx.is_array(values) and values.dtype.kind != "O"
 
 
-def entries(values: Any, name: str, ids: np.ndarray | None) -> Sequence[Any]:
+def entries(values: Inspected, name: str, ids: np.ndarray | None) -> Sequence[Inspected]:
     """The entry for each dataset, from a sequence or from a mapping by id."""
     if names := column_names(values):
         values = {column: values[column] for column in names}
@@ -157,7 +167,7 @@ def entries(values: Any, name: str, ids: np.ndarray | None) -> Sequence[Any]:
     return list(map(dict(zip(keys, values.values(), strict=True)).get, ids.tolist()))
 
 
-def join_values(values: Any, name: str, ids: np.ndarray | None) -> tuple[np.ndarray, Indices]:
+def join_values(values: Inspected, name: str, ids: np.ndarray | None) -> tuple[np.ndarray, Indices]:
     """One vector for each dataset, end to end, and their lengths."""
     if not is_nested(values):
         raise ValueError(f"{name} must hold an array for each dataset. For one dataset, use fit.")
@@ -172,7 +182,7 @@ def join_values(values: Any, name: str, ids: np.ndarray | None) -> tuple[np.ndar
 
 
 def join_tables(
-    tables: Sequence[Any], name: str, columns: ColumnNames = None
+    tables: Sequence[Inspected], name: str, columns: ColumnNames = None
 ) -> tuple[np.ndarray, Indices, ColumnNames]:
     """Inputs for each dataset, end to end, with named columns in one order."""
     columns = columns or next(filter(None, map(column_names, tables)), None)
@@ -184,7 +194,7 @@ def join_tables(
     return _concatenate(parts), np.array([len(part) for part in parts]), columns
 
 
-def as_ids(ids: UserArray) -> np.ndarray:
+def as_ids(ids: Inspected) -> np.ndarray:
     """Ids as an array of one plain type where they have one, and otherwise of objects."""
     if not isinstance(ids, list | tuple) and np.asarray(ids).dtype.kind != "O":
         return np.asarray(ids)
@@ -194,7 +204,7 @@ def as_ids(ids: UserArray) -> np.ndarray:
     return np.array(objects.tolist()) if plain else objects
 
 
-def position_of(ids: np.ndarray, id: Any) -> int:
+def position_of(ids: np.ndarray, id: Inspected) -> int:
     wanted = np.array(id, ids.dtype) if ids.dtype.kind == "M" else as_ids([id])
     for position in np.flatnonzero(ids == wanted):
         return int(position)
@@ -206,7 +216,7 @@ def _groups(ids: UserArray, rows: int) -> tuple[np.ndarray, Int[np.ndarray, " ro
     if np.ndim(ids := as_ids(ids)) != 1 or len(ids) != rows or not rows:
         raise ValueError(f"ids has shape {ids.shape}, but x has {rows} rows. Pass one id per row.")
     if ids.dtype.kind == "O":
-        seen: dict[Any, int] = {}
+        seen: dict[Hashable, int] = {}
         group = np.array([seen.setdefault(item, len(seen)) for item in ids])
         names = as_ids(list(seen))
         missing = any(n is None or (n != n) is not False for n in map(_plain, seen))
@@ -219,12 +229,12 @@ def _groups(ids: UserArray, rows: int) -> tuple[np.ndarray, Int[np.ndarray, " ro
     return names, group
 
 
-def _plain(value: Any) -> Any:
+def _plain(value: object) -> object:
     return value.item() if isinstance(value, np.generic) else value
 
 
 def _join_inputs(
-    xs: UserArray, ids: np.ndarray, lengths: Indices
+    xs: PerDataset, ids: np.ndarray, lengths: Indices
 ) -> tuple[np.ndarray, ColumnNames]:
     if column_names(xs) or not is_nested(xs):
         x = _rows(as_numbers(xs, "xs"), "xs")
@@ -265,18 +275,18 @@ def _rows(x: np.ndarray, name: str) -> np.ndarray:
 
 
 def _concatenate(parts: Sequence[np.ndarray]) -> np.ndarray:
-    """Empty datasets have no say in the width or the dtype."""
+    """Empty datasets do not affect the width or the dtype."""
     return np.concatenate([part for part in parts if len(part)] or parts[:1])
 
 
 def _assemble(
     ids: np.ndarray,
     lengths: Indices,
-    x: UserArray,
-    y: UserArray,
-    y_std: UserArray | None,
+    x: np.ndarray,
+    y: np.ndarray,
+    y_std: np.ndarray | None,
     columns: ColumnNames,
-    dates: Any,
+    dates: tuple[int, ...],
 ) -> Datasets:
     """Bring the arrays to one dtype. Bad values stay, to give their dataset its status."""
     dtype = working_dtype(x, y, y_std if getattr(y_std, "ndim", 0) else None)
@@ -287,7 +297,7 @@ def _assemble(
     inputs[kept] = (
         as_inputs(x[kept], "xs", dtype, group[kept]) if own else as_inputs(x, "xs", dtype)
     )
-    if own and len(kept):  # Users pad with NaN in both x and y: stand a real input in for those.
+    if own and len(kept):  # Users pad with NaN in both x and y: give those rows a valid input.
         padding = np.flatnonzero(~finite & np.isnan(y))
         inputs[padding] = inputs[kept[np.maximum(np.searchsorted(kept, padding) - 1, 0)]]
     if y_std is not None:

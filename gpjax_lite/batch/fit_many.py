@@ -3,20 +3,20 @@
 import collections
 import os
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
 import optax
-from jaxtyping import Array, PRNGKeyArray, PyTree
+from jaxtyping import Array, PRNGKeyArray
 from tqdm import tqdm
 
-from gpjax_lite._typing import UserArray
+from gpjax_lite._typing import CheckedArray
 from gpjax_lite.batch.checkpoint import claim, saved_chunks, saving, version_of
 from gpjax_lite.batch.checkpoint_v1 import verified_fits
-from gpjax_lite.batch.datasets import Indices, read_datasets
-from gpjax_lite.batch.execute import Batch, Job, blank_results, collect, execute, workers
+from gpjax_lite.batch.datasets import Datasets, Indices, PerDataset, read_datasets
+from gpjax_lite.batch.execute import Batch, Items, blank_results, collect, execute, workers
 from gpjax_lite.batch.fits import Fits
 from gpjax_lite.batch.identity import fingerprint, identify
 from gpjax_lite.batch.jobs import Result, Task, fit_items
@@ -36,10 +36,10 @@ _SAMPLE = 64  # datasets on which starts for shared parameters are screened
 
 def fit_many(
     gp: GP,
-    xs: UserArray,
-    ys: UserArray | None = None,
+    xs: PerDataset | Datasets,
+    ys: PerDataset | None = None,
     *,
-    y_std: UserArray | None = None,
+    y_std: PerDataset | None = None,
     optimizer: optax.GradientTransformation | None = None,
     max_steps: int = 1000,
     restarts: int | None = None,
@@ -87,8 +87,8 @@ def fit_many(
         status,
         np.asarray(outcome.steps),
         np.asarray(result.evidence),
-        outcome.history if history else None,
-        outcome.on_bound,
+        np.asarray(outcome.history) if history else None,
+        {name: np.asarray(flags) for name, flags in outcome.on_bound.items()},
     )
 
 
@@ -108,7 +108,9 @@ class _Runner(NamedTuple):
         chunk = next(self.chunks(batch, np.arange(len(self.lengths))))
         return blank_results(fit_items, task, batch, chunk)
 
-    def run(self, job: Job, options: PyTree, batch: Batch, indices: Indices) -> PyTree:
+    def run[O, R](
+        self, job: Callable[[Items, O], R], options: O, batch: Batch, indices: Indices
+    ) -> R:
         """The results for the datasets at `indices`, which are sorted."""
         return self._collect(execute(job, options, batch, self.chunks(batch, indices)), indices)
 
@@ -129,8 +131,8 @@ class _Runner(NamedTuple):
 
         return self._collect(pieces(), every)
 
-    def _collect(self, pieces: Iterable[tuple[Indices, PyTree]], indices: Indices) -> PyTree:
-        def counted() -> Iterator[tuple[Indices, PyTree]]:
+    def _collect[R](self, pieces: Iterable[tuple[Indices, R]], indices: Indices) -> R:
+        def counted() -> Iterator[tuple[Indices, R]]:
             self.bar.n = 0
             for found, piece in pieces:
                 self.bar.update(len(found))
@@ -176,10 +178,14 @@ def _fit_sharing(runner: _Runner, batch: Batch, task: Task, folder: Path | None)
     shared = fit_shared(space, evaluate, sample, least, task.settings, task.key)
     result = evaluate(shared.values, None)
     outcome = result.outcome
-    on_bound = {name: np.full(len(lengths), flag) for name, flag in shared.on_bound.items()}
+    on_bound: dict[str, CheckedArray] = {
+        name: np.full(len(lengths), flag) for name, flag in shared.on_bound.items()
+    }
+    converged = outcome.status == Status.CONVERGED
+    status: CheckedArray = np.where(converged, shared.status, outcome.status)
     outcome = outcome._replace(
         model=holding(outcome.model, shared.values, fixed=False),
-        status=np.where(outcome.status == Status.CONVERGED, shared.status, outcome.status),
+        status=status,
         on_bound=outcome.on_bound | on_bound,
     )
     return result._replace(outcome=outcome)

@@ -2,17 +2,17 @@
 
 import collections
 import operator
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable, Iterator
+from typing import NamedTuple
 
 import equinox as eqx
 import jax
 import numpy as np
-from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray, PyTree
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
-from gpjax_lite._typing import AnyArray, Inputs, UserArray, Vector
-from gpjax_lite.batch.datasets import Datasets, Indices, position_of
-from gpjax_lite.batch.execute import Batch, Item, Items, Job, collect, execute, workers
+from gpjax_lite._typing import AnyArray, CheckedArray, Inputs, Vector
+from gpjax_lite.batch.datasets import Datasets, Indices, PerDataset, position_of
+from gpjax_lite.batch.execute import Batch, Item, Items, collect, execute, workers
 from gpjax_lite.batch.queries import Query, read_query
 from gpjax_lite.batch.schedule import plan
 from gpjax_lite.batch.stacking import take
@@ -52,7 +52,7 @@ class Fits(Tabular):
 
     @property
     def converged(self) -> Bool[np.ndarray, " datasets"]:
-        return np.asarray(is_converged(self.status))
+        return is_converged(self.status)
 
     def __len__(self) -> int:
         return len(self.data)
@@ -71,12 +71,12 @@ class Fits(Tabular):
         on_bound = {name: flags[i] for name, flags in self.at_bound.items()}
         gp = jax.device_put(eqx.filter(single := take(self.model, i), eqx.is_array))
         gp = eqx.combine(gp, single)
-        fields: PyTree = self.status[i], self.steps[i], history, on_bound, np.nan
+        fields: tuple[CheckedArray, ...] = self.status[i], self.steps[i], history, on_bound, np.nan
         # A failed dataset's inputs would not pass the checks on values.
         model = match_parts(gp, Points(data.x[:0], data.columns))
         return as_fit(gp, Outcome(model, *fields), data)
 
-    def by_id(self, id: Any) -> Fit:
+    def by_id(self, id: Hashable) -> Fit:
         """The fit of one dataset, by its id."""
         return self[position_of(self.ids, id)]
 
@@ -94,12 +94,12 @@ class Fits(Tabular):
                 columns[f"{name}{list(index) or ''}"] = parameter.value[:, *index]
         return columns
 
-    def predict_f(self, x: UserArray, full_cov: bool = False) -> Normal:
+    def predict_f(self, x: PerDataset | Datasets, full_cov: bool = False) -> Normal:
         """Each latent function, at common inputs or at each dataset's own."""
         return self._ask(_predict_f, bool(full_cov), read_query(x, None, self.data), full_cov)
 
     def predict_y(
-        self, x: UserArray, y_std: UserArray | None = None, full_cov: bool = False
+        self, x: PerDataset | Datasets, y_std: PerDataset | None = None, full_cov: bool = False
     ) -> AbstractPrediction:
         """New observations of each dataset, with all their noise."""
         query = read_query(x, y_std, self.data)
@@ -107,18 +107,21 @@ class Fits(Tabular):
         return self._ask(_predict_y, bool(full_cov), query, full_cov)
 
     def sample(
-        self, key: PRNGKeyArray, x: UserArray, num_samples: int = 1
+        self, key: PRNGKeyArray, x: PerDataset | Datasets, num_samples: int = 1
     ) -> Float[np.ndarray, "datasets samples m"]:
         """Joint draws of each latent function. Dataset `i` uses `jax.random.fold_in(key, i)`."""
         count = read_count(num_samples)
-        return self._ask(_sample, (key, count), read_query(x, None, self.data), True, count)
+        query = read_query(x, None, self.data)
+        return np.asarray(self._ask(_sample, (key, count), query, True, count))
 
     def loo(self) -> AbstractPrediction:
         """The prediction of each training row from the other rows of its dataset."""
         valid = self._valid_points(self.data.lengths)
         return self._run(_loo, None, Batch(self.model, self.data, valid), 0)
 
-    def _ask(self, job: Job, options: PyTree, query: Query, joint: bool, draws: int = 1) -> PyTree:
+    def _ask[O, R](
+        self, job: Callable[[Items, O], R], options: O, query: Query, joint: bool, draws: int = 1
+    ) -> R:
         size, points, valid = query.size, query.points, self._valid_points(query.points.lengths)
         bind(take(self.model, 0), with_fields(points.whole, columns=self.data.columns))
         entries = size * (draws + size * joint + min(int(self.data.lengths.max()), 2**20 // 512))
@@ -133,7 +136,7 @@ class Fits(Tabular):
         counts = np.where(is_failed(self.status), 0, lengths)
         return lambda indices: np.arange(lengths.max())[None] < counts[indices, None]
 
-    def _run(self, job: Job, options: PyTree, batch: Batch, entries: int) -> PyTree:
+    def _run[O, R](self, job: Callable[[Items, O], R], options: O, batch: Batch, entries: int) -> R:
         schedule, rows = batch.schedule(None, fitted=True), self.data.lengths
         chunks = plan(rows, np.arange(len(self)), schedule, workers(), entries=entries)
         return collect(execute(job, options, batch, chunks), len(self))

@@ -29,7 +29,7 @@ from gpjax_lite.runtime.trees import cast
 
 
 class RunIdentity(NamedTuple):
-    """Hashes of what can be hashed, and a few outputs of the parts that are code."""
+    """Hashes of the values, and `probes`: a few outputs of the parts that are code."""
 
     data: str
     model: str

@@ -1,10 +1,10 @@
 """Test inputs for a fitted batch: common to all datasets, or each dataset's own."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from gpjax_lite._typing import UserArray
+from gpjax_lite._typing import CheckedArray, Inputs, Inspected, Vector
 from gpjax_lite.batch.datasets import (
     Datasets,
     Indices,
@@ -29,20 +29,21 @@ class Query(NamedTuple):
     def size(self) -> int:
         return int(self.points.lengths.max())
 
-    def at(self, indices: Indices) -> tuple[Any, Any]:
+    def at(self, indices: Indices) -> tuple[Inputs, Vector | None]:
         """The padded inputs and known noise of some datasets."""
         padded = self.points.padded(indices * (not self.common), max(self.size, 1))
         return padded.x, padded.y_std
 
 
-def read_query(x: UserArray, y_std: UserArray | None, data: Datasets) -> Query:
-    """Check test inputs against the training data."""
-    like: Any = Points(data.x[:1], data.columns)  # ty: ignore[invalid-argument-type]
+def read_query(x: Inspected, y_std: Inspected, data: Datasets) -> Query:
+    """Check test inputs, in any of the forms that `Fits` takes, against the training data."""
+    first_row: CheckedArray = data.x[:1]
+    like = Points(first_row, data.columns)
     if isinstance(x, Datasets):
         x, lengths, own_std = _by_id(x, data)
         y_std = own_std if y_std is None else y_std
     elif _is_common(x, data):
-        x, lengths = read_points(x, like=like).x, None
+        x = read_points(x, like=like).x
         if y_std is None or not is_nested(y_std):
             std = None if y_std is None else read_std(y_std, len(x), x.dtype)
             return Query(_points(data.ids[:1], np.array([len(x)]), x, std), common=True)
@@ -64,12 +65,14 @@ def read_query(x: UserArray, y_std: UserArray | None, data: Datasets) -> Query:
     return Query(_points(data.ids, lengths, x, y_std))
 
 
-def _points(ids: np.ndarray, lengths: Indices, x: UserArray, y_std: UserArray | None) -> Datasets:
+def _points(
+    ids: np.ndarray, lengths: Indices, x: CheckedArray, y_std: CheckedArray | None
+) -> Datasets:
     offsets = np.concatenate([[0], np.cumsum(lengths)])
     return Datasets(ids, offsets, x, np.broadcast_to(np.zeros((), x.dtype), offsets[-1]), y_std)
 
 
-def _is_common(x: UserArray, data: Datasets) -> bool:
+def _is_common(x: Inspected, data: Datasets) -> bool:
     if column_names(x) or not is_nested(x):
         return True
     width = data.x.shape[1]
@@ -87,7 +90,7 @@ def _is_common(x: UserArray, data: Datasets) -> bool:
     return True
 
 
-def _by_id(query: Datasets, data: Datasets) -> tuple[np.ndarray, Indices, Any]:
+def _by_id(query: Datasets, data: Datasets) -> tuple[np.ndarray, Indices, list[np.ndarray] | None]:
     """The rows of `query` in the order of the fitted datasets; none for those it lacks."""
     positions = {name: i for i, name in enumerate(data.ids.tolist())}
     if unknown := [name for name in query.ids.tolist() if name not in positions]:

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, PRNGKeyArray
 
-from gpjax_lite._typing import Number, Vector
+from gpjax_lite._typing import AnyArray, Number, Vector
 from gpjax_lite.batch.datasets import Indices
 from gpjax_lite.batch.execute import Item, Items
 from gpjax_lite.batch.jobs import Result
@@ -99,6 +99,7 @@ def fit_shared(
     def summed(z: Vector, indices: Indices | None) -> tuple[Number, NamedValues]:
         result = evaluate(_values(space, z), indices)
         counted = result.counted
+        assert counted is not None
         gradient = jax.tree.map(lambda g: g[counted].sum(0), result.gradient)
         return result.outcome.objective[counted].sum() if counted.any() else -np.inf, gradient
 
@@ -121,35 +122,35 @@ def _values(space: Space, z: Vector) -> NamedValues:
 
 
 @compiled
-def _loss(space: Space, z: Vector, score: Array, slopes: NamedValues) -> tuple[Array, Vector]:
+def _loss(space: Space, z: AnyArray, score: Number, slopes: NamedValues) -> tuple[Array, Vector]:
     """The loss and its gradient, from the datasets' summed score and its slopes."""
 
     def linearised(z: Vector) -> Array:
         values = space.values(z)
         change = sum(jnp.sum(slopes[n] * (v - jax.lax.stop_gradient(v))) for n, v in values.items())
-        return -score - change - log_prior(with_values(space.model, values))
+        return -jnp.asarray(score) - change - log_prior(with_values(space.model, values))
 
-    loss, gradient = jax.value_and_grad(linearised)(z)
+    loss, gradient = jax.value_and_grad(linearised)(jnp.asarray(z))
     return jnp.where(jnp.isfinite(loss), loss, jnp.inf), gradient
 
 
 @compiled
-def _start(space: Space, losses: Array, key: PRNGKeyArray | None, settings: Settings) -> Search:
+def _start(space: Space, losses: AnyArray, key: PRNGKeyArray | None, settings: Settings) -> Search:
     candidates = Candidates.of(space, settings.restarts, key)
     rows = None if settings.restarts is not None else SHARED_ROWS
     solutions = jax.tree.map(lambda value: jnp.full_like(losses, value), Solution())
-    return Search.of(candidates.pick(losses, solutions, rows), Stateless(), settings)
+    return Search.of(candidates.pick(jnp.asarray(losses), solutions, rows), Stateless(), settings)
 
 
 @compiled
 def _record(
     space: Space,
     search: Search,
-    score: Array,
+    score: Number,
     slopes: NamedValues,
-    resolution: Array,
+    resolution: Number,
     settings: Settings,
 ) -> Search:
     loss, gradient = _loss(space, search.z, score, slopes)
-    context = StepContext(*space.bounds, resolution)
+    context = StepContext(*space.bounds, jnp.asarray(resolution))
     return record(search, Trial(loss, gradient, Solution(), search.trainer), context, settings)

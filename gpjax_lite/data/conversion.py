@@ -2,23 +2,22 @@
 
 import datetime
 from collections.abc import Hashable
-from typing import Any
+from types import ModuleType
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gpjax_lite._typing import ColumnNames, UserArray
+from gpjax_lite._typing import CheckedArray, ColumnNames, Inspected, UserArray
 from gpjax_lite.runtime.trees import is_concrete
 
 _DAY = np.timedelta64(1, "D")
-
-
 _SECONDS_PER_DAY = 86_400
 
 
-def column_names(x: UserArray) -> ColumnNames:
+def column_names(x: Inspected) -> ColumnNames:
+    """The names of a table's columns, or None for anything that is not a table."""
     if not hasattr(x, "columns"):
         return None
     names = tuple(x.columns)
@@ -27,7 +26,7 @@ def column_names(x: UserArray) -> ColumnNames:
     return names
 
 
-def date_columns(x: UserArray) -> tuple[int, ...]:
+def date_columns(x: Inspected) -> tuple[int, ...]:
     """The positions of the columns that hold dates."""
     if names := column_names(x):
         return tuple(i for i, name in enumerate(names) if date_columns(select_columns(x, name)))
@@ -40,13 +39,18 @@ def date_columns(x: UserArray) -> tuple[int, ...]:
     return tuple(i for i, is_date in enumerate(dated) if is_date)
 
 
-def working_dtype(*arrays: Any) -> np.dtype:
+def working_dtype(*arrays: CheckedArray) -> np.dtype:
     """float32 if 64-bit mode is off or no floating array is wider; otherwise float64."""
     sizes = [a.dtype.itemsize for a in arrays if eqx.is_inexact_array(a)]
     return jax.dtypes.canonicalize_dtype(np.float32 if max(sizes, default=8) <= 4 else np.float64)
 
 
-def as_numbers(values: Any, name: str) -> Any:
+def array_module(*values: object) -> ModuleType:
+    """NumPy if the values are concrete, since it compiles nothing, and otherwise `jax.numpy`."""
+    return np if is_concrete(*values) else jnp
+
+
+def as_numbers(values: Inspected, name: str) -> CheckedArray:
     """A real NumPy array, or a traced one. Dates and durations become days, gaps NaN."""
     if not is_concrete(values):
         return jnp.asarray(values)
@@ -80,7 +84,7 @@ def _days(times: np.ndarray) -> np.ndarray:
     return times / _DAY
 
 
-def _number(item: Any, name: str) -> float:
+def _number(item: Inspected, name: str) -> float:
     """One entry of an array that holds Python objects."""
     if item is None or type(item).__name__ in ("NAType", "NaTType"):
         return np.nan
@@ -103,6 +107,6 @@ def _number(item: Any, name: str) -> float:
     return float(item)
 
 
-def select_columns(table: UserArray, names: Hashable | list[Hashable]) -> UserArray:
+def select_columns(table: Inspected, names: Hashable | list[Hashable]) -> UserArray:
     """One column, or a table of several, from anything that has `column_names`."""
-    return table[names]  # ty: ignore[not-subscriptable, invalid-argument-type]
+    return table[names]

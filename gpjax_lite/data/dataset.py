@@ -21,7 +21,7 @@ class Data(eqx.Module):
     columns: ColumnNames = eqx.field(static=True, default=None)
     dates: tuple[int, ...] = eqx.field(static=True, default=())  # the columns that held dates
 
-    # Whether no y is NaN. The mask then does not depend on y, and nor does any covariance.
+    # Whether no y is NaN. If so, neither the mask nor any covariance depends on y.
     complete: bool = eqx.field(static=True, default=False)
 
     @property
@@ -44,7 +44,7 @@ class Data(eqx.Module):
 
     @property
     def valid(self) -> Bool[Array, ""]:
-        """Whether the values pass the checks that only concrete data can raise on."""
+        """Whether the values pass `read_data`'s checks, which cannot raise on traced data."""
         std = 0 if self.y_std is None else self.masked(self.y_std)
         rows = ~jnp.isinf(self.y) & jnp.isfinite(std) & (std >= 0)
         return jnp.isfinite(self.x).all() & rows.all()

@@ -19,7 +19,7 @@ def round_up(rows: Int[np.ndarray, "*batch"]) -> Int[np.ndarray, "*batch"]:
 
 
 def padded_size(rows: int, growing: bool = True) -> int:
-    """`round_up`. For data that are `growing`, it skips to 64, 128 or 256 where those suffice."""
+    """`round_up`. Small data that are still `growing` get 64, 128 or 256 rows instead."""
     if growing and rows <= 256:
         rows = max(1 << max(rows - 1, 0).bit_length(), _LEAST)
     return int(round_up(np.asarray(rows)))

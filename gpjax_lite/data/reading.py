@@ -2,13 +2,12 @@
 
 import warnings
 from collections.abc import Hashable, Sequence
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from gpjax_lite._typing import ColumnNames, UserArray
+from gpjax_lite._typing import CheckedArray, ColumnNames, Inspected, UserArray
 from gpjax_lite.data.conversion import (
     as_numbers,
     column_names,
@@ -33,7 +32,7 @@ def read_data(x: UserArray, y: UserArray, y_std: UserArray | None = None) -> Dat
         _refuse(np.isinf(y), y, "y", "Use NaN for a value that was not observed.")
     if std is not None:
         std = read_std(std, len(x), dtype, needed=~np.isnan(y) if is_concrete(y) else False)
-    if len(x) == 0:  # One unobserved row spares every method a special case.
+    if len(x) == 0:  # With one unobserved row, no method needs a special case for empty data.
         x, y = jnp.zeros((1, x.shape[1]), dtype), jnp.full(1, np.nan, dtype)
         std = None if std is None else jnp.zeros(1, dtype)
     return Data(x, y, std, columns, dates)
@@ -76,7 +75,7 @@ def in_order(x: UserArray, wanted: ColumnNames, name: str) -> UserArray:
     return select_columns(x, [columns[i] for i in column_positions(wanted, columns, name)])
 
 
-def read_vector(values: Any, name: str, rows: int) -> Any:
+def read_vector(values: UserArray, name: str, rows: int) -> CheckedArray:
     """One number per row, from shape `(rows,)` or `(rows, 1)`."""
     values = as_numbers(values, name)
     if values.shape not in ((rows,), (rows, 1)) and (values.shape, rows) != ((), 1):
@@ -87,8 +86,10 @@ def read_vector(values: Any, name: str, rows: int) -> Any:
     return values.reshape(rows)
 
 
-def read_std(y_std: UserArray | None, rows: int, dtype: DTypeLike, needed: Any = True) -> Any:
-    """Known noise for each row, from one number or one per row."""
+def read_std(
+    y_std: UserArray | None, rows: int, dtype: DTypeLike, needed: np.ndarray | bool = True
+) -> CheckedArray:
+    """Known noise for each row, from one number or one per row. The `needed` rows are checked."""
     std = as_numbers(y_std, "y_std")
     std = std.repeat(rows) if std.ndim == 0 else read_vector(std, "y_std", rows)
     if is_concrete(std):
@@ -97,14 +98,16 @@ def read_std(y_std: UserArray | None, rows: int, dtype: DTypeLike, needed: Any =
     return std.astype(dtype)
 
 
-def read_count(count: Any, name: str = "num_samples", least: int = 0) -> int:
+def read_count(count: object, name: str = "num_samples", least: int = 0) -> int:
     if not isinstance(count, int | np.integer) or count < least:
         raise ValueError(f"{name} is {count!r}, but must be an integer of at least {least}.")
     return int(count)
 
 
-def as_inputs(x: UserArray, name: str, dtype: DTypeLike, groups: Any = None) -> Any:
-    """Finite inputs of shape `(n, d)`. Rows of different `groups` may be rounded together."""
+def as_inputs(
+    x: CheckedArray, name: str, dtype: DTypeLike, groups: np.ndarray | None = None
+) -> CheckedArray:
+    """Finite inputs of shape `(n, d)`. Rounding may only merge rows of different `groups`."""
     if x.ndim > 2 or (x.ndim == 2 and x.shape[1] == 0):
         raise ValueError(f"{name} has shape {x.shape}. Pass shape (n,) or (n, d), with d > 0.")
     x = x if x.ndim == 2 else x.reshape(-1, 1)
@@ -117,8 +120,10 @@ def as_inputs(x: UserArray, name: str, dtype: DTypeLike, groups: Any = None) -> 
     return converted
 
 
-def _check_distinct(x: np.ndarray, converted: np.ndarray, name: str, groups: Any) -> None:
-    """Speak up if rounding to the working dtype made different inputs equal."""
+def _check_distinct(
+    x: np.ndarray, converted: np.ndarray, name: str, groups: np.ndarray | None
+) -> None:
+    """Warn or raise if rounding to the working dtype made different inputs equal."""
     if np.array_equal(converted.astype(x.dtype), x):
         return
     for index, (exact, rounded) in enumerate(zip(x.T, converted.T, strict=True)):
@@ -134,9 +139,9 @@ def _check_distinct(x: np.ndarray, converted: np.ndarray, name: str, groups: Any
         warnings.warn(f"{message}; they differ only by rounding.", stacklevel=5)
 
 
-def check_alignment(x: UserArray, **others: Any) -> None:
+def check_alignment(x: UserArray, **others: UserArray | None) -> None:
     """Rows pair up by position, so pandas objects in different orders would be misread."""
-    index: Any = getattr(x, "index", None)
+    index: Inspected = getattr(x, "index", None)
     for name, other in others.items():
         theirs = getattr(other, "index", None)
         comparable = hasattr(index, "isin") and hasattr(theirs, "isin")

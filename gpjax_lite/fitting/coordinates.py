@@ -1,4 +1,4 @@
-"""The trained parameters as one vector, in units that the data set.
+"""The trained parameters as one vector, in units that are taken from the data.
 
 A positive parameter is searched as log(value / typical) and a real one as its distance from a
 typical value, each in steps that matter. The search therefore never sees the user's units.
@@ -28,7 +28,7 @@ class Axis(eqx.Module):
 
     typical: Array
     step: Array
-    bounds: tuple[Array, Array]  # these three in the user's units
+    bounds: tuple[Array, Array]  # `bounds`, `starts` and `given` are in the user's units.
     starts: tuple[Array, Array]
     given: Array | None
     choices: Array | None
@@ -103,7 +103,7 @@ class Space(eqx.Module):
 
 
 def _ranges(model: Model, data: Data) -> dict[str, SearchRange]:
-    """Ask the mean first, and then the other parts about what the mean leaves."""
+    """The mean's ranges come from the targets, and the other parts' from the residuals."""
     model = cast(model, data.y.dtype)
     scales = model.likelihood.latent_scales(DataScales.of(data))
     mean, ranges, has_intercept = model.mean, {}, False
@@ -133,7 +133,7 @@ def _axis(parameter: Parameter, found: SearchRange | None) -> Axis:
     shape = jnp.shape(where.start_min) if per_column else value.shape
     shape = jnp.broadcast_shapes(shape, *map(jnp.shape, parameter.limits))
 
-    def fitted(entries: Number, leading: tuple[int, ...] = ()) -> Array:
+    def shaped(entries: Number, leading: tuple[int, ...] = ()) -> Array:
         """`entries` in the parameter's shape, averaged if they are for columns that share it."""
         entries = jnp.asarray(entries, float)
         own = entries.shape[len(leading) :]
@@ -145,17 +145,15 @@ def _axis(parameter: Parameter, found: SearchRange | None) -> Axis:
         return jnp.broadcast_to(entries, leading + shape)
 
     least = where.lower if not positive else jnp.maximum(where.lower, jnp.finfo(float).tiny)
-    lower, upper, low, high = map(fitted, (least, where.upper, where.start_min, where.start_max))
-    given = None if spec.left_out else fitted(value)
+    lower, upper, low, high = map(shaped, (least, where.upper, where.start_min, where.start_max))
+    given = None if spec.left_out else shaped(value)
     if given is not None:  # The default bounds make room for a given value, unless it is 0.
         usable = given > domain.lower
-        lower, upper = (
-            jnp.where(usable, jnp.minimum(lower, given), lower),
-            jnp.maximum(upper, given),
-        )
+        lower = jnp.where(usable, jnp.minimum(lower, given), lower)
+        upper = jnp.maximum(upper, given)
     upper = jnp.minimum(upper, domain.upper)
     if parameter.bounds is not None:
-        own_lower, own_upper = map(fitted, parameter.bounds)
+        own_lower, own_upper = map(shaped, parameter.bounds)
         if positive:
             lower, upper = jnp.minimum(lower, own_upper / 1e3), jnp.maximum(upper, own_lower * 1e3)
         lower = jnp.where(own_lower > domain.lower, own_lower, lower)
@@ -163,10 +161,10 @@ def _axis(parameter: Parameter, found: SearchRange | None) -> Axis:
     low, high = (jnp.clip(end, lower, upper) for end in (low, high))
     given = None if given is None else jnp.clip(given, lower, upper)
     typical = jnp.sqrt(low) * jnp.sqrt(high) if positive else low + (high - low) / 2
-    choices = None if where.choices is None else fitted(where.choices, (len(where.choices),))
+    choices = None if where.choices is None else shaped(where.choices, (len(where.choices),))
     return Axis(
         given if spec.weight and given is not None else typical,
-        fitted(where.step),
+        shaped(where.step),
         (lower, upper),
         (low, high),
         given,

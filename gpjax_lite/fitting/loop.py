@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int, PyTree
+from jaxtyping import Array, Bool, Float, Int
 
 from gpjax_lite._typing import AnyArray, Scalar, Vector
 from gpjax_lite.fitting.objective import Objective, Solution
@@ -61,7 +61,7 @@ class Search(NamedTuple):
     starts: Float[Array, "starts p"]
     wanted: Int[Array, ""]  # how many of them to run
     z: Vector  # where to evaluate next
-    memory: PyTree  # the optimiser's
+    memory: object  # what the optimiser keeps between steps
     trainer: AbstractTrainer
     run: Run
     best: Run  # of the finished runs
@@ -116,7 +116,7 @@ def record(search: Search, trial: Trial, context: StepContext, settings: Setting
     steps = run.steps + move.stepped
     out_of_steps = (move.status == RUNNING) & (steps >= settings.max_steps)
     status = jnp.where(out_of_steps, Status.MAX_STEPS, move.status)
-    # Estimated values cannot rank nearby points, so a step counts unless it is clearly worse.
+    # A noisy loss cannot rank nearby points, so a step counts unless it is clearly worse.
     plausible = move.stepped & (loss < run.loss + 2 * STANDARD_ERRORS * error)
     improved = finite if optimizer.noisy else jnp.where(error > 0, plausible, new.loss < run.loss)
     run = select(improved, run._replace(z=z, loss=loss, solution=solution), run)

@@ -85,7 +85,7 @@ class Problem(eqx.Module):
         return Problem(space, data, objective, scaled, intercept if profiles else None)
 
     def trimmed[T](self, function: Callable[["Problem"], T]) -> T:
-        """`function(problem)`, on the least of `sizes` that holds every observed row."""
+        """`function(problem)`, on the smallest of `sizes` that holds every observed row."""
         if len(self.sizes) < 2:
             return function(self)
 
@@ -134,7 +134,7 @@ class Problem(eqx.Module):
         return {name: jnp.clip(v, *self.space.axes[name].bounds) for name, v in values.items()}
 
     def without_scale(self, change: Vector) -> Vector:
-        """A change of the vector, less the part that the solved scale undoes."""
+        """A change of the vector, less the part that profiling the scale cancels."""
         if not self.scaled:
             return change
         scaled = self.space.mask(self.scaled)

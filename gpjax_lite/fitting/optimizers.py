@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from jaxtyping import Array, Bool, Int, PyTree
+from jaxtyping import Array, Bool, Int
 
 from gpjax_lite._typing import Number, Scalar, Vector
 from gpjax_lite.fitting.curvature import InverseHessian
@@ -26,7 +26,7 @@ from gpjax_lite.fitting.tolerances import (
     LONGEST_STEP,
     MANY_WEIGHTS,
     NOISE_SHARE,
-    SLIGHT_PULL,
+    SMALL_NOISY_GRADIENT,
     STALLED_GAIN,
     STALLED_GRADIENT,
     STANDARD_ERRORS,
@@ -68,8 +68,8 @@ class StepContext(NamedTuple):
         return jnp.where(at.gradient > 0, at.z > self.lower, at.z < self.upper)
 
 
-class Move(NamedTuple):
-    memory: PyTree  # what the optimiser keeps for its next step
+class Move[M](NamedTuple):
+    memory: M  # what the optimiser keeps for its next step
     z: Vector  # where to evaluate next
     stepped: Bool[Array, ""]  # whether the last evaluation became an iterate
     status: Int[Array, ""]
@@ -94,10 +94,10 @@ class LBFGS(NamedTuple):
         base = Evaluation(z, zero + jnp.inf, jnp.zeros_like(z), zero)
         return _LineSearch(base, jnp.zeros_like(z), zero, InverseHessian.empty(z))
 
-    def step(self, line: _LineSearch, new: Evaluation, context: StepContext) -> Move:
+    def step(self, line: _LineSearch, new: Evaluation, context: StepContext) -> Move[_LineSearch]:
         base, finite = line.base, jnp.isfinite(new.loss)
         expected = -_dot(base.gradient, new.z - base.z)
-        # Within the error of estimated values, the slopes at both ends tell the gain better.
+        # If the loss is an estimate, the trapezoid rule on the gradients refines the gain.
         gain, slack = base.loss - new.loss, STANDARD_ERRORS * (base.error + new.error)
         by_slopes = (expected - _dot(new.gradient, new.z - base.z)) / 2
         gain = jnp.clip(by_slopes, gain - slack, gain + slack)
@@ -110,13 +110,13 @@ class LBFGS(NamedTuple):
         if len(slope) <= FEW_PARAMETERS:
             done |= (predicted < LEAST_PREDICTED) & (gain < LAST_GAIN)
 
-        # Retreat to the minimum of the parabola through what is known.
+        # Backtrack to the minimum of the interpolating parabola.
         parabola = jnp.where(finite & (expected > gain), expected / (2 * (expected - gain)), 0)
         shortened = line._replace(length=line.length * jnp.clip(parabola, 0.1, 0.5))
-        promised = -_dot(base.gradient, line.direction)
-        exhausted = shortened.length * promised < context.resolution / 8
-        promised *= jnp.minimum(1, LONGEST_STEP / _largest(line.direction))
-        stalled = promised > jnp.maximum(STALLED_GAIN + slack, 100 * context.resolution)
+        attainable = -_dot(base.gradient, line.direction)
+        exhausted = shortened.length * attainable < context.resolution / 8
+        attainable *= jnp.minimum(1, LONGEST_STEP / _largest(line.direction))
+        stalled = attainable > jnp.maximum(STALLED_GAIN + slack, 100 * context.resolution)
         stalled &= _largest(context.projected_gradient(base)) > STALLED_GRADIENT
         failure = jnp.where(stalled, Status.STALLED, Status.CONVERGED)
         ending = jnp.where(accepted, Status.CONVERGED, jnp.where(finite, failure, Status.DIVERGED))
@@ -153,15 +153,15 @@ class LBFGS(NamedTuple):
 
 class _Stages(NamedTuple):
     line: _LineSearch
-    recent_gain: Scalar  # for each step
+    recent_gain: Scalar  # a running mean of the gain per step
     held: Bool[Array, ""]  # whether the weights have stopped moving
 
 
 class Staged(NamedTuple):
-    """L-BFGS on everything for as long as that pays, and then with the weights held.
+    """L-BFGS on all parameters while the gain is worthwhile, and then with the weights held.
 
-    Weights creep along flat valleys for thousands of steps, or stall on a kink, and neither
-    should keep the other parameters from their optimum.
+    Inducing points and network weights can improve slightly for thousands of steps, or stall where
+    the loss is not smooth. Neither should keep the other parameters from their optimum.
     """
 
     noisy: bool = False
@@ -169,7 +169,7 @@ class Staged(NamedTuple):
     def start(self, z: Vector) -> _Stages:
         return _Stages(LBFGS().start(z), jnp.zeros((), z.dtype), jnp.array(False))
 
-    def step(self, stages: _Stages, new: Evaluation, context: StepContext) -> Move:
+    def step(self, stages: _Stages, new: Evaluation, context: StepContext) -> Move[_Stages]:
         line, recent_gain, held = stages
         lower, upper = (jnp.where(held & context.weights, new.z, end) for end in context[:2])
         move = LBFGS().step(line, new, context._replace(lower=lower, upper=upper))
@@ -186,7 +186,7 @@ class Staged(NamedTuple):
 class _OptaxMemory(NamedTuple):
     inner: optax.OptState
     loss: Scalar  # at the last iterate
-    recent: PyTree  # the running mean and mean square of the gradient
+    recent: optax.OptState  # the running mean and mean square of the gradient
 
 
 class Optax(NamedTuple):
@@ -194,17 +194,19 @@ class Optax(NamedTuple):
 
     optimizer: optax.GradientTransformation
     noisy: bool = False  # whether the loss is an estimate, so that the last iterate is the best
-    steps: int = 0  # after which noisy gradients are judged
+    steps: int = 0  # the step from which convergence is tested, if the loss is noisy
 
     @property
-    def update(self) -> Callable[..., PyTree]:
+    def update(self) -> optax.TransformUpdateExtraArgsFn:
         return optax.with_extra_args_support(self.optimizer).update
 
     def start(self, z: Vector) -> _OptaxMemory:
         nothing = jnp.full((), jnp.inf, z.dtype)
         return _OptaxMemory(self.optimizer.init(z), nothing, _RECENT.init((z, z)))
 
-    def step(self, memory: _OptaxMemory, new: Evaluation, context: StepContext) -> Move:
+    def step(
+        self, memory: _OptaxMemory, new: Evaluation, context: StepContext
+    ) -> Move[_OptaxMemory]:
         slope, recent = context.projected_gradient(new), memory.recent
         update, inner = self.update(
             slope, memory.inner, new.z, value=new.loss, grad=slope, value_fn=context.loss
@@ -212,10 +214,12 @@ class Optax(NamedTuple):
         z = jnp.clip(new.z + jnp.asarray(update, new.z.dtype), context.lower, context.upper)
         unchanged = jnp.abs(memory.loss - new.loss) < context.resolution
         done = _largest(slope) < jnp.where(unchanged, FLAT_WITHOUT_GAIN, FLAT_GRADIENT)
-        if self.noisy:  # It has converged if, at the end, each gradient is slight or lost in noise.
+        if (
+            self.noisy
+        ):  # It has converged if, at the end, each mean gradient is small or only noise.
             averages, recent = _RECENT.update((slope, slope**2), recent)
             mean, square = jax.tree.leaves(averages)
-            settled = mean**2 <= NOISE_SHARE * square + (SLIGHT_PULL * context.rows) ** 2
+            settled = mean**2 <= NOISE_SHARE * square + (SMALL_NOISY_GRADIENT * context.rows) ** 2
             count = optax.tree.get(recent, "count")
             done = (count > self.steps) & (settled | context.weights).all()
         finite = jnp.isfinite(new.loss)
@@ -223,13 +227,13 @@ class Optax(NamedTuple):
         return Move(_OptaxMemory(inner, new.loss, recent), z, finite, status)
 
 
-class Optimizer(Protocol):
+class Optimizer[M](Protocol):
     """`step` takes the evaluation that it last asked for, and asks for the next."""
 
     @property
     def noisy(self) -> bool: ...
-    def start(self, z: Vector, /) -> PyTree: ...
-    def step(self, memory: PyTree, new: Evaluation, context: StepContext, /) -> Move: ...
+    def start(self, z: Vector, /) -> M: ...
+    def step(self, memory: M, new: Evaluation, context: StepContext, /) -> Move[M]: ...
 
 
 def _dot(a: Vector, b: Vector) -> Scalar:

@@ -1,9 +1,11 @@
 """Check the options that `fit` and `fit_many` share, and fill in their defaults."""
 
 import functools
+from typing import TypedDict
 
 import numpy as np
 import optax
+from jaxtyping import PRNGKeyArray
 
 from gpjax_lite.data.reading import read_count
 from gpjax_lite.fitting.loop import Settings
@@ -18,6 +20,23 @@ from gpjax_lite.parameters.module import parameters
 from gpjax_lite.parameters.spec import Parameter
 from gpjax_lite.runtime.errors import Unsupported
 from gpjax_lite.runtime.trees import is_concrete, with_fields
+
+
+class FitOptions(TypedDict, total=False):
+    """The options of `fit`, for a function that passes them on."""
+
+    optimizer: optax.GradientTransformation | None
+    max_steps: int
+    restarts: int | None
+    objective: str
+    batch_size: int | None
+    progress: bool | None
+
+
+class KeyedFitOptions(FitOptions, total=False):
+    """`FitOptions` and `key`, for a function that has no key of its own."""
+
+    key: PRNGKeyArray | None
 
 
 def read_model(gp: GP) -> GP:

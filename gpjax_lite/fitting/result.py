@@ -50,7 +50,7 @@ class Fit(Tabular):
 
     @property
     def converged(self) -> bool | AnyArray:
-        """Whether it reached an optimum, which may lie on a bound, and inference met its tolerances."""
+        """Whether it reached an optimum, perhaps on a bound, and inference met its tolerances."""
         return is_converged(self.status)
 
     @property

@@ -27,7 +27,7 @@ class Candidates(NamedTuple):
     """Points that might become starts."""
 
     z: Float[Array, "count p"]
-    place: Float[Array, "count q"]  # the same, as shares of the ranges
+    place: Float[Array, "count q"]  # the varied coordinates, as fractions of their ranges
     with_given: int  # how many, from the first, hold all the given values
     starts: int
     simple: bool  # whether the points cover the space densely
@@ -50,18 +50,18 @@ class Candidates(NamedTuple):
     def pick(
         self, loss: Float[Array, " count"], solutions: Solution, rows: Number | None
     ) -> Starts:
-        """The best that lie apart. Given the number of `rows`, only those worth their cost."""
+        """The best well-separated candidates. With `rows`, those unlikely to win are not run."""
         first = jnp.argmin(loss[: self.with_given])
         # A candidate with a better neighbour probably leads where that neighbour does.
         near = jnp.abs(self.place[:, None] - self.place[None]).max(-1, initial=0) < APART
-        shadowed = (near & (loss[None] < loss[:, None])).any(1)
-        chosen = jnp.lexsort((loss, shadowed, jnp.arange(len(loss)) != first))[: self.starts]
+        dominated = (near & (loss[None] < loss[:, None])).any(1)
+        chosen = jnp.lexsort((loss, dominated, jnp.arange(len(loss)) != first))[: self.starts]
         wanted = jnp.isfinite(loss[chosen])
         if rows is not None and self.simple:
-            wanted &= ~shadowed[chosen] & (
+            wanted &= ~dominated[chosen] & (
                 loss[chosen] <= loss.min() + START_MARGIN + START_MARGIN_PER_ROW * rows
             )
-        elif rows is not None:  # More data leave fewer optima, and make each run dearer.
+        elif rows is not None:  # More data leave fewer optima, and make each run cost more.
             affordable = jnp.arange(len(chosen)) * rows < RESTART_ROWS
             wanted &= affordable | (loss[chosen] == loss.min())
         solution = jax.tree.map(lambda leaf: leaf[first], solutions)
@@ -112,7 +112,7 @@ def _candidates_over_ranges(
             z = jax.vmap(axis.coordinate)(axis.choices)[np.arange(count) % len(axis.choices)]
         else:
             share = shares[:, moving.index(name), None]
-            if low.size > 1:  # Columns move together, and a little apart in every other point.
+            if low.size > 1:  # Columns share one position, with a jitter at every other point.
                 apart = np.random.default_rng(len(columns)).uniform(-0.3, 0.3, (count, low.size))
                 share = share + apart * (np.arange(count) % 2)[:, None]
             z = low + (high - low) * share

@@ -17,9 +17,10 @@ FLAT_GRADIENT = 3e-4  # counts as zero
 FLAT_WITHOUT_GAIN = 9e-3  # counts as zero once the loss has stopped changing
 LEAST_GAIN = 1e-6  # the change in the loss that is always negligible
 FEW_PARAMETERS = 4  # L-BFGS then knows the curvature well enough to trust its predicted decrease
-LEAST_PREDICTED, LAST_GAIN = 1e-5, 1e-2  # with few parameters: the next step's gain, and the last's
-STALLED_GAIN = 0.1  # A failed line search has stalled if it promised more than this,
-STALLED_GRADIENT = 0.1  # and the gradient is larger than this.
+# With few parameters, it stops once the predicted gain and the last gain are below these.
+LEAST_PREDICTED, LAST_GAIN = 1e-5, 1e-2
+# A failed line search has stalled if its predicted gain and the gradient are above these.
+STALLED_GAIN, STALLED_GRADIENT = 0.1, 0.1
 ROUNDED_LOSS = 1e-2  # With this much rounding error in the loss, no search could have gone further.
 
 # Steps
@@ -30,7 +31,7 @@ ARMIJO = 1e-4  # the share of the predicted decrease that a step must achieve
 ESTIMATED_GAIN = 1e-3  # a change that is negligible, if the standard error is no smaller
 STANDARD_ERRORS = 3  # how far an estimate may be from the truth
 NOISE_SHARE = 0.2  # A mean gradient is noise if its square is this share of the mean square.
-SLIGHT_PULL = 1e-3  # a noisy gradient that counts as zero, for each row
+SMALL_NOISY_GRADIENT = 1e-3  # a noisy gradient that counts as zero, for each row
 
 # Inducing points and networks
 WEIGHT_GAIN = 1e-5  # the gain, for each row and step, for which weights are worth moving
@@ -40,7 +41,8 @@ MANY_WEIGHTS = 500  # With fewer, a step is cheaper, and a smaller gain is worth
 SAME_BASIN = 0.5  # A run this close to a better optimum is heading there.
 TIE = 1e-5  # A later run has to win by more than this, so that rounding breaks no ties.
 APART = 0.2  # Candidates closer than this share of the ranges count as one basin.
-START_MARGIN, START_MARGIN_PER_ROW = 1.0, 0.02  # in two dimensions: how far a start may trail
+# With at most two coordinates, a start is run only if its loss is within this margin of the best.
+START_MARGIN, START_MARGIN_PER_ROW = 1.0, 0.02
 RESTART_ROWS = 2000  # Restarts times rows stay below this.
 SHARED_ROWS = 1000  # A search for shared parameters restarts as a dataset of this size would.
 

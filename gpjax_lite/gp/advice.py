@@ -16,7 +16,7 @@ def alternatives(model: Model, data: Data) -> str:
     candidates = {
         "StateSpace() (exact)": StateSpace(),
         "Kronecker() (exact)": Kronecker(),
-        "SGPR(inducing)": SGPR(data.x[:1]),  # ty: ignore[missing-argument]
+        "SGPR(inducing)": SGPR(data.x[:1]),
         "KISS(grid_size)": KISS(8),
         "Iterative() (exact, in O(n²) time)": Iterative(),
     }

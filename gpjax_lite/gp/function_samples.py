@@ -1,11 +1,9 @@
 """Draws of the latent function that can be evaluated anywhere."""
 
-from typing import Any
-
 import equinox as eqx
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from gpjax_lite._typing import UserArray
+from gpjax_lite._typing import ColumnNames, UserArray
 from gpjax_lite.data.dataset import Data, Points
 from gpjax_lite.data.reading import read_points
 from gpjax_lite.inference.model import Model
@@ -27,7 +25,7 @@ class Functions(eqx.Module):
     sums: FeatureSums
     support: Float[Array, "n d"]
     weights: Float[Array, "n samples"] | None
-    columns: tuple[Any, ...] | None = eqx.field(static=True)
+    columns: ColumnNames = eqx.field(static=True)
 
     __hash__ = object.__hash__  # so that `jax.jit(f)` takes it as it would any function
 

@@ -1,10 +1,11 @@
 """The model, and the model conditioned on data."""
 
 from collections.abc import Callable
+from typing import Concatenate
 
 import equinox as eqx
 import numpy as np
-from jaxtyping import Array, Float, Int, PRNGKeyArray, PyTree
+from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from gpjax_lite._typing import AnyArray, Inputs, Scalar, UserArray, Vector
 from gpjax_lite.data.dataset import Data
@@ -189,7 +190,7 @@ class Posterior(Tabular):
 
     @property
     def weights(self) -> Vector:
-        """α = K⁻¹ (y - mean): how much of each training row's kernel the posterior mean holds."""
+        """α = K⁻¹ (y - mean): the posterior mean is the prior mean plus `kernel(x, X) @ α`."""
         return self._ask(type(self.state).representer_weights)
 
     def smoother_weights(self, x: UserArray) -> Float[Array, "m n"]:
@@ -216,10 +217,12 @@ class Posterior(Tabular):
     @property
     def _is_usable(self) -> bool:
         """A dataset of a batch that failed predicts NaN, and raises nothing."""
-        return bool(np.isfinite(self.state.evidence.log_determinant).all())
+        return bool(np.isfinite(np.asarray(self.state.evidence.log_determinant)).all())
 
-    def _ask[T](self, method: Callable[..., T], *args: PyTree) -> T:
-        return ask(method, self.state, self.prepared, self.data, *args)
+    def _ask[S: AbstractState, **P, T](
+        self, method: Callable[Concatenate[S, Model, Data, P], T], *args: P.args, **kwargs: P.kwargs
+    ) -> T:
+        return ask(method, self.state, self.prepared, self.data, *args, **kwargs)
 
     def _read(self, x: UserArray, joint: bool) -> Inputs:
         points = read_points(x, like=self.data)

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, PRNGKeyArray, PyTree
+from jaxtyping import Array, PRNGKeyArray
 
 from gpjax_lite._typing import Inputs, Point, Scalar
 from gpjax_lite.data.dataset import Data
@@ -48,14 +48,14 @@ def sample_prior(model: Model, key: PRNGKeyArray, x: Inputs, count: int) -> Arra
 
 @compiled
 def ask[T](
-    method: Callable[..., T], state: AbstractState, model: Model, data: Data, *args: PyTree
+    method: Callable[..., T], state: AbstractState, model: Model, data: Data, *args: object
 ) -> T:
     """`method(state, model, data, *args)`, with the model in the dtype of the data."""
     return method(state, cast(model, data.y.dtype), data, *args)
 
 
 def leave_one_out(state: AbstractState, model: Model, data: Data, gaps: bool) -> AbstractPrediction:
-    """With `gaps` and Gaussian noise, a row that was not observed is predicted from all the rows."""
+    """With `gaps` and Gaussian noise, each unobserved row is predicted from all the others."""
     held_out = state.leave_one_out(model, data)
     if not (gaps and model.is_gaussian):
         return held_out

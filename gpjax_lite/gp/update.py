@@ -43,8 +43,8 @@ def updated(
         return _conditioned(model, _joined(data, new, in_place)[0])
     if not is_concrete(model, data, state, new):
         return model, *_extended_or_refactored(model, data, state, new, in_place)
-    joined, state, holds = _extended(model, data, state, new, in_place)
-    return (model, joined, state) if holds else _conditioned(model, joined)
+    joined, state, succeeded = _extended(model, data, state, new, in_place)
+    return (model, joined, state) if succeeded else _conditioned(model, joined)
 
 
 def _conditioned(model: Model, data: Data) -> tuple[Model, Data, AbstractState]:
@@ -75,7 +75,7 @@ def _padded(data: Data, rows: int, with_std: bool) -> Data:
 
 @compiled
 def _joined(data: Data, new: Data, in_place: bool) -> tuple[Data, Data, Array]:
-    """All the rows; the same shape without the new ones; and where those start."""
+    """The joined data, the old data padded to that shape, and the index of the first new row."""
     start, rows = len(data.y), len(new.y)
     if in_place:
         start = jnp.where(data.observed, jnp.arange(start) + 1, 0).max()
@@ -101,10 +101,10 @@ def _extended(
 def _extended_or_refactored(
     model: Model, data: Data, state: AbstractState, new: Data, in_place: bool
 ) -> tuple[Data, AbstractState]:
-    # Choosing first keeps the NaN of a failed extension out of the derivatives.
-    joined, _, holds = _extended(model, data, state, new, in_place)
+    # Extending again inside `cond` keeps the NaN of a failed extension out of the derivatives.
+    joined, _, succeeded = _extended(model, data, state, new, in_place)
     return joined, jax.lax.cond(
-        holds,
+        succeeded,
         lambda: _extended(model, data, state, new, in_place)[1],
         lambda: conditioned_state(model, joined),
     )

@@ -18,7 +18,7 @@ from gpjax_lite.parameters.search_ranges import DataScales, SearchRange
 class AbstractTrainer(eqx.Module):
     """What a method carries from one step of `fit` to the next, such as a warm start."""
 
-    # Whether a step's evidence is rougher than the method's own, so that it cannot be reported.
+    # Whether a step's evidence only approximates the method's own, and so must not be reported.
     is_rough: ClassVar[bool] = False
 
     @abc.abstractmethod
@@ -79,7 +79,7 @@ class AbstractInference(Parametrised):
         return ranges
 
     def explain(self, status: Status) -> str:
-        """What a status means for this method, and the remedy. It follows "The fit"."""
+        """What a status means for this method, and the remedy. The text continues "The fit ..."."""
         return status.message
 
 

@@ -8,8 +8,8 @@ import numpy as np
 from jaxtyping import Int
 
 from gpjax_lite._typing import AnyArray, Number, Scalar
+from gpjax_lite.data.conversion import array_module
 from gpjax_lite.inference.status import Status, as_status, is_converged
-from gpjax_lite.runtime.trees import is_concrete
 
 
 class Evidence(NamedTuple):
@@ -44,8 +44,8 @@ class Evidence(NamedTuple):
     @property
     def status(self) -> Status | Int[AnyArray, "*batch"]:
         """`CONVERGED`, or what the method missed. Under a JAX transform, an integer array."""
-        xp = np if is_concrete(self.diagnosis) else jnp
-        return as_status(xp.asarray(self.diagnosis).astype(np.int32))
+        diagnosis = array_module(self.diagnosis).asarray(self.diagnosis)
+        return as_status(diagnosis.astype(np.int32))
 
     @property
     def converged(self) -> bool | AnyArray:

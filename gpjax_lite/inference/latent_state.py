@@ -19,6 +19,7 @@ from gpjax_lite.linalg.cholesky import add_diagonal
 from gpjax_lite.model.distributions import AbstractPrediction, Normal
 from gpjax_lite.model.kernels.base import AbstractKernel
 from gpjax_lite.model.likelihoods.base import Latent
+from gpjax_lite.model.likelihoods.predictive import no_joint_prediction
 from gpjax_lite.model.means import mean_at
 from gpjax_lite.model.sampling import draw
 
@@ -93,10 +94,7 @@ class AbstractLatentState(AbstractProjectionState):
         if model.likelihood.latent_count == 1:
             return AbstractState.predict_y(self, model, data, x, y_std, full_cov)
         if full_cov:
-            raise ValueError(
-                f"{type(model.likelihood).__name__} predicts each observation on its own. "
-                "Drop full_cov, or use predict_f or sample for the latent function."
-            )
+            raise no_joint_prediction(model.likelihood)
         change, covariance = self.predict_latents(model, data, x, False)
         covariance = add_diagonal(
             covariance, row_variances(model, x, 0 if y_std is None else y_std**2)

@@ -1,7 +1,7 @@
 """Draws of a whole function by pathwise conditioning (Matheron's rule).
 
-A draw from the prior is a sum of random features. The data move it by a sum of the kernel at the
-training or inducing points, which is exact.
+A draw from the prior is a sum of random features. The update that conditions it on the data is a
+weighted sum of the exact kernel at the training or inducing points.
 """
 
 import math
@@ -25,7 +25,7 @@ from gpjax_lite.model.sampling import draw, square_root
 from gpjax_lite.runtime.chunking import map_rows, rows_at_once
 from gpjax_lite.runtime.memory import require_memory
 
-# Draws that share features share their error. Groups keep it below the error of sampling.
+# Draws that share features share their error, so each group of this many has its own features.
 _GROUP = 512
 
 
@@ -87,7 +87,7 @@ def move_onto(
     posterior: tuple[Vector, Matrix],
     key: PRNGKeyArray,
 ) -> PathwiseDraws:
-    """Draw values at `support` from their `posterior`, and move the prior draws onto them."""
+    """Draw values at `support` from their `posterior`, and condition each prior draw on them."""
     (change, covariance), variance = posterior, kernel.evaluate_diagonal(support)
     # Both the prior's values and the posterior's are taken to carry a rounding error.
     rounding = 4 * factorisation_error(len(support), support.dtype) * variance

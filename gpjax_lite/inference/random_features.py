@@ -42,12 +42,12 @@ class FeatureState(AbstractState):
     def _project(
         self, features: Callable[[Array], Array], x: Float[Array, "m _"], full_cov: bool
     ) -> Prediction:
-        """The mean and spread of `features(x) @ weights`."""
+        """The mean and covariance of `features(x) @ weights`."""
         size = len(x) if full_cov else self._rows
         return map_rows(lambda x: self.weights.predict(features(x), full_cov), x, size=size)
 
     def representer_weights(self, model: Model, data: Data) -> Vector:
-        """What the regression leaves of each residual, over the noise."""
+        """Each row's residual from the posterior mean, divided by its noise variance."""
         _, residual, noise = RegressionRows.of(model, data)
         return data.masked((residual - self.predict(model, data, data.x, False)[0]) / noise)
 

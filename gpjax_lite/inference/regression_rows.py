@@ -1,9 +1,9 @@
 """The training rows, as regression on a few features needs them."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float
 
 from gpjax_lite._typing import Inputs, Scalar
 from gpjax_lite.data.dataset import Data
@@ -32,7 +32,9 @@ class RegressionRows(NamedTuple):
         return data.masked(self.noise - model.noise_variance(data)).max()
 
 
-def usable_scale(variances: Float[Array, " n"], counted: Any = True) -> Float[Array, " n"]:
+def usable_scale(
+    variances: Float[Array, " n"], counted: Bool[Array, " n"] | bool = True
+) -> Float[Array, " n"]:
     """The variances, with the largest in place of any that is zero."""
     largest = jnp.where(counted, variances, 0).max()
     return jnp.where(variances > 0, variances, jnp.where(largest > 0, largest, 1))

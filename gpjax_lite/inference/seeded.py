@@ -1,18 +1,17 @@
 """The `key` of a method that draws random numbers."""
 
-from typing import Any
-
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, UInt32
+from jaxtyping import Array, Float, PRNGKeyArray, UInt32
 
+from gpjax_lite._typing import FieldValue
 from gpjax_lite.inference.base import AbstractInference
 from gpjax_lite.parameters.declare import fixed
 
 
-def _as_floats(key: Any) -> Any:
-    """A seed in two halves that any dtype holds, since `jax.grad` takes only floating leaves."""
+def _as_floats(key: PRNGKeyArray | None) -> FieldValue:
+    """A seed as two 16-bit halves in floats, since `jax.grad` takes only floating leaves."""
     if key is None:
         return None
     try:
@@ -24,7 +23,7 @@ def _as_floats(key: Any) -> Any:
 class AbstractSeeded(AbstractInference):
     """A method whose random numbers depend on `key` alone, and are fixed without one."""
 
-    key: Any = eqx.field(converter=_as_floats, default=None, kw_only=True)
+    key: Float[Array, " 2"] | None = eqx.field(converter=_as_floats, default=None, kw_only=True)
 
     @property
     def seed(self) -> UInt32[Array, ""]:

@@ -61,7 +61,7 @@ class AbstractState(eqx.Module):
     def draw_functions(
         self, model: Model, data: Data, key: PRNGKeyArray, count: int, num_features: int
     ) -> PathwiseDraws:
-        """By default, prior draws that are moved onto posterior draws at `support_points`."""
+        """By default, prior draws that are conditioned on posterior draws at `support_points`."""
         (prior_key, key), support = jax.random.split(key), self.support_points(data)
         prior = draw_prior(model.kernel, data, prior_key, count, num_features)
         task = f"sample_functions with {type(model.inference).__name__} on {len(support):,} points"

@@ -1,12 +1,14 @@
 """Whether a result can be trusted: why a fit stopped, or what its inference method missed."""
 
 import enum
+from typing import overload
 
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Int
 
-from gpjax_lite._typing import AnyArray, Scalar
+from gpjax_lite._typing import AnyArray, CheckedArray, Scalar
+from gpjax_lite.data.conversion import array_module
 from gpjax_lite.runtime.trees import is_concrete
 
 
@@ -87,10 +89,18 @@ def as_status(code: Int[AnyArray, "*batch"]) -> Status | Int[AnyArray, "*batch"]
     return Status(int(code)) if is_concrete(code) and np.ndim(code) == 0 else code
 
 
+@overload
+def is_converged(code: Status) -> bool: ...
+@overload
+def is_converged[T: (Array, np.ndarray)](code: T) -> T: ...
 def is_converged(code: Status | AnyArray) -> bool | AnyArray:
     return code <= Status.CONSTANT
 
 
+@overload
+def is_failed(code: Status) -> bool: ...
+@overload
+def is_failed[T: (Array, np.ndarray)](code: T) -> T: ...
 def is_failed(code: Status | AnyArray) -> bool | AnyArray:
     """Whether there is no result at all."""
     return (code == Status.BAD_DATA) | (code == Status.FAILED)
@@ -101,8 +111,8 @@ def unless(holds: Bool[Array, ""], status: Status) -> Scalar:
     return jnp.where(holds, float(Status.CONVERGED), float(status))
 
 
-def diagnosed(code: AnyArray, diagnosis: AnyArray) -> AnyArray:
-    """The status of a search, unless it converged on a result that inference cannot vouch for."""
-    xp = np if is_concrete(code, diagnosis) else jnp
-    code, diagnosis = xp.asarray(code), xp.asarray(diagnosis)
-    return xp.where(is_converged(code) & (diagnosis > 0), diagnosis.astype(code.dtype), code)
+def diagnosed(code: AnyArray, diagnosis: AnyArray | float) -> CheckedArray:
+    """The status of a search or, if that converged, any fault in its inference `diagnosis`."""
+    xp = array_module(code, diagnosis)
+    status, fault = xp.asarray(code), xp.asarray(diagnosis)
+    return xp.where(is_converged(status) & (fault > 0), fault.astype(status.dtype), status)

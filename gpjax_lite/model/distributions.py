@@ -2,7 +2,7 @@
 
 import abc
 import functools
-from typing import Any, Self
+from typing import Self
 
 import equinox as eqx
 import jax
@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
-from gpjax_lite._typing import AnyArray, UserArray
+from gpjax_lite._typing import AnyArray, CheckedArray, Inspected, UserArray
 from gpjax_lite.data.conversion import as_numbers, working_dtype
 from gpjax_lite.data.reading import read_count, read_vector
 from gpjax_lite.linalg.cholesky import add_diagonal, solve_lower
@@ -22,6 +22,7 @@ from gpjax_lite.runtime.tables import number
 from gpjax_lite.runtime.trees import is_concrete, with_fields
 
 Values = Float[Array, "*batch n"]
+Positions = UserArray | slice  # of some components: their indices, a slice or a mask
 
 
 class AbstractPrediction(eqx.Module):
@@ -88,7 +89,9 @@ class Normal(AbstractPrediction):
     variance: Values
     covariance: Float[Array, "*batch n n"] | None
 
-    def __init__(self, mean: Any, variance: Any = None, covariance: Any = None):
+    def __init__(
+        self, mean: CheckedArray, variance: CheckedArray = None, covariance: CheckedArray = None
+    ):
         if variance is None:
             mean, covariance = read_gaussian(mean, covariance, "mean", "covariance")
             variance = jnp.diagonal(covariance)
@@ -100,12 +103,14 @@ class Normal(AbstractPrediction):
         self.mean, self.variance, self.covariance = mean, variance, covariance
 
     @staticmethod
-    def of(mean: Float[Array, " n"], spread: Float[Array, " n *n"]) -> "Normal":
-        """From variances or a covariance matrix, in which rounding may have crossed zero."""
-        if spread.ndim == mean.ndim:
-            return Normal(mean, jnp.where(spread < 0, 0, spread))
-        variance = Normal.of(mean, jnp.diagonal(spread)).variance
-        return Normal(mean, variance, jnp.where(jnp.eye(len(mean), dtype=bool), variance, spread))
+    def of(mean: Float[Array, " n"], covariance: Float[Array, " n *n"]) -> "Normal":
+        """From variances or a covariance matrix. Variances that rounding made negative become 0."""
+        if covariance.ndim == mean.ndim:
+            return Normal(mean, jnp.where(covariance < 0, 0, covariance))
+        variance = Normal.of(mean, jnp.diagonal(covariance)).variance
+        return Normal(
+            mean, variance, jnp.where(jnp.eye(len(mean), dtype=bool), variance, covariance)
+        )
 
     def with_noise(self, variance: Float[Array, " n"]) -> "Normal":
         """The distribution after independent noise is added to each point."""
@@ -125,13 +130,13 @@ class Normal(AbstractPrediction):
             self, mean=take(self.mean), variance=take(self.variance), covariance=joint
         )
 
-    def marginal(self, indices: Any) -> "Normal":
+    def marginal(self, indices: Positions) -> "Normal":
         """The components at `indices`: positions, a slice or a mask."""
         kept = self._positions(indices)
         covariance = None if self.covariance is None else self.covariance[np.ix_(kept, kept)]
         return Normal(self.mean[kept], self.variance[kept], covariance)
 
-    def condition(self, indices: Any, values: Any) -> "Normal":
+    def condition(self, indices: Positions, values: UserArray) -> "Normal":
         """The other components, in their order, given that those at `indices` equal `values`."""
         seen = self._joint("condition")._positions(indices)
         if len(set(seen)) < len(seen):
@@ -145,6 +150,7 @@ class Normal(AbstractPrediction):
     def sample(self, key: PRNGKeyArray, num_samples: int = 1) -> Float[Array, "samples n"]:
         """Joint draws."""
         joint, count = self._joint("sample"), read_count(num_samples)
+        assert joint.covariance is not None
         return _draw(key, joint.mean, joint.covariance, joint.variance, count)
 
     def _joint(self, task: str) -> "Normal":
@@ -155,7 +161,7 @@ class Normal(AbstractPrediction):
             )
         return self
 
-    def _positions(self, indices: Any) -> np.ndarray:
+    def _positions(self, indices: Inspected) -> np.ndarray:
         if self.mean.ndim != 1:
             raise ValueError(f"The mean has shape {self.mean.shape}. Use vmap for a batch.")
         try:
@@ -168,7 +174,9 @@ class Normal(AbstractPrediction):
             ) from error
 
 
-def read_gaussian(mean: Any, covariance: Any, *names: str) -> tuple[Array, Array]:
+def read_gaussian(
+    mean: UserArray, covariance: UserArray | None, *names: str
+) -> tuple[Array, Array]:
     """A mean and a covariance matrix, checked and in one dtype. One number serves as a mean."""
     if covariance is None:
         raise TypeError("Normal needs a variance or, for a joint Gaussian, covariance=matrix.")
@@ -213,7 +221,7 @@ def _log_prob(normal: Normal, y: Array) -> Values:
 
 
 @compiled
-def _condition(joint: Normal, seen: Array, rest: Array, values: Array) -> Normal:
+def _condition(joint: Normal, seen: AnyArray, rest: AnyArray, values: Array) -> Normal:
     assert joint.covariance is not None
     known, rows = ~jnp.isnan(values), joint.covariance[seen]
     rows = jnp.where(known[:, None], rows, 0)
@@ -222,8 +230,8 @@ def _condition(joint: Normal, seen: Array, rest: Array, values: Array) -> Normal
     residual = jnp.where(known, values.astype(rows.dtype) - joint.mean[seen], 0)
     prior, cross = joint.covariance[jnp.ix_(rest, rest)], rows[:, rest]
     weights = solve_observed(factor, residual).weights
-    change, spread = conditional(prior, cross, solve_lower(factor, cross), weights)
-    return Normal.of(joint.mean[rest] + change, spread)
+    change, covariance = conditional(prior, cross, solve_lower(factor, cross), weights)
+    return Normal.of(joint.mean[rest] + change, covariance)
 
 
 _draw = compiled(draw)

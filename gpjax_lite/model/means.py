@@ -8,9 +8,9 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
-from jaxtyping import Array, Float, PyTree
+from jaxtyping import Array, Float
 
-from gpjax_lite._typing import Point, Scalar
+from gpjax_lite._typing import Inspected, Point, Scalar
 from gpjax_lite.linalg.gaussian import ridge
 from gpjax_lite.parameters.module import (
     HasParameters,
@@ -82,16 +82,16 @@ class LinearMean(AbstractMean):
 
     def search_ranges(self, scales: DataScales) -> dict[str, SearchRange]:
         data, declared = scales.data, parameters(self)
-        x = data.masked((data.x - scales.centre) / scales.spread)
-        slope = ridge(x, data.residual(scales.y_centre), 1e-4) / scales.spread
+        x = data.masked((data.x - scales.centre) / scales.std)
+        slope = ridge(x, data.residual(scales.y_centre), 1e-4) / scales.std
         centred = declared["origin"].spec.left_out and declared["intercept"].spec.left_out
         origin = scales.centre if centred else per_column(self, "origin", x)
         intercept = scales.y_centre + slope @ (origin - scales.centre)
         scale = scales.y_variance**0.5
         return {
-            "slope": SearchRange.around(slope, scale / scales.spread, per_column=True),
+            "slope": SearchRange.around(slope, scale / scales.std, per_column=True),
             "intercept": SearchRange.around(intercept, scale),
-            "origin": SearchRange.around(origin, scales.spread, per_column=True, hold=True),
+            "origin": SearchRange.around(origin, scales.std, per_column=True, hold=True),
         }
 
 
@@ -107,7 +107,7 @@ class DeclaredMean(AbstractMean):
     def __call__(self, x: Point) -> Scalar:
         return jnp.asarray(self.function(x))
 
-    def __getattr__(self, name: str) -> PyTree:
+    def __getattr__(self, name: str) -> Inspected:
         if name.startswith("_") or name == "function":
             raise AttributeError(name)
         return getattr(self.function, name)

@@ -102,7 +102,7 @@ class GradientMean(AbstractMean):
         return assemble(GradientMean, _specs=(), _bounds=None, mean=mean)
 
     def __call__(self, x: Point) -> Scalar:
-        return observe(lambda places: mean_at(self.mean, places), x[None], axis=0)[0]
+        return observe(lambda points: mean_at(self.mean, points), x[None], axis=0)[0]
 
     def map_parameters(self, function: Visitor, path: str = "") -> Self:
         return with_fields(self, mean=map_mean_parameters(self.mean, function, f"{path}mean."))

@@ -61,9 +61,8 @@ class Bijector(NamedTuple):
         """The case that suits each entry's limits. Limits that are plain floats trace only one."""
         neither, lower, upper, both = cases.values()
         if isinstance(self.lower, float) and isinstance(self.upper, float):
-            return ((neither, upper), (lower, both))[self.lower > -math.inf][
-                self.upper < math.inf
-            ]()
+            has_lower, has_upper = self.lower > -math.inf, self.upper < math.inf
+            return ((neither, upper), (lower, both))[has_lower][has_upper]()
         has_lower, has_upper = jnp.isfinite(self.lower), jnp.isfinite(self.upper)
         from_lower = jnp.where(has_upper, both(), lower())
         return jnp.where(has_lower, from_lower, jnp.where(has_upper, upper(), neither()))
@@ -82,6 +81,7 @@ class Bijector(NamedTuple):
         return jnp.where(jnp.isfinite(self.upper - self.lower), self.upper - self.lower, 1)
 
     def _only(self, side: int, z: Array) -> Array:
+        """`z` in the entries that have a limit on this side alone, and 0 in the others."""
         if isinstance(self.lower, float):
             return z
         return jnp.where(jnp.isfinite(self[side]) & ~jnp.isfinite(self[1 - side]), z, 0)

@@ -2,23 +2,40 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
+from typing import overload
 
 import equinox as eqx
 import jax
-from jaxtyping import PyTree
 
+from gpjax_lite._typing import FieldValue, UserArray
 from gpjax_lite.data.conversion import as_numbers
 from gpjax_lite.parameters.module import HasParameters, is_declared, is_floating
-from gpjax_lite.parameters.spec import WEIGHT, Parameter, Prior, Spec, declared
+from gpjax_lite.parameters.spec import (
+    WEIGHT,
+    HasLogProb,
+    Parameter,
+    ParameterLike,
+    Prior,
+    Spec,
+    declared,
+)
 
 
+@overload
+def param[T: eqx.Module](value: T, *, shared: bool = False) -> T: ...
+@overload
 def param(
-    value: Any = None,
-    bounds: tuple[Any, Any] | None = None,
-    prior: Any = None,
+    value: ParameterLike = None,
+    bounds: tuple[UserArray | None, UserArray | None] | None = None,
+    prior: HasLogProb | None = None,
     shared: bool = False,
-) -> Any:
+) -> FieldValue: ...
+def param(
+    value: ParameterLike | eqx.Module = None,
+    bounds: tuple[UserArray | None, UserArray | None] | None = None,
+    prior: HasLogProb | None = None,
+    shared: bool = False,
+) -> FieldValue:
     """Declare a trained parameter.
 
     Args:
@@ -40,7 +57,11 @@ def param(
     return dataclasses.replace(base, bounds=bounds)
 
 
-def fixed(value: Any) -> Any:
+@overload
+def fixed[T: eqx.Module | Callable[..., object]](value: T) -> T: ...
+@overload
+def fixed(value: ParameterLike) -> FieldValue: ...
+def fixed(value: object) -> FieldValue:
     """Hold a value, or every parameter of a module, at what it is now."""
     if value is None:
         raise ValueError("fixed needs a value, such as fixed(1.0).")
@@ -49,7 +70,7 @@ def fixed(value: Any) -> Any:
     return declared(value).replace(fixed=True)
 
 
-def each(values: Any) -> Any:
+def each(values: UserArray) -> FieldValue:
     """One value per dataset of a batch, along the first axis. Works inside `param` and `fixed`."""
     values = as_numbers(values, "each(values)")
     if values.ndim == 0:
@@ -61,10 +82,10 @@ def _is_module(value: object) -> bool:
     return callable(value) or isinstance(value, eqx.Module)
 
 
-def _map_module(function: Callable[[Parameter], Parameter], module: PyTree) -> PyTree:
+def _map_module[T](function: Callable[[Parameter], Parameter], module: T) -> T:
     """Redeclare each parameter of one of our modules, or each weight of any other."""
 
-    def visit(leaf: PyTree) -> PyTree:
+    def visit(leaf: object) -> object:
         if isinstance(leaf, HasParameters):
             return leaf.map_parameters(lambda _, p: function(p))
         leaf = Parameter(leaf, spec=WEIGHT) if is_floating(leaf) else leaf

@@ -1,12 +1,11 @@
 """Candidate periods from a Lomb-Scargle periodogram."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
+from gpjax_lite._typing import Number
 from gpjax_lite.linalg.gaussian import ridge
 from gpjax_lite.parameters.search_ranges import DataScales, SearchRange
 
@@ -17,7 +16,7 @@ _MAX_FREQUENCIES = 2**22
 _MAX_ROWS = 4096
 
 
-def period_range(scales: DataScales, limits: tuple[Any, Any], per_column: bool) -> SearchRange:
+def period_range(scales: DataScales, limits: tuple[Number, ...], per_column: bool) -> SearchRange:
     """The strongest periods of each column, between `limits` or from two gaps to the span."""
     lower, upper = (jnp.asarray(limit, scales.span.dtype) for limit in limits)
     shortest = jnp.where(lower > 0, lower, jnp.minimum(2 * scales.gap, upper / 4))
@@ -36,6 +35,13 @@ def period_range(scales: DataScales, limits: tuple[Any, Any], per_column: bool) 
     choices = jnp.concatenate([peaks, jnp.minimum(2 * peaks[:2], longest)])
     step = jnp.minimum(peaks[0] / span / 4, 1)
     return SearchRange(peaks[0], peaks[0], shortest / 10, longest * 100, step, choices, per_column)
+
+
+def strongest_periods(scales: DataScales, limits: tuple[Number, ...]) -> Float[Array, "peaks d"]:
+    """The starting values of `period_range`, best first."""
+    choices = period_range(scales, limits, per_column=True).choices
+    assert choices is not None
+    return choices
 
 
 def _peaks(

@@ -1,38 +1,50 @@
 """What the data say about where a parameter lies. `fit` draws its starts and bounds from this."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypedDict, Unpack
 
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from gpjax_lite._typing import UserArray
+from gpjax_lite._typing import Number
 from gpjax_lite.data.dataset import Data
+
+
+class _RangeOptions(TypedDict, total=False):
+    """The fields of a `SearchRange` that neither of its constructors sets."""
+
+    choices: Array | None
+    per_column: bool
+    hold: bool
 
 
 class SearchRange(NamedTuple):
     """Where to look for one parameter. Entries are scalars, or have one value per column."""
 
-    start_min: Any  # starts are spread from here to `start_max`, evenly in the log if positive
-    start_max: Any
-    lower: UserArray = -np.inf  # default bounds
-    upper: UserArray = np.inf
-    step: Any = 1.0  # a change, in the log if positive, that alters the fit noticeably
-    choices: Any = None  # values to try instead of those, best first
-    per_column: bool = False  # if left out, it gets one value per column
-    hold: bool = False  # if left out, it is set from the data and not trained
+    # Starts are spread from `start_min` to `start_max`, evenly in the log for a positive parameter.
+    start_min: Number
+    start_max: Number
+    lower: Number = -np.inf  # the default bounds
+    upper: Number = np.inf
+    step: Number = 1.0  # a change, in the log if positive, that alters the fit noticeably
+    choices: Array | None = None  # starting values that replace that interval, best first
+    per_column: bool = False  # If the parameter is left out, it gets one value per column.
+    hold: bool = False  # If the parameter is left out, it is set from the data and not trained.
 
     @staticmethod
-    def around(centre: Any, step: Any, **options: Any) -> "SearchRange":
+    def around(centre: Number, step: Number, **options: Unpack[_RangeOptions]) -> "SearchRange":
         """A real parameter with one start."""
         return SearchRange(centre, centre, step=step, **options)
 
     @staticmethod
-    def relative(unit: Any, low: float, high: float, reach: float, **options: Any) -> "SearchRange":
-        """A positive parameter, bounded within a factor `reach` of `unit`."""
-        starts = (unit * low, unit * high) if low < high else (unit * low,) * 2
-        return SearchRange(*starts, unit / reach, unit * reach, **options)
+    def relative(
+        unit: Number, low: float, high: float, reach: float, **options: Unpack[_RangeOptions]
+    ) -> "SearchRange":
+        """Starts from `low` to `high` times `unit`, and bounds within a factor `reach` of it."""
+        start_min = unit * low
+        start_max = unit * high if low < high else start_min
+        return SearchRange(start_min, start_max, unit / reach, unit * reach, **options)
 
     @property
     def varies(self) -> bool:
@@ -43,20 +55,20 @@ class SearchRange(NamedTuple):
 class DataScales(NamedTuple):
     """The scales of a data set, as one part of the model sees them."""
 
-    data: Data  # `y` holds what the mean function leaves
+    data: Data  # `y` holds the residuals from the mean function
     centre: Float[Array, " d"]
-    spread: Float[Array, " d"]  # standard deviation
+    std: Float[Array, " d"]
     span: Float[Array, " d"]
     gap: Float[Array, " d"]  # median distance between neighbouring distinct values
     y_centre: Float[Array, ""]
     y_variance: Float[Array, ""]
     variance: Float[Array, ""]  # what this kernel has to explain
     min_variance_fraction: float = 1.0  # the smallest fraction of `variance` worth starting from
-    max_variance_ratio: Any = 1e10  # the largest multiple of it that a kernel may reach
+    max_variance_ratio: Number = 1e10  # the largest multiple of it that a kernel may reach
 
     @staticmethod
     def of(data: Data) -> "DataScales":
-        ordered = jnp.sort(jnp.where(data.observed[:, None], data.x, jnp.inf), axis=0)
+        ordered = jnp.sort(data.masked(data.x, jnp.inf), axis=0)
         gaps = jnp.diff(ordered, axis=0, append=jnp.inf)
         distinct = (gaps > 0) & (gaps < jnp.inf)
         gaps = jnp.where(distinct, gaps, jnp.inf)
@@ -70,25 +82,25 @@ class DataScales(NamedTuple):
     def with_targets(self, y: Float[Array, " n"]) -> "DataScales":
         """The scales of other targets, such as residuals, at the same inputs."""
         centre, variance = _moments(self.data, y)
-        data = Data(self.data.x, jnp.where(self.data.observed, y, jnp.nan), self.data.y_std)
+        data = Data(self.data.x, self.data.masked(y, jnp.nan), self.data.y_std)
         return self._replace(data=data, y_centre=centre, y_variance=variance, variance=variance)
 
     def on(self, columns: Sequence[int]) -> "DataScales":
         """The scales of some columns alone."""
         index = np.asarray(columns)
-        scales = {name: getattr(self, name)[index] for name in ("centre", "spread", "span", "gap")}
+        scales = {name: getattr(self, name)[index] for name in ("centre", "std", "span", "gap")}
         return self._replace(data=Data(self.data.x[:, index], self.data.y), **scales)
 
     def lengthscale(self, per_column: bool = False) -> SearchRange:
         """From the distance between neighbours to several times the extent of the data."""
-        d = len(self.spread)
-        neighbours = self.spread * jnp.maximum(self.data.count, 1) ** (-1 / d)
+        d = len(self.std)
+        neighbours = self.std * jnp.maximum(self.data.count, 1) ** (-1 / d)
         low = self.gap if d == 1 else neighbours * d**0.5
-        high = 8 * self.spread * d**0.5
+        high = 8 * self.std * d**0.5
         lower = jnp.minimum(self.gap, low) / 100
-        return SearchRange(low, high, lower, self.spread * 1e5, per_column=per_column)
+        return SearchRange(low, high, lower, self.std * 1e5, per_column=per_column)
 
-    def amplitude(self, unit: Any = 1.0) -> SearchRange:
+    def amplitude(self, unit: Number = 1.0) -> SearchRange:
         """A variance that multiplies a function of typical size `unit`."""
         size = self.variance / unit
         return SearchRange.relative(size, self.min_variance_fraction, 1.0, 1e10)._replace(
@@ -112,3 +124,8 @@ def _moments(data: Data, values: Float[Array, " n *d"]) -> tuple[Array, Array]:
 def nested[T](path: str, entries: Mapping[str, T]) -> dict[str, T]:
     """Entries of a submodule, named from its parent."""
     return {f"{path}.{name}": entry for name, entry in entries.items()}
+
+
+def nested_names(path: str, names: list[str] | None) -> list[str] | None:
+    """`nested` for what `scale_parameter_names` returns."""
+    return names and [f"{path}.{name}" for name in names]

@@ -2,14 +2,17 @@
 
 import dataclasses
 import math
-from typing import Any, NamedTuple
+from collections.abc import Hashable
+from typing import NamedTuple, Protocol
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 from jaxtyping import Array
 
+from gpjax_lite._typing import CheckedArray, FieldValue, UserArray
 from gpjax_lite.data.conversion import as_numbers
 from gpjax_lite.runtime.trees import is_concrete
 
@@ -33,10 +36,16 @@ class Domain(NamedTuple):
 REAL, POSITIVE, NONNEGATIVE = Domain(), Domain(0.0), Domain(0.0, includes_lower=True)
 
 
+class HasLogProb(Protocol):
+    """A distribution from any library, such as NumPyro or Distrax."""
+
+    def log_prob(self, value: Array, /) -> ArrayLike: ...
+
+
 class Prior:
     """A distribution that compares by value, so that equal priors share compiled code."""
 
-    def __init__(self, distribution: Any):
+    def __init__(self, distribution: HasLogProb):
         if not hasattr(distribution, "log_prob"):
             raise TypeError(f"prior needs a log_prob method, and {distribution!r} has none.")
         self.distribution = distribution
@@ -50,8 +59,8 @@ class Prior:
         return hash(self._key)
 
 
-def _comparable(leaf: Any) -> Any:
-    if (eqx.is_array(leaf) or isinstance(leaf, int | float)) and is_concrete(leaf):
+def _comparable(leaf: object) -> Hashable:
+    if isinstance(leaf, Array | np.ndarray | np.generic | int | float) and is_concrete(leaf):
         return np.shape(leaf), np.asarray(leaf).tobytes()
     return id(leaf)
 
@@ -61,13 +70,13 @@ class Spec:
     """Everything about a parameter that is not a number."""
 
     domain: Domain | None = None  # None until the field that receives it decides
-    default: float | None = None  # what it holds while left out; None once it has a value
+    default: float | None = None  # the placeholder of a left-out value; None once it is given
     fixed: bool = False
     shared: bool = False
     prior: Prior | None = None
-    weight: bool = False  # a leaf of a nested network
+    weight: bool = False  # an inducing point or a weight of a nested network
     several: bool = False  # a variance that, if left out, gets one value per component or output
-    each_ndim: int | None = None  # with a value per dataset: the rank of each
+    each_ndim: int | None = None  # after `each`: the number of axes in one dataset's value
 
     @property
     def left_out(self) -> bool:
@@ -82,42 +91,45 @@ class Spec:
 class Parameter:
     """A value with its bounds and its `Spec`."""
 
-    value: Any = None
-    bounds: Any = None  # (lower, upper)
+    value: CheckedArray = None  # as the user typed it, until `completed` has checked it
+    bounds: tuple[CheckedArray, ...] | None = None  # (lower, upper)
     spec: Spec = Spec()
 
-    def replace(self, value: Any = None, **spec: Any) -> "Parameter":
+    def replace(self, value: UserArray | None = None, **spec: object) -> "Parameter":
         """A copy with changes to the spec and, if one is given, a new value."""
         if value is None:
             return Parameter(self.value, self.bounds, dataclasses.replace(self.spec, **spec))
         return Parameter(value, self.bounds, dataclasses.replace(self.spec, default=None, **spec))
 
     @property
-    def limits(self) -> tuple[Any, Any]:
+    def limits(self) -> tuple[CheckedArray, ...]:
         """The bounds if there are any; otherwise the ends of the domain."""
         return self.bounds or (self.spec.domain or REAL)[:2]
 
 
-def declared(value: Any) -> Parameter:
+ParameterLike = UserArray | Parameter | None  # what a constructor takes for a parameter
+
+
+def declared(value: object) -> Parameter:
     return value if isinstance(value, Parameter) else Parameter(value)
 
 
-def positive(value: Any) -> Any:
+def positive(value: ParameterLike) -> FieldValue:
     """Field converter for a parameter above 0."""
     return within(POSITIVE, value)
 
 
-def nonnegative(value: Any) -> Any:
+def nonnegative(value: ParameterLike) -> FieldValue:
     """Field converter for a variance."""
     return within(NONNEGATIVE, value)
 
 
-def real(value: Any) -> Any:
+def real(value: ParameterLike) -> FieldValue:
     """Field converter for a parameter of either sign."""
     return within(REAL, value)
 
 
-def within(domain: Domain, value: Any) -> Any:
+def within(domain: Domain, value: ParameterLike) -> FieldValue:
     return declared(value).replace(domain=domain)
 
 
@@ -151,12 +163,14 @@ def completed(parameter: Parameter, key: str, label: str) -> Parameter:
     return Parameter(jnp.asarray(value, jax.dtypes.canonicalize_dtype(value.dtype)), bounds, spec)
 
 
-def _floats(value: Any, label: str) -> Any:
+def _floats(value: UserArray, label: str) -> CheckedArray:
     value = as_numbers(value, label)
     return value if eqx.is_inexact_array(value) else value.astype(jnp.result_type(float))
 
 
-def _check(value: np.ndarray, domain: Domain, bounds: Any, label: str) -> None:
+def _check(
+    value: np.ndarray, domain: Domain, bounds: tuple[Array, Array] | None, label: str
+) -> None:
     above = value >= domain.lower if domain.includes_lower else value > domain.lower
     if not np.all(above & (value <= domain.upper) & np.isfinite(value)):
         raise ValueError(f"{label} is {value}, but must be {domain}.")

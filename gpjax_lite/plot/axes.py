@@ -1,11 +1,12 @@
 """What the plots share: axes, labels, dates, and the inputs at which curves are drawn."""
 
 import math
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
-from gpjax_lite._typing import UserArray
+from gpjax_lite._typing import AnyArray, Keywords, UserArray
 from gpjax_lite.data.conversion import date_columns
 from gpjax_lite.data.dataset import Data, Points
 from gpjax_lite.data.reading import in_order, read_points
@@ -14,14 +15,20 @@ try:
     import matplotlib.dates
     import matplotlib.pyplot as plt
     from matplotlib.axes import Axes
+    from matplotlib.axis import Axis
+    from matplotlib.typing import ColorType
 except ImportError as error:
     raise ImportError('Plots need matplotlib: pip install "gpjax-lite[plot]".') from error
 
-LITERAL: Any = {"parse_math": False, "usetex": False}  # A user's `$` or `_` is just a character.
+GivenAxes = Axes | Sequence[Axes] | np.ndarray | None  # what a caller passes to draw on
+
+LITERAL: Keywords = {"parse_math": False, "usetex": False}  # A user's `$` or `_` is not markup.
 _MILLISECONDS_PER_DAY = 86_400_000
 
 
-def panels(axes: Any, count: int, columns: int, size: tuple[float, float], **shared: Any) -> Any:
+def panels(
+    axes: GivenAxes, count: int, columns: int, size: tuple[float, float], sharex: bool = False
+) -> np.ndarray:
     """`count` axes in a flat array: the caller's, or those of a new figure."""
     if axes is not None:
         axes = np.array(axes, object).ravel()
@@ -30,7 +37,9 @@ def panels(axes: Any, count: int, columns: int, size: tuple[float, float], **sha
         return axes[:count]
     rows = math.ceil(count / columns)
     size = columns * size[0], rows * size[1]
-    grid = plt.subplots(rows, columns, figsize=size, layout="constrained", squeeze=False, **shared)
+    grid = plt.subplots(
+        rows, columns, figsize=size, layout="constrained", squeeze=False, sharex=sharex
+    )
     for spare in grid[1].flat[count:]:
         spare.remove()
     return grid[1].ravel()[:count]
@@ -48,7 +57,7 @@ class AxisSpec(NamedTuple):
     dated: bool
 
     @staticmethod
-    def of(column: int, like: Data | Points, given: Any = None) -> "AxisSpec":
+    def of(column: int, like: Data | Points, given: UserArray | None = None) -> "AxisSpec":
         """Named as in `like`, and dated if that or the `given` inputs were."""
         name = like.columns[column] if like.columns else getattr(given, "name", None)
         if name is None:
@@ -63,7 +72,7 @@ class AxisSpec(NamedTuple):
         values = np.asarray(x, float)[:, self.column]
         return (values * _MILLISECONDS_PER_DAY).round().astype("M8[ms]") if self.dated else values
 
-    def mark(self, axis: Any, ticks: int = 8) -> None:
+    def mark(self, axis: Axis, ticks: int = 8) -> None:
         axis.set_label_text(self.name, **LITERAL)
         if self.dated:
             locator = matplotlib.dates.AutoDateLocator(minticks=2, maxticks=ticks)
@@ -78,9 +87,11 @@ class Line(NamedTuple):
     axis_spec: AxisSpec
 
     @staticmethod
-    def of(x: UserArray, data: Data | None = None) -> "Line":
+    def of(x: UserArray | None, data: Data | None = None) -> "Line":
         """The caller's inputs, or else a grid over the data."""
-        if x is None and data is not None:
+        if x is None:
+            if data is None:
+                raise ValueError("x is None. Pass the inputs at which to draw.")
             if data.x.shape[1] > 1:
                 raise ValueError(
                     f"The inputs have {data.x.shape[1]} columns. Pass x in which one column "
@@ -108,7 +119,7 @@ class Line(NamedTuple):
         return np.delete(np.asarray(x) == self.x[:1], self.axis_spec.column, axis=1).all(1)
 
 
-def extent(data: Data, column: int, count: int) -> np.ndarray:
+def extent(data: Data | Points, column: int, count: int) -> np.ndarray:
     """Evenly spaced values over one column, and a little beyond unless that would pass 0."""
     values = np.asarray(data.x)[:, column]
     values = values[np.isfinite(values)] if np.isfinite(values).any() else np.zeros(1, values.dtype)
@@ -118,7 +129,14 @@ def extent(data: Data, column: int, count: int) -> np.ndarray:
     return np.linspace(start, high + margin, count, dtype=values.dtype)
 
 
-def band(ax: Axes, line: Line, ends: Any, colour: Any, alpha: float, label: Any = None) -> None:
+def band(
+    ax: Axes,
+    line: Line,
+    ends: Iterable[AnyArray],
+    colour: ColorType,
+    alpha: float,
+    label: str | None = None,
+) -> None:
     ax.fill_between(line.at, *map(np.asarray, ends), color=colour, alpha=alpha, lw=0, label=label)
 
 
@@ -128,7 +146,7 @@ def scatter(ax: Axes, line: Line, data: Data) -> None:
     if not kept.any():
         return
     at, y = line.axis_spec(np.asarray(data.x)[kept]), np.asarray(data.y)[kept]
-    style: Any = {"color": "0.15", "zorder": 1.5, "rasterized": len(y) > 5000}
+    style: Keywords = {"color": "0.15", "zorder": 1.5, "rasterized": len(y) > 5000}
     if data.y_std is not None:
         std = np.asarray(data.y_std)[kept]
         ax.vlines(at, y - std, y + std, lw=0.6, **style)

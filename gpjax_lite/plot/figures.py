@@ -1,14 +1,14 @@
 """The plots."""
 
 import re
-from typing import Any
+from collections.abc import Hashable, Iterable
 
 import jax
 import numpy as np
 from jaxtyping import PRNGKeyArray
 
 from gpjax_lite import metrics
-from gpjax_lite._typing import UserArray
+from gpjax_lite._typing import Keywords, UserArray
 from gpjax_lite.batch.datasets import position_of
 from gpjax_lite.batch.fits import Fits
 from gpjax_lite.batch.stacking import take
@@ -17,6 +17,7 @@ from gpjax_lite.data.reading import read_count, read_points
 from gpjax_lite.fitting.result import Fit
 from gpjax_lite.gp.gp import GP, Posterior, condition
 from gpjax_lite.gp.prepare import prepare
+from gpjax_lite.inference.evidence import EvidenceParts
 from gpjax_lite.inference.model import Model
 from gpjax_lite.inference.status import Status, is_failed
 from gpjax_lite.model.distributions import AbstractPrediction, read_values
@@ -27,7 +28,19 @@ from gpjax_lite.model.likelihoods.heteroscedastic import Heteroscedastic
 from gpjax_lite.model.likelihoods.student_t import StudentT
 from gpjax_lite.parameters.module import parameters, with_values
 from gpjax_lite.parameters.spec import REAL
-from gpjax_lite.plot.axes import LITERAL, Axes, AxisSpec, Line, band, extent, panel, panels, scatter
+from gpjax_lite.plot.axes import (
+    LITERAL,
+    Axes,
+    AxisSpec,
+    ColorType,
+    GivenAxes,
+    Line,
+    band,
+    extent,
+    panel,
+    panels,
+    scatter,
+)
 
 
 def posterior(
@@ -58,7 +71,9 @@ def posterior(
     return ax
 
 
-def surface(posterior: Posterior | Fit, x: UserArray | None = None, *, axes: Any = None) -> Any:
+def surface(
+    posterior: Posterior | Fit, x: UserArray | None = None, *, axes: GivenAxes = None
+) -> np.ndarray:
     """The mean and the standard deviation over two columns, within the extent of `x` or the data.
 
     For several classes: the likeliest class, and the probability that it is wrong.
@@ -67,7 +82,7 @@ def surface(posterior: Posterior | Fit, x: UserArray | None = None, *, axes: Any
     data = posterior.data
     if data.x.shape[1] != 2:
         raise ValueError(f"surface needs 2 input columns, not {data.x.shape[1]}. Use posterior.")
-    within: Any = data if x is None else read_points(x, like=data)
+    within = data if x is None else read_points(x, like=data)
     mesh = np.meshgrid(*(extent(within, column, 80) for column in (0, 1)))
     grid, axis_specs = np.stack(mesh, -1).reshape(-1, 2), [AxisSpec.of(i, data, x) for i in (0, 1)]
     if _in_units_of_y(posterior):
@@ -97,14 +112,14 @@ def kernel(
     *,
     draws: int = 5,
     key: PRNGKeyArray | None = None,
-    axes: Any = None,
-) -> Any:
+    axes: GivenAxes = None,
+) -> np.ndarray:
     """The Gram matrix at `x` as a heat map, beside draws from the prior."""
     line, key = Line.of(x), jax.random.key(0) if key is None else key
     kernel = bind(kernel, read_points(x))
     curves, gram = GP(kernel).sample(key, line.x, read_count(draws, "draws")), kernel(line.x)
     axes, top = panels(axes, 2, 2, (5, 4)), np.abs(gram).max()
-    scale: Any = {"cmap": "RdBu_r", "vmin": -top, "vmax": top} if gram.min() < 0 else {}
+    scale: Keywords = {"cmap": "RdBu_r", "vmin": -top, "vmax": top} if gram.min() < 0 else {}
     heat = axes[0].pcolormesh(line.at, line.at, gram, rasterized=True, **scale)
     axes[0].figure.colorbar(heat, ax=axes[0])
     axes[0].yaxis.set_inverted(True)
@@ -117,8 +132,12 @@ def kernel(
 
 
 def terms(
-    posterior: Posterior | Fit, x: UserArray | None = None, *, level: float = 0.95, axes: Any = None
-) -> Any:
+    posterior: Posterior | Fit,
+    x: UserArray | None = None,
+    *,
+    level: float = 0.95,
+    axes: GivenAxes = None,
+) -> np.ndarray:
     """The posterior of each term of a sum kernel, one above the other."""
     posterior = _posterior(posterior)
     line = Line.of(x, posterior.data)
@@ -134,7 +153,11 @@ def terms(
 
 
 def evidence(
-    posterior: Posterior | Fit, parameter: str, values: Any = None, *, ax: Axes | None = None
+    posterior: Posterior | Fit,
+    parameter: str,
+    values: UserArray | None = None,
+    *,
+    ax: Axes | None = None,
 ) -> Axes:
     """The log marginal likelihood and its parts as one parameter varies and the others stay.
 
@@ -155,7 +178,7 @@ def evidence(
     if not len(values) or not (np.isfinite(values) & (values == values.clip(*domain[:2]))).all():
         raise ValueError(f"values is {values}, but {name} must be {domain}.")
 
-    def parts_at(value: float) -> Any:
+    def parts_at(value: float) -> EvidenceParts:
         changed = now.copy()
         changed.flat[index] = value
         model = with_values(posterior.prepared, {name: jax.device_put(changed)})
@@ -222,8 +245,8 @@ def calibration(
         found = coverage.reshape(len(stated), -1) @ known.sum(-1).ravel() / known.sum()
         count, label = known.sum(), "level of the interval"
     ax, ideal = panels(ax, 1, 1, (4.5, 4.5))[0], np.linspace(0, 1, 101)
-    luck = 2 * np.sqrt(ideal * (1 - ideal) / count)
-    ax.fill_between(ideal, ideal - luck, ideal + luck, color="0.9", label="±2 standard errors")
+    margin = 2 * np.sqrt(ideal * (1 - ideal) / count)
+    ax.fill_between(ideal, ideal - margin, ideal + margin, color="0.9", label="±2 standard errors")
     ax.plot(ideal, ideal, color="0.5", lw=0.8)
     ax.plot(stated, found, marker=".", label="observed", clip_on=False)
     ax.set(xlabel=label, ylabel="observed share", xlim=(0, 1), ylim=(0, 1))
@@ -233,12 +256,12 @@ def calibration(
 
 def datasets(
     fits: Fits,
-    ids: UserArray | None = None,
+    ids: Hashable | Iterable[Hashable] | None = None,
     x: UserArray | None = None,
     *,
     level: float = 0.95,
-    axes: Any = None,
-) -> Any:
+    axes: GivenAxes = None,
+) -> np.ndarray:
     """A grid with the posterior of each dataset in `ids`; by default, of the first 12."""
     if not isinstance(fits, Fits):
         raise TypeError(f"fits is a {type(fits).__name__}. Pass what fit_many returns.")
@@ -250,7 +273,7 @@ def datasets(
         data = jax.tree.map(lambda leaf, row=row: leaf[row], padded)
         line, status = Line.of(x, data), Status(fits.status[i])
         if not is_failed(status):
-            _curve(ax, condition(prepare(take(fits.model, i), data), data), line, level)
+            _curve(ax, condition(prepare(take(fits.model, int(i)), data), data), line, level)
         else:
             scatter(ax, line, data)
         note = "" if fits.converged[i] else f" ({status.name})"
@@ -259,7 +282,7 @@ def datasets(
     return axes
 
 
-def _posterior(source: Any) -> Posterior:
+def _posterior(source: object) -> Posterior:
     if not isinstance(source, Posterior | Fit):
         raise TypeError(
             f"posterior is a {type(source).__name__}. Pass what fit or gp.condition returns."
@@ -275,7 +298,7 @@ def _new_y(posterior: Posterior, x: np.ndarray) -> AbstractPrediction:
     return posterior.predict_y(x, None if posterior.data.y_std is None else 0)
 
 
-def _curve(ax: Axes, posterior: Posterior, line: Line, level: float) -> Any:
+def _curve(ax: Axes, posterior: Posterior, line: Line, level: float) -> ColorType | None:
     """Draw a posterior along a line, and return its colour."""
     new, likelihood = _new_y(posterior, line.x), posterior.prepared.likelihood
     if isinstance(likelihood, Categorical):
@@ -308,7 +331,7 @@ def _find(model: Model, parameter: str) -> tuple[str, int]:
     return names[0], index
 
 
-def _positions(fits: Fits, ids: UserArray) -> np.ndarray:
+def _positions(fits: Fits, ids: Hashable | Iterable[Hashable]) -> np.ndarray:
     ids = [ids] if isinstance(ids, str) or not np.iterable(ids) else list(ids)
     if not 0 < len(ids) <= 100:
         raise ValueError(f"ids has {len(ids)} entries. A grid shows from 1 to 100 datasets.")

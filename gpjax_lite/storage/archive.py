@@ -8,11 +8,12 @@ import zipfile
 import zlib
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
 import jax
 import numpy as np
 
+from gpjax_lite._typing import JSON, Inspected
 from gpjax_lite.runtime.files import replacing
 from gpjax_lite.storage.migrations import VERSION, migrate
 from gpjax_lite.storage.names import supplied
@@ -29,7 +30,7 @@ _DAMAGE = (
 )
 
 
-def save(path: str | os.PathLike[str], obj: Any) -> None:
+def save(path: str | os.PathLike[str], obj: object) -> None:
     """Write a model, posterior, fit or batch, or a container of them, to one file.
 
     The file appears whole or not at all. What `load` could not restore is refused here.
@@ -54,7 +55,9 @@ def save(path: str | os.PathLike[str], obj: Any) -> None:
         _write(file, manifest, writer.arrays)
 
 
-def load(path: str | os.PathLike[str], custom: Iterable[Any] | Mapping[str, Any] = ()) -> Any:
+def load(
+    path: str | os.PathLike[str], custom: Iterable[object] | Mapping[str, object] = ()
+) -> Inspected:
     """Read what `save` wrote. Nothing is unpickled, and nothing that the file names is imported.
 
     Args:
@@ -78,7 +81,7 @@ def load(path: str | os.PathLike[str], custom: Iterable[Any] | Mapping[str, Any]
     return obj
 
 
-def _read_path(path: Any) -> Path:
+def _read_path(path: str | os.PathLike[str]) -> Path:
     if not isinstance(path, str | os.PathLike):
         raise TypeError(f"path is a {type(path).__name__}. Pass a file name first.")
     return Path(path).expanduser()
@@ -88,7 +91,7 @@ def _is_64_bit() -> bool:
     return bool(jax.dtypes.canonicalize_dtype(np.float64) == np.float64)
 
 
-def _write(file: IO[bytes], manifest: dict[str, Any], arrays: list[np.ndarray]) -> None:
+def _write(file: IO[bytes], manifest: dict[str, JSON], arrays: list[np.ndarray]) -> None:
     """Entries carry no time, so that equal objects give equal files."""
     with zipfile.ZipFile(file, "w") as archive:
         text = json.dumps(manifest, allow_nan=False, separators=(",", ":"))
@@ -98,7 +101,7 @@ def _write(file: IO[bytes], manifest: dict[str, Any], arrays: list[np.ndarray]) 
                 np.lib.format.write_array(entry, array, allow_pickle=False)
 
 
-def _open(file: IO[bytes], path: Path) -> tuple[zipfile.ZipFile, dict[str, Any]]:
+def _open(file: IO[bytes], path: Path) -> tuple[zipfile.ZipFile, dict[str, JSON]]:
     foreign = f"{path} is not a gpjax-lite file. load reads only what save wrote."
     damaged = f"{path} is truncated or damaged. Restore it from a copy."
     start = file.read(2)

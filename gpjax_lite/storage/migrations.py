@@ -5,20 +5,20 @@ A class that only changed its name needs no migration: give it an alias in the r
 
 from collections.abc import Callable
 
+from gpjax_lite._typing import JSON
 from gpjax_lite.storage.registry import PREFIX
-from gpjax_lite.storage.writer import Node
 
 VERSION = 2
 
 
-def migrate(content: Node, version: int) -> Node:
+def migrate(content: JSON, version: int) -> JSON:
     """`content` as the present release would have written it."""
     for step in _STEPS[version - 1 :]:
         content = _map_objects(step, content)
     return content
 
 
-def _map_objects(function: Callable[[Node], Node], node: Node) -> Node:
+def _map_objects(function: Callable[[JSON], JSON], node: JSON) -> JSON:
     """Apply `function` to every object's node, the outermost first."""
     if isinstance(node, list):
         return [_map_objects(function, item) for item in node]
@@ -28,7 +28,7 @@ def _map_objects(function: Callable[[Node], Node], node: Node) -> Node:
     return {key: _map_objects(function, item) for key, item in node.items()}
 
 
-def _from_version_1(node: Node) -> Node:
+def _from_version_1(node: JSON) -> JSON:
     """Version 1 matched a model to its outputs when it was built, rather than with its data."""
     fields = dict(node["fields"])
     match _kind(node):
@@ -54,12 +54,12 @@ def _from_version_1(node: Node) -> Node:
     return node | {"fields": fields}
 
 
-def _prepared(gp: Node) -> Node:
+def _prepared(gp: JSON) -> JSON:
     parts = {name: _matched(part) for name, part in gp["fields"].items()}
     return gp | _object("Model", parts)
 
 
-def _matched(part: Node) -> Node:
+def _matched(part: JSON) -> JSON:
     """A mean or likelihood, with the kernel that marked its outputs replaced by their column."""
     if _kind(part) == "GradientMean":
         return part | {"fields": {"mean": _matched(part["fields"]["mean"])}}
@@ -71,7 +71,7 @@ def _matched(part: Node) -> Node:
     return part | {"fields": part["fields"] | {"outputs": outputs}}
 
 
-def _declared_mean(owner: Node) -> Node:
+def _declared_mean(owner: JSON) -> JSON:
     """The owner's mean. What was declared of a user's module moves from the owner to the mean."""
     mean, declared = owner["fields"]["mean"], owner.get("parameters", {})
     if all(
@@ -82,13 +82,13 @@ def _declared_mean(owner: Node) -> Node:
     return _object("DeclaredMean", {"function": mean}, moved)
 
 
-def _kind(node: Node) -> str | None:
+def _kind(node: JSON) -> str | None:
     """The name of one of the library's own classes."""
     name = node.get("class", "") if isinstance(node, dict) else ""
     return name.removeprefix(PREFIX) if name.startswith(PREFIX) else None
 
 
-def _object(kind: str | None, fields: Node, parameters: Node = None) -> Node:
+def _object(kind: str | None, fields: JSON, parameters: JSON = None) -> JSON:
     node = {"type": "object", "class": f"{PREFIX}{kind}", "fields": fields}
     return node if parameters is None else node | {"parameters": parameters}
 

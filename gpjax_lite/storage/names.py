@@ -9,8 +9,8 @@ import inspect
 import sys
 from collections.abc import Iterable, Mapping, Sequence
 from types import ModuleType
-from typing import Any
 
+from gpjax_lite._typing import Inspected
 from gpjax_lite.storage.registry import built_in
 
 
@@ -24,9 +24,9 @@ class Names:
 
     def __init__(self) -> None:
         self._built_in = {id(value): name for name, value in reversed(built_in().items())}
-        self.custom: dict[str, Any] = {}
+        self.custom: dict[str, object] = {}
 
-    def of(self, value: Any, where: str) -> str:
+    def of(self, value: Inspected, where: str) -> str:
         if id(value) in self._built_in:
             return self._built_in[id(value)]
         if value.__name__ == "<lambda>":
@@ -42,7 +42,9 @@ class Names:
         return name
 
 
-def supplied(needed: Sequence[str], custom: Iterable[Any] | Mapping[str, Any]) -> dict[str, Any]:
+def supplied(
+    needed: Sequence[str], custom: Iterable[object] | Mapping[str, object]
+) -> dict[str, object]:
     """Match `module:name` entries to what the caller gave: in full, or else by a unique name."""
     given, packages = _given(custom)
     short = collections.Counter(name.rpartition(":")[2] for name in needed)
@@ -63,7 +65,7 @@ def supplied(needed: Sequence[str], custom: Iterable[Any] | Mapping[str, Any]) -
     return found
 
 
-def _given(custom: Any) -> tuple[dict[str, Any], list[ModuleType]]:
+def _given(custom: Inspected) -> tuple[dict[str, object], list[ModuleType]]:
     if isinstance(custom, Mapping):
         return dict(custom), []
     given, packages = {}, []
@@ -71,9 +73,8 @@ def _given(custom: Any) -> tuple[dict[str, Any], list[ModuleType]]:
         if inspect.ismodule(item):
             packages.append(item)
         elif callable(item) and hasattr(item, "__name__"):
-            given[item.__name__] = given[f"{getattr(item, '__module__', None)}:{item.__name__}"] = (
-                item
-            )
+            qualified = f"{getattr(item, '__module__', None)}:{item.__name__}"
+            given[item.__name__] = given[qualified] = item
         else:
             raise TypeError(f"custom holds {item!r}. Pass classes, functions or Python modules.")
     return given, packages

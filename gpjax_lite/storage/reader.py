@@ -6,24 +6,24 @@ import functools
 import json
 import zoneinfo
 from collections.abc import Callable
-from typing import Any
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from gpjax_lite._typing import JSON, Inspected
 from gpjax_lite.batch.datasets import Datasets
 from gpjax_lite.data.dataset import Data
 from gpjax_lite.data.reading import as_inputs
 from gpjax_lite.gp.gp import Posterior, condition
 from gpjax_lite.parameters.module import Parametrised
-from gpjax_lite.parameters.spec import Domain, Prior, Spec
+from gpjax_lite.parameters.spec import Bounds, Domain, Prior, Spec
 from gpjax_lite.storage.registry import PREFIX, built_in
-from gpjax_lite.storage.writer import COLLECTIONS, DECLARATIONS, TEXTS, Node
+from gpjax_lite.storage.writer import COLLECTIONS, DECLARATIONS, TEXTS
 
 _FROM_ITEMS = {"slice": slice, "range": range, "timedelta": datetime.timedelta}
-_FROM_TEXT: dict[str, Callable[[str], Any]] = {
+_FROM_TEXT: dict[str, Callable[[str], object]] = {
     **TEXTS,
     "bytes": bytes.fromhex,
     "date": datetime.date.fromisoformat,
@@ -39,12 +39,14 @@ class Mismatch(Exception):
 class Reader:
     """With `narrow`, it brings a 64-bit file to 32 bits. `rounded` says if a value changed."""
 
-    def __init__(self, array: Callable[[int], np.ndarray], custom: dict[str, Any], narrow: bool):
+    def __init__(
+        self, array: Callable[[int], np.ndarray], custom: dict[str, Inspected], narrow: bool
+    ):
         self._array, self._named, self._narrow = array, custom | built_in(), narrow
         self._priors: dict[str, Prior] = {}  # One object for each, since some compare by identity.
         self.rounded = False
 
-    def value(self, node: Node, where: str) -> Any:
+    def value(self, node: JSON, where: str) -> Inspected:
         if isinstance(node, list):
             return [self.value(item, where) for item in node]
         if not isinstance(node, dict):
@@ -77,12 +79,12 @@ class Reader:
                 return _FROM_ITEMS[kind](*items)
         return _FROM_TEXT[kind](node["text"])
 
-    def _lookup(self, name: str) -> Any:
+    def _lookup(self, name: str) -> Inspected:
         if name not in self._named:
             raise Mismatch(f"uses {name}, which is unknown here. Upgrade the package that has it")
         return self._named[name]
 
-    def _numbers(self, node: Node, where: str) -> Any:
+    def _numbers(self, node: JSON, where: str) -> Inspected:
         array = self._array(node["array"])
         if "dtype" in node:
             array = array.view(jnp.dtype(node["dtype"]))
@@ -104,7 +106,7 @@ class Reader:
         self.rounded = True
         return near
 
-    def _object(self, node: Node, where: str) -> Any:
+    def _object(self, node: JSON, where: str) -> Inspected:
         kind, stored = self._lookup(node["class"]), dict(node["fields"])
         state = stored.pop("state") if kind is Posterior else None
         fields = {name: self.value(item, f"{where}.{name}") for name, item in stored.items()}
@@ -117,7 +119,7 @@ class Reader:
             fields |= zip(DECLARATIONS, self._declarations(node["parameters"], where), strict=True)
         return _build(kind, fields)
 
-    def _posterior(self, fields: dict[str, Any], state: Node, where: str) -> Posterior:
+    def _posterior(self, fields: dict[str, Inspected], state: JSON, where: str) -> Posterior:
         """The state only saves time. If its layout or precision has changed, it is made anew."""
         if state is not None and not self._narrow:
             try:
@@ -131,7 +133,9 @@ class Reader:
             Posterior, fields | {"state": compute(fields["prepared"], fields["data"]).state}
         )
 
-    def _declarations(self, nodes: dict[str, Node], where: str) -> tuple[Any, Any]:
+    def _declarations(
+        self, nodes: dict[str, JSON], where: str
+    ) -> tuple[tuple[tuple[str, Spec], ...], dict[str, Bounds] | None]:
         specs, bounds = {}, {}
         for name, node in nodes.items():
             entries = {k: self.value(v, f"the {k} of {where}.{name}") for k, v in node.items()}
@@ -153,7 +157,7 @@ def _too_wide(where: str) -> Mismatch:
     )
 
 
-def _check_rounding(x: np.ndarray, y: np.ndarray, offsets: Any, where: str) -> None:
+def _check_rounding(x: np.ndarray, y: np.ndarray, offsets: np.ndarray | None, where: str) -> None:
     """Refuse data in which float32 would blur or merge the rows of any one dataset."""
     if offsets is None:
         offsets = np.arange(0, y.size + 1, y.shape[-1])
@@ -174,7 +178,7 @@ def _check_rounding(x: np.ndarray, y: np.ndarray, offsets: Any, where: str) -> N
                 raise _too_wide(f"{where}.x") from None
 
 
-def _build(kind: Any, fields: dict[str, Any]) -> Any:
+def _build(kind: Inspected, fields: dict[str, Inspected]) -> Inspected:
     """An instance with these fields. One that the class has gained since takes its default."""
     if issubclass(kind, tuple):
         names, fields = kind._fields, kind._field_defaults | fields

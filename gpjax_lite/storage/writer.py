@@ -8,18 +8,16 @@ import functools
 import inspect
 import math
 import uuid
-from typing import Any
 
 import equinox as eqx
 import jax
 import numpy as np
 
+from gpjax_lite._typing import JSON, Inspected
 from gpjax_lite.parameters.module import Parametrised
-from gpjax_lite.parameters.spec import Spec
+from gpjax_lite.parameters.spec import Bounds, Spec
 from gpjax_lite.runtime.trees import is_concrete
 from gpjax_lite.storage.names import Names, is_record
-
-Node = Any  # a JSON value
 
 COLLECTIONS = {kind.__name__: kind for kind in (tuple, set, frozenset)}
 TEXTS = {kind.__name__: kind for kind in (float, complex, decimal.Decimal, uuid.UUID)}
@@ -32,9 +30,9 @@ class Writer:
     def __init__(self) -> None:
         self.names = Names()
         self.arrays: list[np.ndarray] = []
-        self._seen: dict[int, tuple[Any, Node]] = {}  # Holding the array keeps its id unique.
+        self._seen: dict[int, tuple[object, JSON]] = {}  # Holding the array keeps its id unique.
 
-    def node(self, value: Any, where: str) -> Node:
+    def node(self, value: Inspected, where: str) -> JSON:
         """`where` says how to reach the value, for error messages."""
         kind = type(value)
         if value is None or kind in (bool, int, str) or (kind is float and math.isfinite(value)):
@@ -83,7 +81,7 @@ class Writer:
             return {"type": "name", "name": name}
         return self._object(value, where)
 
-    def _array(self, value: Any, where: str) -> Node:
+    def _array(self, value: Inspected, where: str) -> JSON:
         if not is_concrete(value):
             raise TypeError(
                 f"{where} is being traced by JAX. Call save outside jit, grad and vmap."
@@ -105,7 +103,7 @@ class Writer:
         self.arrays.append(array)
         return node | {"weak": True} if on_device and value.weak_type else node
 
-    def _time(self, value: Any, where: str) -> Node:
+    def _time(self, value: Inspected, where: str) -> JSON:
         if value != value or getattr(value, "nanosecond", 0) or getattr(value, "nanoseconds", 0):
             return self.node(value.to_numpy(), where)  # Only NumPy's types can hold it.
         if isinstance(value, datetime.timedelta):
@@ -115,7 +113,7 @@ class Writer:
             return {"type": "datetime", "text": value.isoformat(), "zone": zone}
         return {"type": "date", "text": value.isoformat()}
 
-    def _object(self, value: Any, where: str) -> Node:
+    def _object(self, value: Inspected, where: str) -> JSON:
         kind, fields = type(value), _attributes(value, where)
         node = {"type": "object", "class": self.names.of(kind, where)}
         if isinstance(value, Parametrised):
@@ -126,7 +124,7 @@ class Writer:
             }
         return node | {"fields": {k: self.node(v, f"{where}.{k}") for k, v in fields.items()}}
 
-    def _declaration(self, spec: Spec, bounds: Any, where: str) -> Node:
+    def _declaration(self, spec: Spec, bounds: Bounds | None, where: str) -> JSON:
         """Only what was declared: the entries that are neither None nor False."""
         entries = vars(spec) | {
             "domain": spec.domain and list(spec.domain),
@@ -137,7 +135,7 @@ class Writer:
         return {k: self.node(v, f"the {k} of {where}") for k, v in declared.items()}
 
 
-def _attributes(value: Any, where: str) -> dict[str, Any]:
+def _attributes(value: Inspected, where: str) -> dict[str, Inspected]:
     """All that an object holds, provided that setting it again restores the object."""
     kind = type(value)
     if is_record(kind):

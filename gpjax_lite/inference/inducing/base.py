@@ -2,14 +2,14 @@
 
 import numbers
 from collections.abc import Hashable
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from gpjax_lite._typing import ColumnNames, Inputs, Scalar
+from gpjax_lite._typing import CheckedArray, ColumnNames, Inputs, Inspected, Scalar
 from gpjax_lite.data.conversion import column_names
 from gpjax_lite.data.dataset import Data
 from gpjax_lite.data.reading import column_positions, read_count, read_points
@@ -25,7 +25,7 @@ from gpjax_lite.linalg.rounding import factorisation_error
 from gpjax_lite.linalg.sequences import golden_sequence
 from gpjax_lite.model.kernels.base import AbstractKernel
 from gpjax_lite.parameters.search_ranges import DataScales, SearchRange
-from gpjax_lite.parameters.spec import REAL, Parameter, Spec, declared
+from gpjax_lite.parameters.spec import Parameter, ParameterLike, Spec, declared, real
 from gpjax_lite.runtime.chunking import map_rows, rows_at_once
 from gpjax_lite.runtime.memory import require_memory
 from gpjax_lite.runtime.trees import is_concrete, with_fields
@@ -48,8 +48,8 @@ class Basis(NamedTuple):
         points = points[np.argsort(golden_sequence(len(points)))]
         covariance = kernel.evaluate_matrix(points, points)
         scale = usable_scale(jnp.diagonal(covariance))
-        # Rounded down, the matrix would let φ explain more than the prior variance, and a fit
-        # would chase that error. So its diagonal is rounded up.
+        # If rounding shrank the matrix, φ could explain more than the prior variance, and a fit
+        # would exploit that error. A margin on the diagonal prevents it.
         margin = factorisation_error(len(points), points.dtype)
         factor, inverse, jitter = cholesky_with_inverse(
             add_diagonal(covariance, margin * scale), scale
@@ -66,9 +66,9 @@ class Basis(NamedTuple):
 
         def at(x: Inputs) -> tuple[Array, Array]:
             features = self.features(kernel, x)
-            mean, spread = weights.predict(features, full_cov)
+            mean, covariance = weights.predict(features, full_cov)
             prior = kernel.evaluate_covariance(x, full_cov)
-            return mean, conditional_covariance(prior, features.T) + spread
+            return mean, conditional_covariance(prior, features.T) + covariance
 
         return at(x) if full_cov else map_rows(at, x, size=rows_at_once(len(self.points)))
 
@@ -81,12 +81,12 @@ def unexplained(kernel: AbstractKernel, x: Inputs, features: Features) -> Float[
 class AbstractInducing(AbstractInference):
     """A method that sees the function through its values at some points."""
 
-    inducing: Any  # shape (m,) or (m, d), or None until a count has met the data
+    inducing: Float[Array, " m *d"] | None  # None until `resolve` has chosen `count` points
     count: int | None = eqx.field(static=True, repr=False)
     held: bool = eqx.field(static=True, repr=False)  # whether the count was `fixed`
     columns: ColumnNames = eqx.field(static=True, repr=False)
 
-    def __init__(self, inducing: Any):
+    def __init__(self, inducing: ParameterLike):
         """Take how many points to choose from the data, or the points. `fixed` holds either."""
         given = declared(inducing)
         self.held, self.columns = given.spec.fixed, column_names(given.value)
@@ -96,7 +96,7 @@ class AbstractInducing(AbstractInference):
         points = given.value
         if given.spec.each_ndim is None:
             points = _read(points)
-        self.inducing, self.count = given.replace(points, domain=REAL, weight=True), None
+        self.inducing, self.count = real(given.replace(points, weight=True)), None
 
     def resolve(self, model: Model, data: Data) -> AbstractInference:
         m = min(self.count, len(data.y)) if self.count else len(self.points)
@@ -107,9 +107,10 @@ class AbstractInducing(AbstractInference):
             spec = Spec(fixed=self.held)
             return type(self)(Parameter(choose_points(data, m), spec=spec))
         method = self._matched(data.columns) if self.columns and data.columns else self
+        assert self.inducing is not None
         if method.points.shape[1] != data.x.shape[1]:
             raise ValueError(
-                f"inducing has shape {jnp.shape(self.inducing)}, which does not match x of shape "
+                f"inducing has shape {self.inducing.shape}, which does not match x of shape "
                 f"{data.x.shape}. Pass a count, or points of shape (m, {data.x.shape[1]})."
             )
         if is_concrete(method.inducing):
@@ -119,13 +120,13 @@ class AbstractInducing(AbstractInference):
     @property
     def points(self) -> Inputs:
         """The inducing points, one to a row."""
+        assert self.inducing is not None
         return self.inducing.reshape(len(self.inducing), -1)
 
     def search_ranges(self, scales: DataScales) -> dict[str, SearchRange]:
         m, d = self.points.shape
-        return {
-            "inducing": SearchRange.around(self.inducing, _WIDTH * scales.spread * m ** (-1 / d))
-        }
+        assert self.inducing is not None
+        return {"inducing": SearchRange.around(self.inducing, _WIDTH * scales.std * m ** (-1 / d))}
 
     def _matched(self, names: tuple[Hashable, ...]) -> Self:
         """The method with the columns of its table of points in the order of `names`."""
@@ -134,7 +135,7 @@ class AbstractInducing(AbstractInference):
         return with_fields(method, columns=None)
 
 
-def _read(points: Any) -> Any:
+def _read(points: Inspected) -> CheckedArray:
     """Checked points, in the shape in which they were given."""
     rows = read_points(points, "inducing").x
     if len(rows) == 0 or np.ndim(points) == 0:

@@ -1,12 +1,12 @@
 """SGPR and FITC: Gaussian regression on the features of inducing points, in O(nm²) time."""
 
-from typing import Any, ClassVar, final
+from typing import TYPE_CHECKING, ClassVar, final
 
 import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, Bool
 
-from gpjax_lite._typing import Inputs, Scalar, Trees
+from gpjax_lite._typing import Arrays, Inputs, Scalar
 from gpjax_lite.data.dataset import Data
 from gpjax_lite.inference.base import AbstractInference
 from gpjax_lite.inference.evidence import Evidence
@@ -20,6 +20,7 @@ from gpjax_lite.linalg.rounding import epsilon
 from gpjax_lite.model.distributions import Normal
 from gpjax_lite.model.kernels.base import AbstractKernel
 from gpjax_lite.model.means import mean_at
+from gpjax_lite.parameters.spec import ParameterLike
 from gpjax_lite.runtime.chunking import map_rows, rows_at_once, sum_rows
 from gpjax_lite.runtime.trees import jvp_with_zeros
 
@@ -33,7 +34,7 @@ class SparseState(AbstractProjectionState):
     weights: Weights
     evidence: Evidence
     jitter: Scalar
-    inflated: bool = eqx.field(static=True)  # whether unexplained variance counted as noise
+    inflated: bool = eqx.field(static=True)  # FITC: unexplained variance counts as noise
 
     def predict(self, model: Model, data: Data, x: Inputs, full_cov: bool) -> Prediction:
         return self.basis.predict(model.kernel, self.weights, x, full_cov)
@@ -65,16 +66,14 @@ class SparseState(AbstractProjectionState):
 def collapse(
     model: Model, data: Data, points: Inputs, inflated: bool = False, profile_mean: bool = False
 ) -> SparseState:
-    """Regress on the points' features. What they cannot explain is a penalty, or more noise."""
+    """Regress on the points' features. With `inflated` this is FITC, and otherwise SGPR."""
     basis, rows = Basis.of(model.kernel, points), RegressionRows.of(model, data)
     shared, size, penalty = (model.kernel, basis), rows_at_once(len(points)), 0.0
     if inflated:
         moments = sum_rows(_inflated_block, shared, rows, data.observed, size)
     else:
         moments = _moments(shared, rows, data.observed)
-        prior = jnp.where(
-            data.observed, model.kernel.evaluate_diagonal(data.x) / rows.noise, 0
-        ).sum()
+        prior = data.masked(model.kernel.evaluate_diagonal(data.x) / rows.noise).sum()
         penalty = jnp.maximum(prior - jnp.trace(moments.gram), 0) / 2
     fitted = regress(moments, profile_mean)
     raised = rows.jitter(model, data)
@@ -96,7 +95,7 @@ def _inflated_block(shared: _Shared, rows: RegressionRows, observed: Bool[Array,
     return Moments.of(features, rows.residual, noise, observed)
 
 
-def _covariances(shared: _Shared, rows: RegressionRows, observed: Bool[Array, " b"]) -> Any:
+def _covariances(shared: _Shared, rows: RegressionRows, observed: Bool[Array, " b"]) -> Arrays:
     """`standardise`, with k(Z, x) in place of the features."""
     kernel, basis = shared
     return standardise(
@@ -114,15 +113,22 @@ def _moments(shared: _Shared, rows: RegressionRows, observed: Bool[Array, " n"])
 
 
 @_moments.def_jvp
-def _moments_jvp(primals: Trees, tangents: Trees) -> Trees:
-    """With A = L⁻¹U, dA = L⁻¹(dU - dL A), in which L⁻¹ and dL can wait until after the sum.
+def _moments_jvp(
+    primals: tuple[_Shared, RegressionRows, Array], tangents: tuple[_Shared, RegressionRows, Array]
+) -> tuple[Moments, Moments]:
+    """With A = L⁻¹U, dA = L⁻¹(dU - dL A), so L⁻¹ and dL can be applied after the sum over rows.
 
     That leaves two large products in a gradient, where autodiff needs five.
     """
     shared, rows, observed = primals
     basis, d_factor = shared[1], tangents[0][1].factor
 
-    def block(shared: Any, rows: Any, observed: Array) -> tuple[Array, Array, Moments]:
+    def block(
+        shared: tuple[_Shared, _Shared],
+        rows: tuple[RegressionRows, RegressionRows],
+        observed: Array,
+    ) -> tuple[Array, Array, Moments]:
+        """Each pair holds a value and its tangent."""
         (u, t, _), (du, dt, d_log) = jvp_with_zeros(
             lambda shared, rows: _covariances(shared, rows, observed),
             *zip(shared, rows, strict=True),
@@ -169,6 +175,10 @@ class SGPR(_AbstractCollapsed):
 
     inflated: ClassVar[bool] = False
 
+    if TYPE_CHECKING:  # Equinox inherits `__init__`, but a type checker assumes a generated one.
+
+        def __init__(self, inducing: ParameterLike): ...
+
 
 class FITC(_AbstractCollapsed):
     """A model whose rows are independent given the inducing values. Its evidence is no bound.
@@ -177,3 +187,7 @@ class FITC(_AbstractCollapsed):
     """
 
     inflated: ClassVar[bool] = True
+
+    if TYPE_CHECKING:  # See `SGPR`.
+
+        def __init__(self, inducing: ParameterLike): ...

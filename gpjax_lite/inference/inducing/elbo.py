@@ -55,9 +55,9 @@ class VariationalGaussian(NamedTuple):
     def whiten(self, change: NaturalParameters) -> Float[Array, " size"]:
         """A change of q, in coordinates in which the Fisher metric is Euclidean."""
         precision = change[..., :-1]
-        pull = change[..., -1:] - matmul(precision, self.weights.mean[..., None])
-        spread = matmul(precision, self.inverse.mT) * 0.5**0.5
-        return matmul(self.inverse, jnp.concatenate([spread, pull], axis=-1)).ravel()
+        d_mean = change[..., -1:] - matmul(precision, self.weights.mean[..., None])
+        d_precision = matmul(precision, self.inverse.mT) * 0.5**0.5
+        return matmul(self.inverse, jnp.concatenate([d_precision, d_mean], axis=-1)).ravel()
 
 
 class ELBO(NamedTuple):
@@ -120,8 +120,8 @@ def _block(
     total, slopes = jax.value_and_grad(expected, (0, 1))(change, variance)
     slope, precision = (jnp.where(data.observed[None], v, 0) for v in (slopes[0], -2 * slopes[1]))
     gram = matmul(features * precision[:, None], features.mT)
-    pull = matmul(features, (slope + precision * change)[..., None])
-    return total, jnp.concatenate([gram, pull], axis=-1)
+    information = matmul(features, (slope + precision * change)[..., None])
+    return total, jnp.concatenate([gram, information], axis=-1)
 
 
 def _expected(
@@ -135,7 +135,7 @@ def _expected(
     mean = prior_means(model, data.x) + change
     variance = variance + row_variances(model, data.x, data.known_noise)
     # Harmless values in rows that were not observed keep their overflow out of gradients.
-    mean, variance = (jnp.where(data.observed[:, None], v, 1) for v in (mean, variance))
+    mean, variance = data.masked(mean, 1), data.masked(variance, 1)
     if model.likelihood.latent_count == 1:
         mean, variance = mean[:, 0], variance[:, 0]
     return jax.vmap(model.likelihood.expected_log_prob)(filled_targets(data), mean, variance)

@@ -1,12 +1,11 @@
 """Choose inducing points by k-means, in a way that no unit, tie or unobserved row can change."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
+from gpjax_lite._typing import AnyArray
 from gpjax_lite.data.dataset import Data
 from gpjax_lite.linalg.products import matmul
 from gpjax_lite.linalg.sequences import golden_sequence
@@ -15,9 +14,9 @@ from gpjax_lite.runtime.chunking import map_rows, rows_at_once
 from gpjax_lite.runtime.jit import compiled
 
 _ROUNDS = 10
-_ROWS_EACH = 8  # Clustering looks at this many rows for each point,
-_LEAST_ROWS = 2048  # or at this many in all.
-_UNEVEN = 1e-2  # Weights differ by this much, so that rounding never has a tie to break.
+_ROWS_EACH = 8  # the rows that clustering samples for each inducing point
+_LEAST_ROWS = 2048  # the least number of rows that it samples in all
+_UNEVEN = 1e-2  # Weights are perturbed by this much, so that no tie is decided by rounding.
 
 
 def observed_first(data: Data) -> Int[Array, " n"]:
@@ -42,7 +41,7 @@ def choose_points(data: Data, count: int) -> Float[Array, "count d"]:
     rows = observed_first(data)[jnp.where(data.count > size, sampled, jnp.arange(size))]
     x, used = data.x[rows], jnp.arange(size) < data.count
     scales = DataScales.of(Data(x, jnp.where(used, 0, jnp.nan).astype(x.dtype)))
-    z = jax.lax.stop_gradient((x - scales.centre[None]) / scales.spread[None])
+    z = jax.lax.stop_gradient((x - scales.centre[None]) / scales.std[None])
     seeds = _seeds(z, used, count)
     weight = jnp.asarray(1 + _UNEVEN * golden_sequence(size), x.dtype) * used
     reach = jnp.asarray(1 + _UNEVEN * golden_sequence(count), x.dtype)
@@ -69,11 +68,11 @@ def choose_points(data: Data, count: int) -> Float[Array, "count d"]:
 def _seeds(z: Float[Array, "n d"], used: Bool[Array, " n"], count: int) -> Int[Array, " count"]:
     """k-means++: take each row with a chance that is its squared distance from those before."""
 
-    def take(gaps: Array, share: Any) -> tuple[Array, Array]:
+    def take(gaps: Array, share: AnyArray) -> tuple[Array, Array]:
         total = jnp.cumsum(gaps)
         row = jnp.argmax((total >= share * total[-1]) & (gaps > 0))
         return jnp.minimum(gaps, ((z - z[row][None]) ** 2).sum(1)), row
 
-    far = 4 * z.size * used.astype(z.dtype)  # beyond any squared distance between standard rows
+    far = 4 * z.size * used.astype(z.dtype)  # beyond any squared distance between standardised rows
     shares = np.random.default_rng(0).uniform(size=count).astype(z.dtype)
     return jax.lax.scan(take, far, shares)[1]

@@ -1,21 +1,22 @@
 """Maximise the variational bound over q with natural gradients, and differentiate the result."""
 
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from gpjax_lite._typing import Scalar, Trees
+from gpjax_lite._typing import Scalar
 from gpjax_lite.inference.inducing.elbo import ELBO, NaturalParameters, VariationalGaussian
 from gpjax_lite.linalg.products import matmul
 from gpjax_lite.linalg.rounding import epsilon
 from gpjax_lite.runtime.trees import jvp_with_zeros, select, stop_gradient
 
 _MAX_PASSES = 300
-_MEMORY = 5
-_PATIENCE = 6  # passes that change the bound by no more than rounding does
+_MEMORY = 5  # iterates that Anderson mixing combines
+_PATIENCE = 6  # It stops after this many passes that change the bound only by rounding error.
 
 
 class _Ascent(NamedTuple):
@@ -24,7 +25,7 @@ class _Ascent(NamedTuple):
     points: Float[Array, "memory latents m m+1"]
     slopes: Float[Array, "memory latents m m+1"]  # their natural gradients
     value: Scalar
-    gap: Scalar  # what a full step promises to gain
+    gap: Scalar  # the predicted gain of a full step
     trial: NaturalParameters
     rate: Scalar
     mixed: Array  # whether the trial draws on more than the newest iterate
@@ -33,12 +34,12 @@ class _Ascent(NamedTuple):
 
 
 def ascend(
-    bound: ELBO, start: NaturalParameters, limit: Any = _MAX_PASSES
+    bound: ELBO, start: NaturalParameters, limit: Array | int = _MAX_PASSES
 ) -> tuple[NaturalParameters, Scalar]:
     """The best q within `limit` passes over the rows, and what a further step would gain.
 
-    Plain steps crawl where latent functions are coupled, so Anderson mixing extrapolates from the
-    last few. A step that lowers the bound is taken again, plain and then shorter.
+    Plain steps converge slowly if latent functions are coupled, so Anderson mixing extrapolates
+    from the last few. A step that lowers the bound is retried without mixing, and then shortened.
     """
     bound, start = stop_gradient((bound, start))
     eps, rows = epsilon(start.dtype), bound.data.count
@@ -69,9 +70,9 @@ def ascend(
         )
 
     def unfinished(now: _Ascent) -> Array:
-        hopeful = (now.passes == 0) | jnp.isfinite(now.value)
-        open_ = (now.gap > 1e-11 + eps * rows / 10) & (now.idle < _PATIENCE)
-        return hopeful & open_ & (now.passes < limit)
+        finite = (now.passes == 0) | jnp.isfinite(now.value)
+        improving = (now.gap > 1e-11 + eps * rows / 10) & (now.idle < _PATIENCE)
+        return finite & improving & (now.passes < limit)
 
     points, zero = jnp.broadcast_to(start, (_MEMORY, *start.shape)), jnp.zeros((), int)
     inf, one = jnp.full((), jnp.inf, start.dtype), jnp.ones((), start.dtype)
@@ -81,7 +82,7 @@ def ascend(
 
 
 def _mixture(slopes: Float[Array, "memory size"]) -> Float[Array, " memory"]:
-    """Shares that sum to 1, for which the mixed slope is smallest."""
+    """Anderson's coefficients: they sum to 1, and minimise the norm of the combined gradient."""
     changes = slopes[1:] - slopes[:1]
     normal = matmul(changes, changes.T)
     info = jnp.finfo(slopes.dtype)
@@ -107,7 +108,9 @@ def optimal_q(bound: ELBO) -> tuple[NaturalParameters, Scalar]:
 
 
 @optimal_q.def_jvp
-def _optimal_q_jvp(primals: Trees, tangents: Trees) -> Trees:
+def _optimal_q_jvp(
+    primals: tuple[ELBO], tangents: tuple[ELBO]
+) -> tuple[tuple[NaturalParameters, Scalar], tuple[NaturalParameters, Scalar]]:
     q, gap = optimal_q(*primals)
 
     def target(bound: ELBO, q: NaturalParameters) -> NaturalParameters:
@@ -116,14 +119,16 @@ def _optimal_q_jvp(primals: Trees, tangents: Trees) -> Trees:
     def net(change: NaturalParameters) -> NaturalParameters:
         return change - jax.jvp(lambda q: target(*primals, q), (q,), (change,))[1]
 
-    def solve(operator: Any, rhs: NaturalParameters) -> NaturalParameters:
+    def solve(
+        operator: Callable[[NaturalParameters], NaturalParameters], rhs: NaturalParameters
+    ) -> NaturalParameters:
         tolerance = epsilon(q.dtype) ** (2 / 3)
         return jax.scipy.sparse.linalg.gmres(
             operator, rhs, tol=tolerance, restart=30, maxiter=10, solve_method="incremental"
         )[0]
 
-    _, push = jvp_with_zeros(lambda bound: target(bound, q), primals, tangents)
-    return (q, gap), (jax.lax.custom_linear_solve(net, push, solve, solve), jnp.zeros_like(gap))
+    _, direct = jvp_with_zeros(lambda bound: target(bound, q), primals, tangents)
+    return (q, gap), (jax.lax.custom_linear_solve(net, direct, solve, solve), jnp.zeros_like(gap))
 
 
 @eqx.filter_custom_jvp
@@ -137,7 +142,9 @@ def optimal_elbo(bound: ELBO) -> tuple[Scalar, Scalar]:
 
 
 @optimal_elbo.def_jvp
-def _optimal_elbo_jvp(primals: Trees, tangents: Trees) -> Trees:
+def _optimal_elbo_jvp(
+    primals: tuple[ELBO], tangents: tuple[ELBO]
+) -> tuple[tuple[Scalar, Scalar], tuple[Scalar, Scalar]]:
     natural, gap = optimal_q(*primals)
     q = VariationalGaussian.of(natural)
     return jvp_with_zeros(lambda bound: (bound.value(q), gap), primals, tangents)

@@ -1,6 +1,6 @@
 """Sparse variational inference for any likelihood, on all rows at once or on minibatches."""
 
-from typing import ClassVar, final
+from typing import TYPE_CHECKING, ClassVar, final
 
 import jax
 import jax.numpy as jnp
@@ -25,6 +25,7 @@ from gpjax_lite.inference.model import Model
 from gpjax_lite.inference.state import AbstractState
 from gpjax_lite.inference.status import Status
 from gpjax_lite.linalg.low_rank import Weights
+from gpjax_lite.parameters.spec import ParameterLike
 
 
 class VariationalState(AbstractLatentState):
@@ -47,8 +48,8 @@ class VariationalState(AbstractLatentState):
         groups = len(self.bases)
         weights = jax.tree.map(lambda v: v.reshape(groups, -1, *v.shape[1:]), self.weights)
         parts = [predict(i, Weights(weights.mean[i], weights.factor[i])) for i in range(groups)]
-        change, spread = (jnp.concatenate(part) for part in zip(*parts, strict=True))
-        return change.T, jnp.einsum("ci...,cd->ic...d", spread, jnp.eye(len(change), dtype=x.dtype))
+        change, own = (jnp.concatenate(part) for part in zip(*parts, strict=True))
+        return change.T, jnp.einsum("ci...,cd->ic...d", own, jnp.eye(len(change), dtype=x.dtype))
 
     def support_points(self, data: Data) -> Inputs:
         return self.bases[0].points
@@ -58,13 +59,17 @@ class SVGP(AbstractInducing):
     """A whitened variational posterior at inducing points, for any likelihood.
 
     `inducing` is a count or the points. `fit` learns them, unless they are `fixed`, and takes a
-    `batch_size`. NaturalParameters gradients find the posterior, so the model holds no part of it.
+    `batch_size`. Natural gradients find the posterior, so the model holds no part of it.
     """
 
     # With any likelihood but a Gaussian, the bound is all `correction`, and nothing is profiled.
     profiles_scale: ClassVar[bool] = True
     profiles_mean: ClassVar[bool] = True
     accepts_minibatches: ClassVar[bool] = True
+
+    if TYPE_CHECKING:  # See `SGPR`.
+
+        def __init__(self, inducing: ParameterLike): ...
 
     def resolve(self, model: Model, data: Data) -> AbstractInference:
         if model.is_gaussian:
@@ -82,10 +87,8 @@ class SVGP(AbstractInducing):
             return collapse(model, data, self.points)
         bound = ELBO.of(model, data, self.points)
         natural, gap = optimal_q(bound)
-        q, jitter = (
-            VariationalGaussian.of(natural),
-            jnp.stack([basis.jitter for basis in bound.bases]).max(),
-        )
+        q = VariationalGaussian.of(natural)
+        jitter = jnp.stack([basis.jitter for basis in bound.bases]).max()
         evidence = elbo_evidence(bound.value(q), gap)
         return VariationalState(
             bases=bound.bases, weights=q.weights, evidence=evidence, jitter=jitter

@@ -22,7 +22,7 @@ from gpjax_lite.inference.inducing.natural_gradient import ascend, blend
 from gpjax_lite.inference.model import Model
 from gpjax_lite.runtime.trees import with_fields
 
-_STEP_PASSES = 50  # over the rows in a step of a fit: only a hopeless trial needs more
+_STEP_PASSES = 50  # over the rows in one step of a fit; only very poor hyperparameters need more
 _FIRST_PASSES = 20  # over the first minibatch
 
 
@@ -58,7 +58,7 @@ class MinibatchTrainer(AbstractTrainer):
         return MinibatchTrainer(q, jnp.zeros((), int), seed, observed_first(data), batch_size)
 
     def step(self, model: Model, data: Data, profile_mean: bool) -> tuple[Evidence, Self]:
-        """At first there is no q. The minibatch is then a small dataset, on which starts compete."""
+        """The first step converges q on its minibatch, so that starting points can be compared."""
         key = jax.random.fold_in(
             jax.random.wrap_key_data(self.seed, impl="threefry2x32"), self.steps
         )

@@ -7,14 +7,14 @@ Solves and variances are therefore differentiated as functions of the factors th
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from gpjax_lite._typing import Trees
+from gpjax_lite._typing import Arrays
 from gpjax_lite.linalg.gaussian import best_intercept
 from gpjax_lite.linalg.products import matmul
 from gpjax_lite.linalg.rounding import epsilon
@@ -25,7 +25,7 @@ RankOneRows = Sequence[Float[Array, "m _"]]  # m vectors on the grid, each an ou
 
 
 class KroneckerMatrix(NamedTuple):
-    """Its vectors have the shape of the grid."""
+    """The factors and their eigendecompositions. It acts on arrays in the shape of the grid."""
 
     factors: list[Float[Array, "_ _"]]
     noise: Float[Array, ""]
@@ -50,11 +50,11 @@ class KroneckerMatrix(NamedTuple):
         return _apply(self.factors, grid) + self.noise * grid
 
     def rotate(self, grid: Grid) -> Grid:
-        """Into the basis of eigenvectors."""
+        """The coordinates of `grid` in the basis of eigenvectors."""
         return _apply([vectors.T for vectors in self.vectors], grid)
 
     def solve(self, grid: Grid) -> Grid:
-        def solve(_: Any, grid: Grid) -> Grid:
+        def solve(_: object, grid: Grid) -> Grid:
             return _apply(self.vectors, self.rotate(grid) / self.spectrum)
 
         return jax.lax.custom_linear_solve(self.multiply, grid, solve, symmetric=True)
@@ -73,7 +73,9 @@ def quadratic(matrix: KroneckerMatrix, grid: Grid) -> Float[Array, ""]:
 
 
 @quadratic.defjvp
-def _quadratic_jvp(primals: Trees, tangents: Trees) -> Trees:
+def _quadratic_jvp(
+    primals: tuple[KroneckerMatrix, Grid], tangents: tuple[KroneckerMatrix, Grid]
+) -> tuple[Array, Array]:
     matrix, grid = primals
     weights = matrix.solve(grid)
     change = jax.jvp(lambda m: m.multiply(weights), (matrix,), tangents[:1])[1]
@@ -96,8 +98,13 @@ def explained(matrix: KroneckerMatrix, rows: RankOneRows, *, full: bool) -> Floa
 
 
 @explained.def_jvp
-def _explained_jvp(primals: Trees, tangents: Trees, *, full: bool) -> Trees:
-    """With the matrix held, as for a gradient in the inputs, there is no need of a solve a row."""
+def _explained_jvp(
+    primals: tuple[KroneckerMatrix, RankOneRows],
+    tangents: tuple[KroneckerMatrix, RankOneRows],
+    *,
+    full: bool,
+) -> tuple[Array, Array]:
+    """A derivative in the matrix takes one solve for each row. One in the rows alone takes none."""
     matrix, rows = primals
     held = eqx.filter_jvp(lambda r: _explained(matrix, r, full), (rows,), tangents[1:])
     if not jax.tree.leaves(tangents[0]):
@@ -160,14 +167,14 @@ def _eigh(matrix: Float[Array, "n n"]) -> tuple[Float[Array, " n"], Float[Array,
 
 
 @_eigh.defjvp
-def _eigh_jvp(primals: Trees, tangents: Trees) -> Trees:
-    """Eigenvectors do not turn towards others of the same eigenvalue."""
+def _eigh_jvp(primals: Arrays, tangents: Arrays) -> tuple[tuple[Array, Array], tuple[Array, Array]]:
+    """The usual rule, without the singular terms between eigenvectors of equal eigenvalues."""
     values, vectors = _eigh(*primals)
     change, gaps = matmul(tangents[0], vectors), values[None] - values[:, None]
     eps = epsilon(values.dtype)
     apart = jnp.abs(gaps) > eps**0.5 * (values[None] + values[:, None]) + eps * values[-1]
-    turn = matmul(vectors.T, change) * jnp.where(apart, 1 / jnp.where(apart, gaps, 1), 0)
-    return (values, vectors), ((vectors * change).sum(0), matmul(vectors, turn))
+    rotation = matmul(vectors.T, change) * jnp.where(apart, 1 / jnp.where(apart, gaps, 1), 0)
+    return (values, vectors), ((vectors * change).sum(0), matmul(vectors, rotation))
 
 
 @jax.custom_jvp
@@ -177,17 +184,19 @@ def inverse_diagonal(matrix: KroneckerMatrix) -> Grid:
 
 
 @inverse_diagonal.defjvp
-def _inverse_diagonal_jvp(primals: Trees, tangents: Trees) -> Trees:
+def _inverse_diagonal_jvp(
+    primals: tuple[KroneckerMatrix], tangents: tuple[KroneckerMatrix]
+) -> tuple[Grid, Grid]:
     """`-diag(K⁻¹ dK K⁻¹)`, one factor at a time and one line of its axis at a time."""
     (matrix,), (change,) = primals, tangents
     squares, inverse = [vectors**2 for vectors in matrix.vectors], 1 / matrix.spectrum
     total = change.noise * _apply(squares, inverse**2)
     for axis, vectors in enumerate(matrix.vectors):
-        turned = matmul(vectors.T, matmul(change.factors[axis], vectors))
+        rotated = matmul(vectors.T, matmul(change.factors[axis], vectors))
 
-        def line(weights: Array, vectors: Array = vectors, turned: Array = turned) -> Array:
+        def line(weights: Array, vectors: Array = vectors, rotated: Array = rotated) -> Array:
             scaled = vectors * weights[None]
-            return (matmul(scaled, turned) * scaled).sum(1)
+            return (matmul(scaled, rotated) * scaled).sum(1)
 
         lines = jnp.moveaxis(inverse, axis, -1)
         found = jax.lax.map(jax.checkpoint(line), lines.reshape(-1, len(vectors)))

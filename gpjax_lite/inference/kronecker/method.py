@@ -53,8 +53,8 @@ class KroneckerState(AbstractSolverState):
         def at(x: Array) -> tuple[Array, Array]:
             cross = axis_matrices(kernel, list(x.T), ticks)
             prior = kernel.evaluate_covariance(x, full_cov)
-            spread = prior - explained(self.matrix, cross, full=full_cov)
-            return contract(cross, self.weights), spread
+            covariance = prior - explained(self.matrix, cross, full=full_cov)
+            return contract(cross, self.weights), covariance
 
         return at(x) if full_cov else map_rows(at, x, size=contracted_rows(self.rows.shape))
 
@@ -147,15 +147,16 @@ class Kronecker(AbstractInference):
 
 
 def _system(model: Model, data: Data, rows: Array) -> tuple[KroneckerMatrix, Grid, Scalar]:
-    """The covariance, residuals and jitter. They are NaN if traced data are not as promised."""
+    """The covariance, residuals and jitter. They are NaN if traced data are not such a grid."""
     ticks, noise, empty = _ticks(data, rows), model.noise_variance(data)[rows], data.count == 0
-    level = noise.ravel()[0]
+    variance = noise.ravel()[0]
     nodes = jnp.stack(jnp.meshgrid(*ticks, indexing="ij"), axis=-1)
     valid = (data.observed.sum() == rows.size) & (data.x[rows] == nodes).all()
-    valid &= (jnp.abs(noise - level) <= 16 * epsilon(level.dtype) * level).all()
-    level = jnp.where(empty, jnp.finfo(level.dtype).max ** 0.5, level)  # The data say nothing.
-    level += jnp.where(valid | empty, 0, jnp.nan)
-    matrix, jitter = KroneckerMatrix.of(axis_matrices(model.kernel, ticks, ticks), level)
+    valid &= (jnp.abs(noise - variance) <= 16 * epsilon(variance.dtype) * variance).all()
+    # Without observations, a huge noise variance makes the posterior equal the prior.
+    variance = jnp.where(empty, jnp.finfo(variance.dtype).max ** 0.5, variance)
+    variance += jnp.where(valid | empty, 0, jnp.nan)
+    matrix, jitter = KroneckerMatrix.of(axis_matrices(model.kernel, ticks, ticks), variance)
     return matrix, model.residual(data)[rows], jitter
 
 

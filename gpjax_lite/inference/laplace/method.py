@@ -52,15 +52,13 @@ class LaplaceState(AbstractLatentState):
         """Each row's target, from its latent values with its own site divided out."""
         own = row_variances(model, data.x, data.known_noise).T
         grams = _grams(model, data.x, data.x)
-        prior, cross = (
-            prior_variances(model, data.x).T + own,
-            add_diagonal(grams, own[: len(grams)]),
-        )
+        prior = prior_variances(model, data.x).T + own
+        cross = add_diagonal(grams, own[: len(grams)])
         change, covariance = self._project(data, prior, cross)
         site = data.masked(self.sites.row_precisions())
         covariance = jnp.linalg.solve(add_diagonal(-matmul(covariance, site), 1), covariance)
-        pull = matmul(covariance, self.mode.weights.T[..., None])[..., 0]
-        mean = prior_means(model, data.x) + change - pull
+        site_shift = matmul(covariance, self.mode.weights.T[..., None])[..., 0]
+        mean = prior_means(model, data.x) + change - site_shift
         latent = Normal(mean, jnp.maximum(jnp.einsum("icc->ic", covariance), 0), covariance)
         if len(own) == 1:
             latent = Normal(mean[:, 0], latent.variance[:, 0])
@@ -68,9 +66,8 @@ class LaplaceState(AbstractLatentState):
 
     def _project(self, data: Data, prior: Array, cross: Array) -> tuple[PerLatent, Array]:
         cross = jnp.where(data.observed[None, :, None], cross, 0)
-        return map_latents(matmul, self.mode.weights, cross).T, self.sites.posterior_covariance(
-            prior, cross
-        )
+        change = map_latents(matmul, self.mode.weights, cross).T
+        return change, self.sites.posterior_covariance(prior, cross)
 
 
 class _WarmStart(AbstractTrainer):

@@ -6,23 +6,24 @@ Hessian, and is solved by conjugate gradients from a factorisation that is renew
 curvature has changed much.
 """
 
+import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-from gpjax_lite._typing import Scalar
+from gpjax_lite._typing import Number, Scalar
 from gpjax_lite.inference.laplace.sites import LatentMatrices, LatentValues, Sites, covariance_times
 from gpjax_lite.linalg.rounding import epsilon
 from gpjax_lite.runtime.trees import select
 
 MAX_STEPS = 200
-_LENGTHS = np.array([0, 2, 1.4, 1, 0.7, 0.5, *0.25 ** np.arange(1, 22)])
+_LENGTHS = np.array([0, 2, 1.4, 1, 0.7, 0.5, *0.25 ** np.arange(1, 22)])  # for the line search
 _NEAR = 1e-3  # Below this Newton decrement, full steps are safe and their gain is hard to measure.
-_STALE = 1.0  # the change in log curvature at which a new factorisation pays
+_STALE = 1.0  # the change in log curvature at which the preconditioner is factorised again
 
 
 class LogPosterior(NamedTuple):
@@ -47,7 +48,7 @@ class _NewtonState(NamedTuple):
     weights: LatentValues
     f: LatentValues
     anchor: LatentValues  # where to expand the likelihood: `f`, except at a warm start
-    decrement: Scalar  # twice the gain that the last step promised
+    decrement: Scalar  # the squared Newton decrement: twice the last step's predicted gain
     done: Bool[Array, ""]
     steps: Int[Array, ""]
 
@@ -56,20 +57,21 @@ def find_mode(log_posterior: LogPosterior, start: LatentValues) -> tuple[Mode, S
     """The mode, and a factorisation near it. Nothing here may carry a derivative."""
     variances = jnp.diagonal(log_posterior.covariances, axis1=1, axis2=2)
 
-    def going(newton: _NewtonState) -> Array:
+    def unfinished(newton: _NewtonState) -> Array:
         return ~newton.done & (newton.steps < MAX_STEPS)
 
-    def stage(state: tuple[_NewtonState, Any]) -> tuple[_NewtonState, Sites]:
+    def stage(state: tuple[_NewtonState, Sites]) -> tuple[_NewtonState, Sites]:
         precisions = log_posterior.curvature(state[0].anchor)
         sites = Sites.of(log_posterior.covariances, precisions, log_posterior.coupled)
 
-        def fresh(newton: _NewtonState) -> Array:
+        def still_valid(newton: _NewtonState) -> Array:
             now, then = (
                 w * variances + 0.1 for w in (log_posterior.curvature(newton.anchor), precisions)
             )
-            return going(newton) & ~(jnp.abs(jnp.log(now / then)) > _STALE).any()
+            return unfinished(newton) & ~(jnp.abs(jnp.log(now / then)) > _STALE).any()
 
-        return jax.lax.while_loop(fresh, lambda c: _step(log_posterior, sites, c), state[0]), sites
+        step = functools.partial(_step, log_posterior, sites)
+        return jax.lax.while_loop(still_valid, step, state[0]), sites
 
     zero, infinity = jnp.zeros_like(start), jnp.full((), jnp.inf, start.dtype)
     newton = _NewtonState(zero, zero, start, infinity, jnp.zeros((), bool), jnp.zeros((), int))
@@ -77,7 +79,7 @@ def find_mode(log_posterior: LogPosterior, start: LatentValues) -> tuple[Mode, S
         lambda: Sites.of(log_posterior.covariances, start, log_posterior.coupled)
     )
     blank = jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), shapes)
-    newton, sites = jax.lax.while_loop(lambda state: going(state[0]), stage, (newton, blank))
+    newton, sites = jax.lax.while_loop(lambda state: unfinished(state[0]), stage, (newton, blank))
     weights = jnp.where(
         jnp.isfinite(log_posterior.log_probs(newton.f)).all(), newton.weights, jnp.nan
     )
@@ -126,18 +128,18 @@ def _step(log_posterior: LogPosterior, sites: Sites, newton: _NewtonState) -> _N
     gradient, hessian = jax.linearize(log_posterior.gradient, newton.anchor)
     slope = gradient + hessian(f - newton.anchor) - weights
     tolerance = jnp.clip(jnp.abs(newton.decrement) ** 0.5 / 10, 1e-4, 0.1)
-    turn, move = _conjugate_gradients(
+    d_weights, d_f = _conjugate_gradients(
         log_posterior.covariances, hessian, sites, slope, tolerance, 30
     )
-    decrement = jnp.where((newton.anchor == f).all(), _dot(slope, move), jnp.inf)
+    decrement = jnp.where((newton.anchor == f).all(), _dot(slope, d_f), jnp.inf)
 
     lengths = jnp.asarray(_LENGTHS, dtype)
-    values = jax.vmap(lambda length: log_posterior.log_probs(f + length * move))(lengths)
-    prior = lengths * _dot(weights, move) + lengths**2 * _dot(turn, move) / 2
+    values = jax.vmap(lambda length: log_posterior.log_probs(f + length * d_f))(lengths)
+    prior = lengths * _dot(weights, d_f) + lengths**2 * _dot(d_weights, d_f) / 2
     gains = (values - values[:1]).sum(1) - prior
     length = lengths[jnp.argmax(jnp.where(jnp.isnan(gains), -jnp.inf, gains))]
     length = jnp.where(decrement < _NEAR, 1, length)
-    weights, f = select(length > 0, (weights + length * turn, f + length * move), (weights, f))
+    weights, f = select(length > 0, (weights + length * d_weights, f + length * d_f), (weights, f))
 
     stalled = (length == 0) | ((decrement < _NEAR) & (decrement > 0.9 * newton.decrement))
     done = ~(decrement > epsilon(dtype) ** 0.6) | (stalled & (decrement < jnp.inf))
@@ -148,9 +150,9 @@ class _Iterate(NamedTuple):
     solution: Float[Array, "2 latents n"]  # x and K x
     direction: Float[Array, "2 latents n"]
     residual: LatentValues
-    size: Scalar  # of the last residual, in the preconditioner's norm
-    first: Scalar
-    going: Bool[Array, ""]
+    rho: Scalar  # the last residual's squared norm under the preconditioner
+    first_rho: Scalar
+    unfinished: Bool[Array, ""]
     count: Int[Array, ""]
 
 
@@ -159,31 +161,33 @@ def _conjugate_gradients(
     hessian: Callable[[LatentValues], LatentValues],
     sites: Sites,
     rhs: LatentValues,
-    tolerance: Any,
+    tolerance: Number,
     limit: int,
 ) -> tuple[LatentValues, LatentValues]:
     """`x` and `K x`, where `x - hessian(K x) = rhs`. The system is symmetric in `K x`.
 
-    It stops short where the log posterior curves upwards, so the result always leads uphill.
+    As in truncated Newton methods, it stops where the log posterior is not concave, so the result
+    is always an ascent direction.
     """
 
     def iterate(state: _Iterate) -> _Iterate:
-        solved, begins = sites.solve(state.residual), state.count == 0
+        solved, is_first = sites.solve(state.residual), state.count == 0
         steepest = jnp.stack([solved, covariance_times(covariances, solved)])
-        size = _dot(state.residual, steepest[1])
-        direction = steepest + size / state.size * state.direction
+        rho = _dot(state.residual, steepest[1])
+        direction = steepest + rho / state.rho * state.direction
         image = direction[0] - hessian(direction[1])
-        bend = _dot(direction[1], image)
-        concave = (bend > 0) & (size > 0)
-        length = jnp.where(concave, size / bend, begins)
-        residual, first = state.residual - length * image, jnp.where(begins, size, state.first)
-        # The new residual's size would cost another solve. Leaving out the prior bounds it.
+        curvature = _dot(direction[1], image)
+        concave = (curvature > 0) & (rho > 0)
+        alpha = jnp.where(concave, rho / curvature, is_first)
+        residual = state.residual - alpha * image
+        first_rho = jnp.where(is_first, rho, state.first_rho)
+        # The next rho would cost another solve. Leaving out the prior gives an upper bound on it.
         bound = (residual**2 / sites.precisions).sum()
-        going = concave & (jnp.minimum(size, bound) > tolerance**2 * first)
-        solution = state.solution + length * direction
-        return _Iterate(solution, direction, residual, size, first, going, state.count + 1)
+        unfinished = concave & (jnp.minimum(rho, bound) > tolerance**2 * first_rho)
+        solution = state.solution + alpha * direction
+        return _Iterate(solution, direction, residual, rho, first_rho, unfinished, state.count + 1)
 
     zeros, one = jnp.zeros((2, *rhs.shape), rhs.dtype), jnp.ones((), rhs.dtype)
     state = _Iterate(zeros, zeros, rhs, one, one, jnp.ones((), bool), jnp.zeros((), int))
-    solution = jax.lax.while_loop(lambda s: s.going & (s.count < limit), iterate, state).solution
-    return solution[0], solution[1]
+    state = jax.lax.while_loop(lambda s: s.unfinished & (s.count < limit), iterate, state)
+    return state.solution[0], state.solution[1]

@@ -1,4 +1,4 @@
-"""The two factors of the joint density of targets and latent values, and its peak."""
+"""The likelihood and the prior of the latent values, and the mode of their product."""
 
 import math
 from collections.abc import Callable
@@ -47,7 +47,7 @@ class Observations(NamedTuple):
     y: Float[Array, " n"]
     observed: Bool[Array, " n"]
     means: LatentValues
-    least: Float[Array, "latents 1"]  # a precision too small to matter
+    least: Float[Array, "latents 1"]  # a floor on the curvature, too small to affect any result
     leverage: Vector  # of each row, in the first latent function
 
     @staticmethod
@@ -69,7 +69,7 @@ class Observations(NamedTuple):
         return jnp.where(self.observed, self._each(self.likelihood.log_prob, f), 0)
 
     def curvature(self, f: LatentValues) -> LatentValues:
-        """W. What it is in unobserved rows adds nothing to any log determinant."""
+        """The site precisions W. Unobserved rows get a value that changes no log determinant."""
         precisions = self._each(self.likelihood.mode_curvature, f, self.leverage)
         precisions = precisions.reshape(f.shape[::-1]).T
         return jnp.where(self.observed[None], jnp.maximum(precisions, self.least), 1 / len(f))
@@ -84,10 +84,8 @@ class Observations(NamedTuple):
     def evidence(self, mode: Mode, log_determinant: Scalar) -> Evidence:
         count = self.observed.sum(dtype=mode.f.dtype)
         correction = self.log_probs(mode.f).sum() + count * math.log(2 * math.pi) / 2
-        quadratic, diagnosis = (
-            (mode.weights * mode.f).sum(),
-            unless(mode.converged, Status.MISSED_MODE),
-        )
+        quadratic = (mode.weights * mode.f).sum()
+        diagnosis = unless(mode.converged, Status.MISSED_MODE)
         return Evidence(quadratic, log_determinant, count, correction, diagnosis=diagnosis)
 
     def _each(self, function: Callable[..., Array], f: LatentValues, *more: Vector) -> Array:
@@ -144,7 +142,7 @@ class TiledPrior(NamedTuple):
 def locate(
     rows: Observations, prior: TiledPrior, start: LatentValues | None
 ) -> tuple[Observations, Mode]:
-    """The mode, in turn with the leverages if the likelihood's objective depends on them."""
+    """Find the mode. If the likelihood uses leverages, alternate between those and the mode."""
     zero = jnp.zeros_like(rows.means)
     if not rows.likelihood.leverage_rounds:
         return rows, _mode(rows, prior, zero if start is None else start)
@@ -160,7 +158,7 @@ def locate(
 
 
 def _mode(rows: Observations, prior: TiledPrior, start: LatentValues) -> Mode:
-    still_rows, still_prior, start = stop_gradient((rows, prior, start))
-    still = still_rows.log_posterior(still_prior.dense())
-    gradient = rows.log_posterior(still.covariances).gradient
-    return with_implicit_derivatives(*find_mode(still, start), still, gradient, prior.times)
+    constant_rows, constant_prior, start = stop_gradient((rows, prior, start))
+    constant = constant_rows.log_posterior(constant_prior.dense())
+    gradient = rows.log_posterior(constant.covariances).gradient
+    return with_implicit_derivatives(*find_mode(constant, start), constant, gradient, prior.times)

@@ -6,13 +6,13 @@ factor.
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from gpjax_lite._typing import Arrays, Matrix, Scalar, Trees
+from gpjax_lite._typing import Arrays, Matrix, Scalar
 from gpjax_lite.linalg.cholesky import add_diagonal, cholesky, log_determinant, solve_lower, solver
 from gpjax_lite.linalg.gaussian import conditional_covariance, precision, solve_both
 from gpjax_lite.linalg.products import matmul
@@ -21,7 +21,7 @@ LatentValues = Float[Array, "latents n"]
 LatentMatrices = Float[Array, "#latents n n"]  # one for each latent function, or one that all share
 
 
-def map_latents(function: Callable[..., Any], *arrays: Array) -> Any:
+def map_latents[T](function: Callable[..., T], *arrays: Array) -> T:
     """Map over latent functions. An array of length 1 is shared."""
     axes = tuple(None if len(array) == 1 else 0 for array in arrays)
     arrays = tuple(array[0] if len(array) == 1 else array for array in arrays)
@@ -79,7 +79,7 @@ class Sites(NamedTuple):
     def posterior_covariance(
         self, prior: Float[Array, "#latents m *m"], cross: Float[Array, "#latents n m"]
     ) -> Float[Array, "m latents *m latents"]:
-        """What is left of some latent values' `prior` variances or covariances."""
+        """The posterior variances or covariances of latent values with this `prior`."""
         joint, identity = prior.ndim == 3, jnp.eye(len(self.uppers), dtype=prior.dtype)
         white = map_latents(lambda upper, k: solver(upper.T, k.shape[1])(k), self.uppers, cross)
         own = map_latents(conditional_covariance, prior, white)
@@ -109,9 +109,9 @@ def _solve(upper: Matrix, rhs: Array) -> Array:
 def _factorise(matrix: Matrix, scale: Array) -> tuple[Matrix, Matrix, Scalar, Scalar]:
     """The upper factor, inverse, log determinant and jitter. What is not used is not computed."""
     factor, jitter = cholesky(matrix, scale)
-    frozen = jax.lax.stop_gradient(factor)
-    inverse, _ = precision(matrix, frozen)
-    return factor.T, inverse, _log_determinant(matrix, frozen), jitter * scale.max()
+    constant = jax.lax.stop_gradient(factor)
+    inverse, _ = precision(matrix, constant)
+    return factor.T, inverse, _log_determinant(matrix, constant), jitter * scale.max()
 
 
 @jax.custom_jvp
@@ -120,7 +120,7 @@ def _log_determinant(matrix: Matrix, factor: Matrix) -> Scalar:
 
 
 @_log_determinant.defjvp
-def _log_determinant_jvp(primals: Trees, tangents: Trees) -> Trees:
+def _log_determinant_jvp(primals: Arrays, tangents: Arrays) -> tuple[Scalar, Scalar]:
     return _log_determinant(*primals), (precision(*primals)[0] * tangents[0]).sum()
 
 

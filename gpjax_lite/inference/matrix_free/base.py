@@ -34,13 +34,13 @@ from gpjax_lite.linalg.sequences import shuffled, signs
 from gpjax_lite.model.kernels.base import AbstractKernel
 from gpjax_lite.runtime.chunking import map_rows, rows_at_once
 
-# Lanczos quadrature errs by the square of the residual, so probes need only this power of
-# `tolerance`.
+# The error of Lanczos quadrature is the square of the residual, so the solves for the probes stop
+# at `tolerance` to this power.
 _PROBE_POWER = 1 / 2
 
 
 class AbstractCovariance(AbstractSystem):
-    """A training covariance. Its whitener G is zero in unobserved rows."""
+    """A training covariance. Its `whitener`, the preconditioner G, is zero in unobserved rows."""
 
     log_determinant: eqx.AbstractVar[Scalar]  # of (Gᵀ G)⁻¹
 
@@ -62,7 +62,7 @@ def in_batches[T](predict: Callable[[Array], T], x: Array, height: int, full_cov
     return predict(x) if full_cov else map_rows(predict, x, size=size)
 
 
-class AbstractMatrixFreeState(AbstractState):
+class AbstractMatrixFreeState[C: AbstractCovariance](AbstractState):
     """The covariance as an operator, `K⁻¹ (y - mean)`, and how the solve went.
 
     Attributes:
@@ -70,7 +70,7 @@ class AbstractMatrixFreeState(AbstractState):
         evidence: Its `error` is the standard error of the log marginal likelihood.
     """
 
-    covariance: AbstractCovariance
+    covariance: C
     order: Int[Array, " n"]  # the rows of the data, as the covariance has them
     ordered_weights: Float[Array, " n"]
     evidence: Evidence
@@ -80,7 +80,7 @@ class AbstractMatrixFreeState(AbstractState):
     @property
     def converged(self) -> Bool[Array, ""]:
         """Whether every solve met its tolerance."""
-        return self.evidence.diagnosis != Status.UNCONVERGED_SOLVE
+        return jnp.asarray(self.evidence.diagnosis) != Status.UNCONVERGED_SOLVE
 
     def predict(self, model: Model, data: Data, x: Inputs, full_cov: bool) -> Prediction:
         return self.covariance.predict(model.kernel, self.ordered_weights, x, full_cov)
@@ -120,8 +120,10 @@ class AbstractMatrixFree(AbstractSeeded):
     profiles_scale: ClassVar[bool] = True
     profiles_mean: ClassVar[bool] = True
     state_type: eqx.AbstractClassVar[type[AbstractMatrixFreeState]]
-    training_power: ClassVar[float] = _PROBE_POWER  # of `tolerance`, for the steps of a fit
-    floor_power: ClassVar[float] = 1.0  # of ε, for the least noise over the prior variance
+    # The solves in a step of a fit stop at `tolerance ** training_power`.
+    training_power: ClassVar[float] = _PROBE_POWER
+    # The noise is at least `ε ** floor_power` times the prior variance, for the machine epsilon ε.
+    floor_power: ClassVar[float] = 1.0
 
     rank: int = eqx.field(static=True, default=256, kw_only=True)
     probes: int = eqx.field(static=True, default=16, kw_only=True)
@@ -186,7 +188,7 @@ class AbstractMatrixFree(AbstractSeeded):
         least = jnp.maximum(4 * jnp.sqrt(data.count + 16) * eps, eps**self.floor_power)
         least = jnp.maximum(least * prior, negligible(noise.dtype))
         added = jnp.where(data.observed & (noise < least), least - noise, 0)
-        noise, observed = jnp.where(data.observed, noise + added, 1)[order], data.observed[order]
+        noise, observed = data.masked(noise + added, 1)[order], data.observed[order]
         x = jnp.where(observed[:, None], data.x[order], data.x[order[:1]])
         covariance = self.covariance(kernel, x, noise, observed)
         targets = jnp.stack([model.residual(data)[order], observed.astype(noise.dtype)], axis=1)
@@ -207,14 +209,14 @@ class AbstractMatrixFree(AbstractSeeded):
 
         form = inverse_form(*(v[:, :2] for v in (rhs, solved.solution, solved.residual)))
         intercept = jax.lax.stop_gradient(best_intercept(*form[1]))
-        white, solution, left = (
+        white, solution, residual = (
             v[:, :1] - intercept * v[:, 1:2] for v in (rhs, solved.solution, solved.residual)
         )
         quadratic, log_determinant = estimated_terms(
             system,
             jnp.hstack([white, probes]),
             jnp.hstack([solution, solved.solution[:, 2:]]),
-            (inverse_form(white, solution, left)[0, 0], solved.log_form[2:].mean()),
+            (inverse_form(white, solution, residual)[0, 0], solved.log_form[2:].mean()),
         )
         met = (solved.residual_over_tolerance <= 1).all()
         evidence = Evidence(
@@ -229,6 +231,6 @@ class AbstractMatrixFree(AbstractSeeded):
 
 
 def _standard_error(solved: CGResult) -> Scalar:
-    """Of the evidence: the scatter of the probes, and a bound on what stopping early left out."""
-    forms, left = solved.log_form[2:], (solved.residual**2).sum(0)
-    return (forms.std(ddof=1) * len(forms) ** -0.5 + left[2:].mean()) / 2
+    """The evidence's sampling error over the probes, plus a bound on its truncation error."""
+    forms, truncation = solved.log_form[2:], (solved.residual**2).sum(0)
+    return (forms.std(ddof=1) * len(forms) ** -0.5 + truncation[2:].mean()) / 2

@@ -3,7 +3,6 @@
 import functools
 import itertools
 import math
-from typing import Any
 
 import equinox as eqx
 import jax
@@ -12,7 +11,7 @@ import numpy as np
 import scipy.fft
 from jaxtyping import Array, Float, Int
 
-from gpjax_lite._typing import Inputs, Matrix
+from gpjax_lite._typing import AnyArray, Inputs, Matrix
 from gpjax_lite.linalg.operators import AbstractOperator, Sparse
 from gpjax_lite.linalg.products import matmul
 from gpjax_lite.model.kernels.base import AbstractKernel
@@ -28,13 +27,15 @@ class Circulant(AbstractOperator):
 
     def times(self, v: Matrix) -> Matrix:
         torus, axes = _torus(self.shape), tuple(range(1, len(self.shape) + 1))
-        waves = jnp.fft.rfftn(v.T.reshape(v.shape[1], *self.shape), torus, axes)
-        result = jnp.fft.irfftn(waves * self.spectrum[None].astype(waves.dtype), torus, axes)
+        transform = jnp.fft.rfftn(v.T.reshape(v.shape[1], *self.shape), torus, axes)
+        result = jnp.fft.irfftn(
+            transform * self.spectrum[None].astype(transform.dtype), torus, axes
+        )
         return result[:, *map(slice, self.shape)].reshape(v.T.shape).T
 
 
 class Lattice(eqx.Module):
-    """Evenly spaced nodes without end, of which a grid of some `shape` covers the data."""
+    """An infinite regular lattice, of which a grid of some `shape` covers the data."""
 
     origin: Float[Array, " d"]  # the data's lowest corner, which is node (1, 1, ...)
     step: Float[Array, " d"]
@@ -53,7 +54,7 @@ class Lattice(eqx.Module):
 
     @property
     def nodes(self) -> Float[Array, "size d"]:
-        """Relative to the first, which is all that a stationary kernel can tell."""
+        """The grid's nodes relative to the first, since a stationary kernel sees only lags."""
         return self._points([np.arange(length) for length in self.shape])
 
     def circulant(self, kernel: AbstractKernel) -> Circulant:
@@ -75,7 +76,7 @@ class Lattice(eqx.Module):
         places = (corners[None] - corners[:, None] + STENCIL - 1) @ width ** np.arange(d)[::-1]
         rows = interpolation.entries.T
 
-        def add(bands: Array, corner: Any) -> tuple[Array, None]:
+        def add(bands: Array, corner: tuple[Array, Array, AnyArray]) -> tuple[Array, None]:
             indices, entries, places = corner
             sums = jax.ops.segment_sum(entries[:, None] * rows, indices, self.size)
             return bands.at[places].add(sums.T), None
@@ -120,14 +121,15 @@ class Lattice(eqx.Module):
         def add(total: Array, lag: Array) -> tuple[Array, None]:
             share = math.prod(overlap[lag[axis]] for axis, overlap in enumerate(overlaps))
             moved = first + (lag + reach[0]).astype(x.dtype)[None]
-            return total + share * kernel.evaluate_matrix(
-                moved * self.step[None], first * self.step[None]
-            ), None
+            covariance = kernel.evaluate_matrix(moved * self.step[None], first * self.step[None])
+            return total + share * covariance, None
 
         empty = jnp.zeros((len(x), len(x)), x.dtype)
         return jax.lax.scan(jax.checkpoint(add, prevent_cse=False), empty, lags)[0]
 
-    def _locate(self, x: Inputs, last: Any = None) -> tuple[Inputs, Float[Array, "d 4 n"]]:
+    def _locate(
+        self, x: Inputs, last: np.ndarray | None = None
+    ) -> tuple[Inputs, Float[Array, "d 4 n"]]:
         """Each point's first node, and Lagrange's cubic weights along each axis."""
         place = (x - self.origin[None]) / self.step[None]
         first = jnp.floor(place) if last is None else jnp.clip(jnp.floor(place), 0, last[None])

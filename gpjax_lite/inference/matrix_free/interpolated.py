@@ -3,7 +3,7 @@
 import equinox as eqx
 from jaxtyping import Array, Float
 
-from gpjax_lite._typing import Covariance, Inputs, Matrix, Scalar, Trees
+from gpjax_lite._typing import Covariance, Inputs, Matrix, Scalar
 from gpjax_lite.inference.matrix_free.base import AbstractCovariance, in_batches
 from gpjax_lite.inference.matrix_free.grid import Circulant, Lattice
 from gpjax_lite.inference.matrix_free.preconditioners import Deflation
@@ -36,12 +36,12 @@ class GridSystem(AbstractSystem):
 
     prior: Circulant
     information: AbstractOperator  # H = Wᵀ D⁻¹ W
-    deflation: Deflation
+    deflation: Deflation[WeightedColumns]
     tolerance: float = eqx.field(static=True)
     max_iterations: int = eqx.field(static=True)
 
     @property
-    def whitener(self) -> Deflation:
+    def whitener(self) -> Deflation[WeightedColumns]:
         return self.deflation
 
     def covariance_times(self, v: Matrix) -> Matrix:
@@ -67,7 +67,6 @@ class InterpolatedCovariance(AbstractCovariance):
     @property
     def whitener(self) -> AbstractOperator:
         on_grid = self.grid.deflation
-        assert isinstance(on_grid.basis, WeightedColumns)
         basis = Chain(self.rows, Dense(on_grid.basis.matrix))
         return Chain(Deflation(basis, on_grid.core, on_grid.log_determinant), Diagonal(self.scale))
 
@@ -108,8 +107,11 @@ def _posterior_covariance(
 
 
 @_posterior_covariance.def_jvp
-def _posterior_covariance_jvp(primals: Trees, tangents: Trees) -> Trees:
-    """Derivatives solve for vectors of other forms than `W c`, so they work on the rows."""
+def _posterior_covariance_jvp(
+    primals: tuple[InterpolatedCovariance, Matrix, Covariance],
+    tangents: tuple[InterpolatedCovariance, Matrix, Covariance],
+) -> tuple[Covariance, Covariance]:
+    """Tangents need not have the form `W c`, so derivatives solve on the rows, not the grid."""
 
     def on_rows(system: InterpolatedCovariance, cross: Matrix, prior: Covariance) -> Covariance:
         return posterior_covariance(system, system.interpolation.times(cross), prior)

@@ -1,7 +1,7 @@
 """Exact inference without the matrix."""
 
 import math
-from typing import Any, ClassVar, Self
+from typing import ClassVar, Self
 
 import equinox as eqx
 import jax
@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from gpjax_lite._typing import Inputs, Matrix, Scalar
+from gpjax_lite._typing import Arrays, Inputs, Matrix, Scalar
 from gpjax_lite.data.dataset import Data
 from gpjax_lite.data.reading import read_count
 from gpjax_lite.inference.evidence import Evidence
@@ -46,8 +46,8 @@ class TiledCovariance(AbstractCovariance):
     kernel: AbstractKernel
     x: Inputs
     noise: Float[Array, " n"]
-    local: Sparse
-    deflation: Deflation
+    local: Sparse  # the Vecchia factor of the preconditioner
+    deflation: Deflation[Dense]
     log_determinant: Scalar
     tolerance: float = eqx.field(static=True)
     max_iterations: int = eqx.field(static=True)
@@ -70,7 +70,9 @@ class TiledCovariance(AbstractCovariance):
         return in_batches(predict, x, len(self.x), full_cov)
 
 
-class IterativeState(AbstractMatrixFreeState, AbstractProjectionState, AbstractSolverState):
+class IterativeState(
+    AbstractMatrixFreeState[TiledCovariance], AbstractProjectionState, AbstractSolverState
+):
     """The state of `Iterative`, whose solves are with the model's own covariance."""
 
     def solve(self, model: Model, data: Data, rhs: Matrix) -> Matrix:
@@ -79,7 +81,7 @@ class IterativeState(AbstractMatrixFreeState, AbstractProjectionState, AbstractS
         return solution[jnp.argsort(self.order)]
 
     def inverse_diagonal(self, model: Model, data: Data) -> Float[Array, " n"]:
-        """The diagonal of `K⁻¹`, for one solve a row."""
+        """The diagonal of `K⁻¹`, at the cost of one solve for each row."""
         system, dtype = self.covariance, data.y.dtype
 
         def some(rows: Array) -> Array:
@@ -102,7 +104,7 @@ class Iterative(AbstractMatrixFree):
     """
 
     state_type: ClassVar[type[AbstractMatrixFreeState]] = IterativeState
-    training_power: ClassVar[float] = 1 / 3  # Beyond this, the noise of the probes dominates.
+    training_power: ClassVar[float] = 1 / 3  # The probes' noise hides any tighter solve.
 
     neighbours: int = eqx.field(static=True, default=24, kw_only=True)
 
@@ -151,16 +153,16 @@ class Iterative(AbstractMatrixFree):
 def tiled_product(kernel: AbstractKernel, x: Float[Array, "n d"], v: Matrix) -> Matrix:
     """`kernel.evaluate_matrix(x, x) @ v`, one tile at a time, in derivatives too.
 
-    Block i meets block i + k, cyclically, for k up to half their number. Each tile then serves
-    for its transpose as well, and the devices get equal shares of the rows.
+    Block i is paired with block i + k, cyclically, for k up to half their number. Each tile then
+    serves for its transpose as well, and the devices get equal shares of the rows.
     """
     n, devices = len(x), jax.device_count()
     count = devices * math.ceil(n / tuning().product_tile / devices)
     size = math.ceil(n / count)
     x, v = split_rows(x, count, size, mode="edge"), split_rows(v, count, size)
 
-    def products(kernel: AbstractKernel, blocks: Any) -> tuple[Array, Array]:
-        def both_ways(block: Any) -> tuple[Array, Array]:
+    def products(kernel: AbstractKernel, blocks: Arrays) -> tuple[Array, Array]:
+        def both_ways(block: Arrays) -> tuple[Array, Array]:
             x1, v1, x2, v2 = block
             tile = kernel.evaluate_block(x1, x2)
             return matmul(tile, v2), matmul(v1.T, tile).T
@@ -170,8 +172,8 @@ def tiled_product(kernel: AbstractKernel, x: Float[Array, "n d"], v: Matrix) -> 
     def add(total: Array, k: Array) -> tuple[Array, None]:
         others = (jnp.roll(blocks, -k, axis=0) for blocks in (x, v))
         own, theirs = over_devices(products, kernel, (x, v, *others))
-        met_twice = (k == 0) | (2 * k == count)
-        return total + (own + jnp.roll(theirs, k, axis=0)) * jnp.where(met_twice, 0.5, 1), None
+        repeated = (k == 0) | (2 * k == count)
+        return total + (own + jnp.roll(theirs, k, axis=0)) * jnp.where(repeated, 0.5, 1), None
 
     step = jax.checkpoint(add, prevent_cse=False)
     total, _ = jax.lax.scan(step, jnp.zeros_like(v), np.arange(count // 2 + 1))

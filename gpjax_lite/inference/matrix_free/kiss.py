@@ -44,15 +44,13 @@ from gpjax_lite.runtime.memory import require_memory
 from gpjax_lite.runtime.trees import cast, is_concrete, stop_gradient
 
 _MOST_COLUMNS = 3
-_CANDIDATES = 4096  # Pivots are chosen among this many nodes,
-_FACTOR_ENTRIES = 2**25  # and a large grid gets fewer pivots.
+_CANDIDATES = 4096  # the number of nodes among which pivots are chosen
+_FACTOR_ENTRIES = 2**25  # the size of the low-rank factor, which limits its rank on a large grid
 _CHECKED = 256  # rows on which the loss by interpolation is measured
 
 
-class KISSState(AbstractMatrixFreeState):
+class KISSState(AbstractMatrixFreeState[InterpolatedCovariance]):
     """The state of `KISS`, whose solves are with the interpolated covariance."""
-
-    covariance: InterpolatedCovariance
 
     def predict_related(
         self, model: Model, other: Model, data: Data, x: Inputs, full_cov: bool
@@ -68,7 +66,7 @@ class KISSState(AbstractMatrixFreeState):
 def _read_sizes(grid_size: int | Sequence[int]) -> int | tuple[int, ...]:
     if np.ndim(grid_size) == 0:
         return read_count(grid_size, "grid_size", STENCIL)
-    return tuple(read_count(size, "grid_size", STENCIL) for size in grid_size)
+    return tuple(read_count(size, "grid_size", STENCIL) for size in np.array(grid_size, object))
 
 
 class KISS(AbstractMatrixFree):

@@ -1,17 +1,16 @@
 """Preconditioners: matrices G for which `G K Gᵀ` is near the identity, with a known determinant.
 
-A low-rank part of K, taken from some pivots, carries what is smooth and reaches far. Regressing
-each row on a few earlier neighbours, as in Vecchia's approximation, can then remove what is local.
+A low-rank (Nyström) part of K captures the smooth, long-range structure. Regressing each row on a
+few earlier neighbours, as in Vecchia's approximation, then captures the short-range structure.
 """
 
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from gpjax_lite._typing import Inputs, Matrix
+from gpjax_lite._typing import Inputs, Matrix, Vector
 from gpjax_lite.linalg.cholesky import (
     add_diagonal,
     cholesky,
@@ -28,15 +27,15 @@ from gpjax_lite.runtime.devices import over_devices
 from gpjax_lite.runtime.tuning import tuning
 
 
-class Deflation(AbstractOperator):
+class Deflation[B: AbstractOperator](AbstractOperator):
     """Andrews's square root S of `(I + U Uᵀ)⁻¹`, as `Sᵀ`. It needs no eigenvectors."""
 
-    basis: AbstractOperator  # U
+    basis: B  # U
     core: Float[Array, "r r"]  # Sᵀ = I - U core Uᵀ
     log_determinant: Float[Array, ""]  # of I + U Uᵀ
 
     @staticmethod
-    def of(basis: AbstractOperator, gram: Float[Array, "r r"]) -> "Deflation":
+    def of[U: AbstractOperator](basis: U, gram: Float[Array, "r r"]) -> "Deflation[U]":
         """From U and `Uᵀ U`."""
         gram = add_diagonal(gram, 1)
         factor, _ = cholesky(gram, jnp.diagonal(gram))
@@ -84,10 +83,10 @@ def nystrom_factor(
 def earlier_neighbours(
     kernel: AbstractKernel, x: Inputs, noise: Float[Array, " n"], count: int
 ) -> Int[Array, "n count"]:
-    """For each row, the earlier rows that alone explain most of it; later ones if too few."""
+    """For each row, the earlier rows most correlated with it, padded with later ones."""
     n, devices, variance = len(x), jax.device_count(), kernel.evaluate_diagonal(x)
 
-    def search(shared: Any, rows: Array) -> Array:
+    def search(shared: tuple[AbstractKernel, Inputs, Vector, Vector], rows: Array) -> Array:
         kernel, x, variance, noise = shared
 
         def best(rows: Array) -> Array:

@@ -20,7 +20,7 @@ from gpjax_lite.model.kernels.random_features import as_blocks, multiply_feature
 from gpjax_lite.model.kernels.spectra import SpectralSample
 from gpjax_lite.model.kernels.state_space import StateSpaceForm
 from gpjax_lite.parameters.module import if_trained, one_value, parameters
-from gpjax_lite.parameters.search_ranges import DataScales, SearchRange, nested
+from gpjax_lite.parameters.search_ranges import DataScales, SearchRange, nested, nested_names
 from gpjax_lite.parameters.spec import Parameter, nonnegative
 from gpjax_lite.runtime.trees import with_fields
 
@@ -130,8 +130,7 @@ class Product(AbstractBlockKernel):
 
     def scale_parameter_names(self) -> list[str] | None:
         i = self._scaled_factor()
-        names = self.factors[i].scale_parameter_names()
-        return names and [f"factors[{i}].{name}" for name in names]
+        return nested_names(f"factors[{i}]", self.factors[i].scale_parameter_names())
 
     def search_ranges(self, scales: DataScales) -> dict[str, SearchRange]:
         scaled, variance = self._scaled_factor(), scales.variance
@@ -140,11 +139,11 @@ class Product(AbstractBlockKernel):
         for i, factor in enumerate(self.factors):
             if i != scaled:
                 ranges |= nested(f"factors[{i}]", factor.search_ranges(unit))
-                if not _trained_variances(factor):  # The scaled factor makes up for its size.
+                if not _trained_variances(factor):  # The scaled factor compensates for its size.
                     size = scales.data.average(factor.evaluate_diagonal(scales.data.x))
                     variance = variance / jnp.where(size > 0, size, 1)
-        carried = self.factors[scaled].search_ranges(scales._replace(variance=variance))
-        return ranges | nested(f"factors[{scaled}]", carried)
+        own = self.factors[scaled].search_ranges(scales._replace(variance=variance))
+        return ranges | nested(f"factors[{scaled}]", own)
 
     def _scaled_factor(self) -> int:
         """The factor whose variance takes on the scale of the data."""
@@ -187,8 +186,7 @@ class OnColumns(AbstractBlockKernel):
         self.kernel.check_inputs(self.select(x))
 
     def scale_parameter_names(self) -> list[str] | None:
-        names = self.kernel.scale_parameter_names()
-        return names and [f"kernel.{name}" for name in names]
+        return nested_names("kernel", self.kernel.scale_parameter_names())
 
     def search_ranges(self, scales: DataScales) -> dict[str, SearchRange]:
         return nested(
@@ -238,7 +236,7 @@ def _trained_variances(kernel: AbstractKernel) -> dict[str, Parameter]:
 
 
 def _one_free_scale(factors: Sequence[AbstractKernel]) -> tuple[AbstractKernel, ...]:
-    """Fix at 1 each plain left-out variance that only rescales that of the scaled factor."""
+    """Fix at 1 each left-out variance that is redundant with that of the scaled factor."""
     scaled = Product(tuple(factors))._scaled_factor()
 
     def hold(factor: AbstractKernel) -> AbstractKernel:

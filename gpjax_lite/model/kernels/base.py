@@ -98,7 +98,8 @@ class AbstractKernel(Parametrised):
 
     def __mul__(self, other: object) -> "AbstractKernel":
         if isinstance(other, numbers.Real | Parameter) or eqx.is_array(other):
-            other = _algebra().Constant(other if isinstance(other, Parameter) else fixed(other))
+            variance = other if isinstance(other, Parameter) else fixed(Parameter(other))
+            other = _algebra().Constant(variance)
         if isinstance(other, AbstractKernel):
             return _algebra().multiply(self, other)
         return NotImplemented
@@ -195,7 +196,7 @@ class AbstractKernel(Parametrised):
 
 
 class AbstractBlockKernel(AbstractKernel):
-    """A kernel that is defined by `evaluate_block`, because whole blocks are cheaper than single pairs."""
+    """A kernel defined by `evaluate_block`, because blocks are cheaper than single pairs."""
 
     is_differentiable: ClassVar[bool | None] = True
 

@@ -1,13 +1,13 @@
 """A linear model on features of the inputs, as a kernel."""
 
-from typing import Any, ClassVar, final
+from typing import ClassVar, final
 
 import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from gpjax_lite._typing import Inputs, Matrix, Vector
+from gpjax_lite._typing import FieldValue, Inputs, Matrix, Vector
 from gpjax_lite.linalg.cholesky import cholesky
 from gpjax_lite.linalg.products import matmul
 from gpjax_lite.linalg.rounding import negligible, safe_sqrt
@@ -22,11 +22,11 @@ from gpjax_lite.model.kernels.warped import (
 from gpjax_lite.parameters.declare import fixed
 from gpjax_lite.parameters.module import if_trained
 from gpjax_lite.parameters.search_ranges import DataScales, SearchRange
-from gpjax_lite.parameters.spec import Parameter, nonnegative, real
+from gpjax_lite.parameters.spec import Parameter, ParameterLike, nonnegative, real
 from gpjax_lite.runtime.trees import is_concrete
 
 
-def _known(covariance: Any) -> Any:
+def _fixed_covariance(covariance: ParameterLike) -> FieldValue:
     if isinstance(covariance, Parameter) and not (
         covariance.spec.fixed or covariance.spec.each_ndim
     ):
@@ -48,7 +48,7 @@ class BasisFunctions(AbstractBlockKernel):
 
     basis: PointFunction
     variance: Float[Array, "*m"] = eqx.field(converter=nonnegative, default=None)
-    covariance: Float[Array, "m m"] | None = eqx.field(converter=_known, default=None)
+    covariance: Float[Array, "m m"] | None = eqx.field(converter=_fixed_covariance, default=None)
 
     def __check_init__(self) -> None:
         require_function(self.basis, "BasisFunctions.basis")

@@ -1,22 +1,22 @@
 """Several outputs, as rows that a column of indices tells apart."""
 
-from typing import Any, ClassVar, final
+from typing import ClassVar, final
 
 import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
-from gpjax_lite._typing import Inputs, Matrix, UserArray, Vector
+from gpjax_lite._typing import AnyArray, Inputs, Matrix, UserArray, Vector
+from gpjax_lite.data.conversion import array_module
 from gpjax_lite.data.reading import read_count, read_points
 from gpjax_lite.linalg.products import matmul
 from gpjax_lite.linalg.rounding import safe_sqrt
 from gpjax_lite.model.kernels.base import AbstractBlockKernel
 from gpjax_lite.parameters.search_ranges import DataScales, SearchRange
 from gpjax_lite.parameters.spec import nonnegative, real
-from gpjax_lite.runtime.trees import is_concrete
 
-_STARTS = 4  # patterns of signs among the weights
+_STARTS = 4  # starting points, each with its own pattern of signs in the weights
 
 
 class Coregion(AbstractBlockKernel):
@@ -82,7 +82,7 @@ class Coregion(AbstractBlockKernel):
         pattern = rng.uniform(0.5, 1, (_STARTS, *scale.shape))
         pattern *= rng.permuted(np.resize([1, -1], pattern.shape), axis=0)
         pattern[0, :, 0] = 0.8
-        choices = pattern.astype(size.dtype) * scale[None]
+        choices = scale[None] * pattern.astype(size.dtype)
         if jnp.ndim(self.weights) == 1:
             choices, scale = choices[..., 0], scale[:, 0]
         return {
@@ -104,7 +104,7 @@ class Coregion(AbstractBlockKernel):
         self._require_one_column(x)
         return as_indices(x[:, 0])
 
-    def _require_one_column(self, x: UserArray) -> None:
+    def _require_one_column(self, x: AnyArray) -> None:
         if x.shape[1] != 1:
             raise ValueError(
                 f"Coregion reads one column of output indices, and got {x.shape[1]} columns. "
@@ -119,9 +119,8 @@ def output_rows(x: UserArray, num_outputs: int) -> Float[Array, "rows d+1"]:
     rows reshape to that.
     """
     x, count = read_points(x).x, read_count(num_outputs, "num_outputs", least=1)
-    xp: Any = np if is_concrete(x) else jnp
     index = np.tile(np.arange(count, dtype=x.dtype), len(x))
-    return xp.column_stack([x.repeat(count, axis=0), index])
+    return array_module(x).column_stack([x.repeat(count, axis=0), index])
 
 
 def as_indices(column: Float[Array, " n"]) -> Int[Array, " n"]:
@@ -135,7 +134,7 @@ def look_up(table: Float[Array, "outputs ..."], index: Int[Array, " n"]) -> Floa
     return jnp.take(table, index, axis=0, mode="fill", fill_value=np.nan)
 
 
-def per_output(value: Any, count: int, label: str) -> Float[Array, " count"]:
+def per_output(value: Array, count: int, label: str) -> Float[Array, " count"]:
     """A parameter that is one number, or one for each output."""
     if jnp.shape(value) not in ((), (count,)):
         raise ValueError(
@@ -164,6 +163,6 @@ def output_averages(
 
 
 def output_sizes(scales: DataScales, index: Int[Array, " n"], count: int) -> Float[Array, " count"]:
-    """The mean square of what each output leaves to explain, or of all where it has none."""
+    """The mean square of each output's targets, or the overall variance where that is 0."""
     size = output_averages(scales, scales.data.y**2, index, count)
     return jnp.where(size > 0, size, scales.y_variance)

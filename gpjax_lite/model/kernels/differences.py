@@ -12,23 +12,19 @@ from gpjax_lite.linalg.rounding import epsilon
 from gpjax_lite.model.kernels.base import AbstractKernel
 
 _POINTS = 8  # at which differences are taken
-
-
 _STEPS = 96  # doublings of the step, from the least that the inputs resolve
-
-
 _STENCILS = np.array([[-1.0, 1.0, 0.0], [1.0, -2.0, 1.0]])
 
 
 class Differences(NamedTuple):
-    """For each column and each of two orders, at the least step that rounding does not blur."""
+    """First and second differences along each column, at the least step above rounding error."""
 
     step: Float[Array, "d 2"]  # NaN if there is none: draws are flat or straight in that column
     mean_square: Float[Array, "d 2"]
-    slope: Float[Array, "d 2"]
+    slope: Float[Array, "d 2"]  # of the log mean square against the log step
 
 
-def spaced(x: Inputs) -> Inputs:
+def spaced[T: (Array, np.ndarray)](x: T) -> T:
     """A few rows from all over `x`."""
     return x[np.linspace(0, len(x) - 1, _POINTS).round().astype(int)]
 
@@ -54,7 +50,7 @@ def differences(kernel: AbstractKernel, x: Inputs) -> Differences:
         resolved = squares[1:-1] > least[1:-1, None]
         k, orders = jnp.argmax(resolved, axis=0) + 1, np.arange(2)
         before, found, after = (squares[k + shift, orders] for shift in (-1, 0, 1))
-        # A jump from nothing marks a column of categories, which has no smoothness.
+        # A sudden jump from zero marks a categorical column, where smoothness has no meaning.
         varies = resolved.any(0) & (before > found / 1000)
         slope = jnp.where(varies, jnp.log2(after / found), jnp.array([2, 4], x.dtype))
         return Differences(jnp.where(varies, steps[k], jnp.nan), found, slope)

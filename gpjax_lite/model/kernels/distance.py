@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from gpjax_lite._typing import Trees
+from gpjax_lite._typing import Arrays
 from gpjax_lite.linalg.products import matmul
 from gpjax_lite.runtime.chunking import split_rows
 
@@ -42,7 +42,7 @@ _with_matmul_derivative = jax.custom_jvp(_direct)
 
 
 @_with_matmul_derivative.defjvp
-def _matmul_jvp(primals: Trees, tangents: Trees) -> Trees:
+def _matmul_jvp(primals: Arrays, tangents: Arrays) -> tuple[Array, Array]:
     def scaled(x1: Array, x2: Array, weight: Array) -> tuple[Array, Array]:
         centre = jax.lax.stop_gradient(x2.mean(0))
         return (x1 - centre) * weight, (x2 - centre) * weight

@@ -56,9 +56,9 @@ class _AbstractDotProduct(AbstractBlockKernel):
             min_variance_fraction=scales.min_variance_fraction ** (1 / self._degree),
         )
         return {
-            "variance": root.amplitude(scales.spread**2 * len(scales.spread)),
+            "variance": root.amplitude(scales.std**2 * len(scales.std)),
             "bias": root.amplitude(),
-            "origin": SearchRange.around(scales.centre, scales.spread, per_column=True, hold=True),
+            "origin": SearchRange.around(scales.centre, scales.std, per_column=True, hold=True),
         }
 
 

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from gpjax_lite._typing import Point, Scalar, Trees
+from gpjax_lite._typing import Point, Scalar
 from gpjax_lite.runtime.trees import jvp_with_zeros, stop_gradient
 
 
@@ -15,6 +15,9 @@ class Pointwise(Protocol):
     """A kernel, as far as this module needs to know it."""
 
     def evaluate(self, x1: Point, x2: Point) -> Scalar: ...
+
+
+_Arguments = tuple[Pointwise, Array, Array]
 
 
 def _vectorised(kernel: Pointwise, x1: Array, x2: Array) -> Array:
@@ -40,7 +43,7 @@ def evaluate_pairs(
 
 
 @evaluate_pairs.def_jvp
-def _evaluate_pairs_jvp(primals: Trees, tangents: Trees) -> Trees:
+def _evaluate_pairs_jvp(primals: _Arguments, tangents: _Arguments) -> tuple[Array, Array]:
     """A square root of a zero distance has a NaN derivative, though the kernel's is finite.
 
     For kernels that show this fault, derivatives are taken a rounding error away.
@@ -55,5 +58,5 @@ def _evaluate_pairs_jvp(primals: Trees, tangents: Trees) -> Trees:
         near, change = jvp_with_zeros(
             lambda k, a, b: _vectorised(k, a, b + nudge), primals, tangents
         )
-    # Higher derivatives go by way of the nudged points too: in a loop, JAX drops this rule.
+    # JAX drops this rule inside a loop, so higher derivatives must use the nudged points too.
     return _vectorised(*stop_gradient(primals)) + (near - stop_gradient(near)), change

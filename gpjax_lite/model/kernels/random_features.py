@@ -3,7 +3,6 @@
 import functools
 import itertools
 import math
-from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
@@ -16,7 +15,7 @@ from gpjax_lite.linalg.rounding import safe_sqrt
 from gpjax_lite.model.kernels.spectra import SpectralSample, brownian_spectrum
 
 
-def as_blocks(features: Matrix | Sequence[Matrix]) -> list[Matrix]:
+def as_blocks(features: Matrix | list[Matrix]) -> list[Matrix]:
     """What a kernel's `random_features` returned, as a list of blocks."""
     return list(features) if isinstance(features, list | tuple) else [features]
 
@@ -24,22 +23,23 @@ def as_blocks(features: Matrix | Sequence[Matrix]) -> list[Matrix]:
 def fourier_features(sample: SpectralSample, x: Inputs) -> Matrix:
     """Random Fourier features (Rahimi and Recht). Phases are measured from the first row of `x`."""
     frequencies, variances = sample
-    return _waves(matmul(x - x[:1], frequencies.T / (2 * math.pi)), variances)
+    return _sinusoids(matmul(x - x[:1], frequencies.T / (2 * math.pi)), variances)
 
 
-def _waves(turns: Matrix, variances: Float[Array, " count"]) -> Matrix:
-    """The cosines, then the sines."""
+def _sinusoids(turns: Matrix, variances: Float[Array, " count"]) -> Matrix:
+    """The cosine features and then the sine features, for phases in units of 2π."""
     waves = sine(turns[:, None] + jnp.array([0.25, 0], turns.dtype)[None, :, None])
     return (safe_sqrt(variances)[None, None] * waves).reshape(len(turns), -1)
 
 
 def brownian_features(key: PRNGKeyArray, count: int, times: Float[Array, " n"]) -> Matrix:
-    """Each wave less its value at time 0, written so that slow waves do not cancel."""
+    """Fourier features less their values at time 0, as products that avoid cancellation."""
     key, sign_key = jax.random.split(key)
     frequencies, variances = brownian_spectrum(key, math.ceil(count / 2), times.dtype)
     half = jnp.outer(times, frequencies) / (4 * math.pi)
-    waves = 2 * jnp.tile(sine(half), 2) * _waves(half, variances)
-    # A few decades hold most of the variance. A rotation spreads it, as products need.
+    waves = 2 * jnp.tile(sine(half), 2) * _sinusoids(half, variances)
+    # A few frequencies hold most of the variance. Products of kernels need it spread evenly over
+    # the features, which a random rotation achieves.
     signs = jax.random.rademacher(sign_key, (1, waves.shape[1]), waves.dtype)
     return jax.scipy.fft.dct(signs * waves, norm="ortho")
 
@@ -61,6 +61,7 @@ def _pairs(key: PRNGKeyArray, count: int, a: Matrix, b: Matrix) -> Matrix:
     if few == 1 or few * many <= count:
         return (narrow[:, :, None] * wide[:, None, :]).reshape(n, few * many)
     repeats = max(count // many, 1)
-    order, turn = jax.random.split(key)
-    partners = jax.random.permutation(order, many * repeats) + jax.random.randint(turn, (), 0, few)
+    order_key, shift_key = jax.random.split(key)
+    shift = jax.random.randint(shift_key, (), 0, few)
+    partners = jax.random.permutation(order_key, many * repeats) + shift
     return math.sqrt(few / repeats) * narrow[:, partners % few] * jnp.tile(wide, repeats)

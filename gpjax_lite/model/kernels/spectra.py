@@ -1,13 +1,12 @@
 """Weighted samples from the spectra of stationary kernels.
 
-Data pin down the slow waves first, so a posterior's variance lies in the spectrum's far tail,
-which a plain sample would miss. These samples are stratified, and a quarter of each is spread
-along the tail with weights to match.
+Data determine the low frequencies first, so a posterior's variance lies in the spectrum's far tail,
+which plain Monte Carlo would miss. These are stratified importance samples, a quarter of which are
+spread along the tail.
 """
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -19,14 +18,12 @@ from scipy import special
 from gpjax_lite._typing import Inputs, Scalar
 from gpjax_lite.linalg.sequences import additive_sequence
 
-SpectralSample = tuple[
-    Float[Array, " count *d"], Float[Array, " count"]
-]  # values, and their weights
+SpectralSample = tuple[Float[Array, " count *d"], Float[Array, " count"]]  # values and weights
 
 _TAIL_SHARE = 0.25
-_SPARSE = 0.2  # the share of the samples that stand for a thousandth of the variance
+_SPARSE = 0.2  # the share of the samples in the far tail, which holds a thousandth of the variance
 _RAREST = 1e-14  # the probability beyond the last sample
-_FASTEST = 1e5  # in radians per lengthscale
+_FASTEST = 1e5  # the highest frequency, in radians per lengthscale
 
 
 def isotropic_spectrum(
@@ -61,8 +58,8 @@ def brownian_spectrum(key: PRNGKeyArray, count: int, dtype: DTypeLike) -> Spectr
 def _strata(key: PRNGKeyArray, count: int, dtype: DTypeLike) -> Float[Array, " count"]:
     """One number from each of `count` equal parts of (0, 1), the same in every dtype.
 
-    One offset, mirrored from each part to the next, makes them a trapezoid rule. In the sparse
-    tail, such evenly spaced waves would come back into phase, so each has an offset of its own.
+    One offset, mirrored from each part to the next, makes them a trapezoid rule. In the far tail,
+    such evenly spaced frequencies would alias, so each has an offset of its own there.
     """
     offsets = jax.random.uniform(key, (count,), jnp.float32, -0.499, 0.499).astype(dtype)
     index = jnp.arange(count, dtype=dtype)
@@ -70,10 +67,14 @@ def _strata(key: PRNGKeyArray, count: int, dtype: DTypeLike) -> Float[Array, " c
     return (index + 0.5 + offsets) / count
 
 
-def _tail_first(
-    key: PRNGKeyArray, count: int, dtype: DTypeLike, rarest: float, quantile: Any
+def _tail_sample(
+    key: PRNGKeyArray,
+    count: int,
+    dtype: DTypeLike,
+    rarest: float,
+    quantile: Callable[[np.ndarray], np.ndarray],
 ) -> SpectralSample:
-    """`quantile`, a NumPy function of the probability above, at strata that favour the tail."""
+    """An importance sample that favours the tail. `quantile` is the inverse survival function."""
     above = np.union1d(np.geomspace(rarest, 1, 512), np.linspace(0, 1, 513)[1:])
     depth = -math.log(rarest)
     place = (1 - _TAIL_SHARE) * above + _TAIL_SHARE * (1 + np.log(above) / depth)
@@ -100,12 +101,12 @@ def _isotropic(
         return np.sqrt(2 * smoothness * (1 / special.betaincinv(smoothness, d / 2, above) - 1))
 
     rarest = max(_RAREST, _FASTEST ** (-2 * (smoothness or math.inf)))
-    radii, weights = _tail_first(key, count, x.dtype, rarest, radius)
+    radii, weights = _tail_sample(key, count, x.dtype, rarest, radius)
     return radii[:, None] * _directions(direction_key, count, d, x.dtype), weights
 
 
 def _directions(key: PRNGKeyArray, count: int, d: int, dtype: DTypeLike) -> Float[Array, "count d"]:
-    """Unit vectors, each far from the last few. A vector and its opposite give the same waves."""
+    """Evenly spread unit vectors. A vector and its opposite give the same features."""
     if d == 1:
         return jnp.ones((count, 1), dtype)
     if d > 3:
@@ -121,7 +122,10 @@ def _directions(key: PRNGKeyArray, count: int, d: int, dtype: DTypeLike) -> Floa
 
 
 def gamma_scales(alpha: Scalar, key: PRNGKeyArray, count: int, dtype: DTypeLike) -> SpectralSample:
-    """The log of √g, g ~ Gamma(α, rate α), weighted from a logistic, since rejection jumps."""
+    """The log of √g, where g ~ Gamma(α, rate α), by importance sampling from a logistic.
+
+    The usual rejection sampler would not be smooth in α.
+    """
     t = jax.scipy.special.logit(_strata(key, count, dtype))
     log_g = 0.7 * t / jnp.sqrt(alpha) - jax.nn.softplus(-t) / alpha
     slope = 0.7 / jnp.sqrt(alpha) + jax.nn.sigmoid(-t) / alpha
@@ -132,7 +136,7 @@ def gamma_scales(alpha: Scalar, key: PRNGKeyArray, count: int, dtype: DTypeLike)
 def stable_scales(power: Scalar, key: PRNGKeyArray, count: int, dtype: DTypeLike) -> SpectralSample:
     """The log of √(2s), where E exp(-s r²) = exp(-r^power): s is a positive stable variable."""
     index, (key, wait_key) = power / 2, jax.random.split(key)
-    gap, weights = _tail_first(key, count, dtype, 1e-8, lambda above: np.pi * above)
+    gap, weights = _tail_sample(key, count, dtype, 1e-8, lambda above: np.pi * above)
     gap = jnp.minimum(gap, math.pi - 1e-4)
     wait = jax.random.exponential(wait_key, (count,), jnp.float32).astype(dtype) + 1e-8
     rest = (1 - index) * (math.pi - gap)

@@ -1,7 +1,7 @@
 """The spectral mixture kernel, and its starts from the data's spectrum."""
 
 import math
-from typing import Any, ClassVar, final
+from typing import ClassVar, final
 
 import equinox as eqx
 import jax
@@ -9,20 +9,21 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from gpjax_lite._typing import Inputs, Matrix, UserArray, Vector
+from gpjax_lite._typing import Inputs, Matrix, Number, Vector
 from gpjax_lite.data.reading import read_count
 from gpjax_lite.linalg.gaussian import ridge
 from gpjax_lite.linalg.products import matmul
 from gpjax_lite.model.kernels.base import AbstractBlockKernel
 from gpjax_lite.model.kernels.distance import squared_distance
 from gpjax_lite.parameters.module import if_trained, parameters
-from gpjax_lite.parameters.periodogram import period_range
+from gpjax_lite.parameters.periodogram import strongest_periods
 from gpjax_lite.parameters.search_ranges import DataScales, SearchRange
 from gpjax_lite.parameters.spec import nonnegative, positive, real
 
 _OBLIQUE = 4096  # how many frequencies off the axes are tried, with several columns
-# Each start: how many components begin at frequency 0 rather than on a peak, where the first of
-# them lies between the shortest and the longest lengthscale, and a peak's lengthscale in spans.
+# A row is one start. Its entries are the number of components that begin at frequency 0 rather than
+# on a peak; the lengthscale of the first of those, from 0 (shortest) to 1 (longest) on a log scale;
+# and the lengthscale of the others, as a multiple of the span of the data.
 _STARTS = np.array(
     [
         *((0, 0, 1), (0, 0, 0.1)),
@@ -81,9 +82,11 @@ class SpectralMixture(AbstractBlockKernel):
     ) -> tuple[Float[Array, "count d"], Float[Array, " count"]]:
         """Angular frequencies drawn from the components in turn, and the variance of each."""
         frequency, lengthscale, variance = self.components(x.shape[1])
-        first, spread = jax.random.split(key)
-        which = (jax.random.randint(first, (), 0, len(variance)) + np.arange(count)) % len(variance)
-        normal = jax.random.normal(spread, (count, x.shape[1]), x.dtype)
+        first_key, normal_key = jax.random.split(key)
+        which = (jax.random.randint(first_key, (), 0, len(variance)) + np.arange(count)) % len(
+            variance
+        )
+        normal = jax.random.normal(normal_key, (count, x.shape[1]), x.dtype)
         angular = 2 * jnp.pi * frequency[which] + normal / lengthscale[which]
         return angular, variance[which] * (len(variance) / count)
 
@@ -93,7 +96,7 @@ class SpectralMixture(AbstractBlockKernel):
     def search_ranges(self, scales: DataScales) -> dict[str, SearchRange]:
         count, span, declared = self.num_components, scales.span, parameters(self)
         self.components(len(span))
-        peaks, shares = _strongest_waves(scales, count, declared["frequency"].limits)
+        peaks, shares = _strongest_sinusoids(scales, count, declared["frequency"].limits)
         plain = scales.lengthscale()
         flat, height, extent = (jnp.asarray(v, span.dtype)[:, None, None] for v in _STARTS.T)
         order = jnp.arange(count, dtype=span.dtype)[:, None]
@@ -106,13 +109,13 @@ class SpectralMixture(AbstractBlockKernel):
         variance = scales.variance * share / share.sum(1, keepdims=True)
 
         def choose(
-            name: str, choices: Array, lower: UserArray, upper: UserArray, step: Any = 1.0
+            name: str, choices: Array, lower: Number, upper: Number, step: Number = 1.0
         ) -> SearchRange:
             """A range in the shape that the parameter has, or gets if it was left out."""
             full, parameter = choices.shape[1:], declared[name]
             rank = min(full[1], 2) if parameter.spec.left_out else jnp.ndim(parameter.value)
 
-            def shaped(entries: Any) -> Array:
+            def shaped(entries: Number) -> Array:
                 entries = jnp.broadcast_to(entries, full)
                 return entries if rank == 2 else entries.mean(1)
 
@@ -137,12 +140,12 @@ class SpectralMixture(AbstractBlockKernel):
         return jnp.broadcast_to(value.reshape(count if value.ndim else 1, -1), (count, width))
 
 
-def _strongest_waves(
-    scales: DataScales, count: int, limits: tuple[Any, Any]
+def _strongest_sinusoids(
+    scales: DataScales, count: int, limits: tuple[Number, ...]
 ) -> tuple[Float[Array, "count d"], Float[Array, " count"]]:
     """The frequencies of the strongest sinusoids, and each one's share of the variance.
 
-    Each is sought in what a trend and the earlier ones leave, so that no side lobe hides it.
+    Each is sought in the residuals from a trend and the earlier ones, so no side lobe hides it.
     """
     data, span = scales.data, scales.span
     weight = data.observed.astype(span.dtype)[:, None]
@@ -157,9 +160,11 @@ def _strongest_waves(
         phase = 2 * jnp.pi * (t[rows] @ cycles)
         return weight[rows] * jnp.stack([jnp.cos(phase), jnp.sin(phase)], axis=1)
 
-    def extract(state: tuple[Array, Array], i: Array) -> tuple[Any, tuple[Array, Array]]:
+    def extract(
+        state: tuple[Array, Array], i: Array
+    ) -> tuple[tuple[Array, Array], tuple[Array, Array]]:
         waves, left = state
-        along = span[None] / period_range(scales.with_targets(left), periods, True).choices
+        along = span[None] / strongest_periods(scales.with_targets(left), periods)
         on_axes = along[:, None] * jnp.eye(len(span), dtype=span.dtype)[None]
         cycles = jnp.concatenate([on_axes.reshape(-1, len(span)), oblique])
         rows = slice(None, None, math.ceil(len(y) * len(cycles) / 2**22))
@@ -176,7 +181,7 @@ def _strongest_waves(
 
 
 def _oblique_cycles(t: Inputs, rows: Array) -> Float[Array, "_ d"]:
-    """Waves that no single column shows, in cycles per span, as fine as can be resolved."""
+    """Random frequencies off the axes, in cycles per span, up to what the data can resolve."""
     d = t.shape[1]
     points = np.random.default_rng(0).uniform(-1, 1, (_OBLIQUE if d > 1 else 0, d))
     reach = jnp.minimum(rows ** (1 / d) / 2, (2 * _OBLIQUE) ** (1 / d) / 6)

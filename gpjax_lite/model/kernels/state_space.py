@@ -8,38 +8,38 @@ import functools
 import itertools
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from gpjax_lite._typing import Matrix, Scalar, Trees
+from gpjax_lite._typing import Arrays, CheckedArray, Matrix, Scalar
 from gpjax_lite.linalg.fast_sine import sine
 
 Times = Float[Array, "*t"]
-
-
 StateMatrices = Float[Array, "d d *t"]
 
-
-_FORGOTTEN = 300.0  # Nothing is left of a state after this many time constants.
+_FORGOTTEN = 300.0  # time constants, after which a state has decayed to zero
 
 
 class MarkovChain(NamedTuple):
     """A Gaussian Markov process, which is the first entry of its state."""
 
     size: int
-    transition: Callable[[Times], StateMatrices]  # over a lag
-    noise: Callable[[Times, Times], StateMatrices]  # gained from one time, or -inf, to another
+    transition: Callable[[Times], StateMatrices]  # the transition matrix over a lag
+    # The covariance of the process noise between two times. From -inf, it is the prior covariance.
+    noise: Callable[[Times, Times], StateMatrices]
 
     def times(self, other: "MarkovChain") -> "MarkovChain":
+        """The chain whose kernel is the product of the two."""
+
         def noise(start: Times, end: Times) -> StateMatrices:
-            always = jnp.full_like(end, -jnp.inf)
+            distant_past = jnp.full_like(end, -jnp.inf)
             own = self.noise(start, end)
-            carried = kron(self.noise(always, end) - own, other.noise(start, end))
-            return kron(own, other.noise(always, end)) + carried
+            carried = kron(self.noise(distant_past, end) - own, other.noise(start, end))
+            return kron(own, other.noise(distant_past, end)) + carried
 
         def transition(lag: Times) -> StateMatrices:
             return kron(self.transition(lag), other.transition(lag))
@@ -105,7 +105,7 @@ def kron(a: StateMatrices, b: StateMatrices) -> StateMatrices:
     return product.reshape(len(a) * len(b), len(a) * len(b), *product.shape[4:])
 
 
-def over_times(array: Any, t: Times) -> Array:
+def over_times(array: CheckedArray, t: Times) -> Array:
     """`array`, ready to broadcast over the axes of time."""
     return array.reshape(array.shape + (1,) * t.ndim)
 
@@ -163,7 +163,7 @@ def _poisson_tail(most: int, mean: Times) -> Times:
 
 
 @_poisson_tail.defjvp
-def _poisson_tail_jvp(most: int, primals: Trees, tangents: Trees) -> Trees:
+def _poisson_tail_jvp(most: int, primals: Arrays, tangents: Arrays) -> tuple[Times, Times]:
     return _poisson_tail(most, *primals), tangents[0] * _poisson(primals[0], most + 1)[-1]
 
 

@@ -3,14 +3,14 @@
 import abc
 import functools
 import math
-from typing import Any, ClassVar, final
+from typing import ClassVar, final
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from gpjax_lite._typing import Inputs, Matrix, PerColumn, Scalar, Trees, Vector
+from gpjax_lite._typing import Arrays, FieldValue, Inputs, Matrix, PerColumn, Scalar, Vector
 from gpjax_lite.model.kernels.base import AbstractBlockKernel, AbstractKernel
 from gpjax_lite.model.kernels.distance import squared_distance
 from gpjax_lite.model.kernels.spectra import (
@@ -22,7 +22,7 @@ from gpjax_lite.model.kernels.spectra import (
 from gpjax_lite.model.kernels.state_space import StateSpaceForm, matern_chain
 from gpjax_lite.parameters.module import if_trained, one_value, per_column
 from gpjax_lite.parameters.search_ranges import DataScales, SearchRange
-from gpjax_lite.parameters.spec import Domain, nonnegative, positive, within
+from gpjax_lite.parameters.spec import Domain, ParameterLike, nonnegative, positive, within
 
 Distances = Float[Array, "*shape"]
 
@@ -159,8 +159,8 @@ def _matern(order: int, z2: Distances) -> Distances:
 
 
 @_matern.defjvp
-def _matern_jvp(order: int, primals: Trees, tangents: Trees) -> Trees:
-    """Each slope is the Matérn one order lower, so it is exact at 0 for as long as it exists."""
+def _matern_jvp(order: int, primals: Arrays, tangents: Arrays) -> tuple[Distances, Distances]:
+    """The derivative is a Matérn of one order lower, so it is exact at 0 whenever it exists."""
     (z2,), (change,) = primals, tangents
     if order > 0:
         slope = _matern(order - 1, z2) * (-1 / (4 * order - 2))
@@ -189,7 +189,7 @@ class RationalQuadratic(_AbstractBuiltIn):
         return AbstractStationary.search_ranges(self, scales) | {"alpha": alpha}
 
 
-def _power(value: Any) -> Any:
+def _power(value: ParameterLike) -> FieldValue:
     return within(Domain(0.0, 2.0), value)
 
 

@@ -1,23 +1,24 @@
 """Any kernel on transformed inputs."""
 
-from collections.abc import Callable
-from typing import Any, final
+from collections.abc import Callable, Sequence
+from typing import final
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from gpjax_lite._typing import Inputs, Matrix, Point, Vector
+from gpjax_lite._typing import AnyArray, Inputs, Matrix, Point, Vector
 from gpjax_lite.data.dataset import Data
 from gpjax_lite.model.kernels.base import AbstractBlockKernel, AbstractKernel
-from gpjax_lite.parameters.search_ranges import DataScales, SearchRange, nested
+from gpjax_lite.parameters.search_ranges import DataScales, SearchRange, nested, nested_names
 from gpjax_lite.runtime.chunking import map_rows
 from gpjax_lite.runtime.jit import compiled
 from gpjax_lite.runtime.trees import cast, is_concrete
 
-PointFunction = Callable[[Point], Any]
+PointFunction = Callable[[Point], ArrayLike | Sequence[ArrayLike]]
 
 
 class Warped(AbstractBlockKernel):
@@ -58,8 +59,7 @@ class Warped(AbstractBlockKernel):
             self.kernel.check_inputs(warped)
 
     def scale_parameter_names(self) -> list[str] | None:
-        names = self.kernel.scale_parameter_names()
-        return names and [f"kernel.{name}" for name in names]
+        return nested_names("kernel", self.kernel.scale_parameter_names())
 
     def search_ranges(self, scales: DataScales) -> dict[str, SearchRange]:
         warped = DataScales.of(Data(features_at(self.warp, scales.data.x), scales.data.y))
@@ -88,7 +88,7 @@ def features_at(function: PointFunction, x: Inputs) -> Float[Array, "n m"]:
         return map_rows(jax.vmap(features), x, size=2**14)
 
 
-def require_function(function: Any, label: str) -> None:
+def require_function(function: object, label: str) -> None:
     if not callable(function) or isinstance(function, type | AbstractKernel):
         raise TypeError(
             f"{label} is a {type(function).__name__}. Pass a function or an equinox module that "
@@ -97,8 +97,8 @@ def require_function(function: Any, label: str) -> None:
 
 
 @compiled
-def _features(function: PointFunction, x: Inputs) -> Float[Array, "n m"]:
-    return features_at(cast(function, x.dtype), x)
+def _features(function: PointFunction, x: Float[AnyArray, "n d"]) -> Float[Array, "n m"]:
+    return features_at(cast(function, x.dtype), jnp.asarray(x))
 
 
 def checked_features(function: PointFunction, x: np.ndarray, label: str) -> np.ndarray | None:
@@ -108,9 +108,10 @@ def checked_features(function: PointFunction, x: np.ndarray, label: str) -> np.n
         return None
     if not is_concrete(features := _features(function, x)):
         return None
+    features = np.asarray(features)
     if (bad := np.isfinite(x).all(1) & ~np.isfinite(features).all(1)).any():
         raise ValueError(
             f"{label} is not finite at {x[bad.argmax()]}, in row {bad.argmax()} of x "
             f"({bad.sum()} bad in all). Drop those rows, or use a function that covers them."
         )
-    return np.asarray(features)
+    return features

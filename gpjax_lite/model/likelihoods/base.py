@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from gpjax_lite._typing import Scalar
+from gpjax_lite._typing import AnyArray, Scalar
 from gpjax_lite.data.dataset import Data
 from gpjax_lite.model.distributions import AbstractPrediction, Normal
 from gpjax_lite.model.kernels.base import AbstractKernel
@@ -21,8 +21,8 @@ from gpjax_lite.parameters.search_ranges import DataScales, SearchRange
 
 Latents = Float[Array, "*latents"]  # at one point: a scalar, or a vector if there are several
 
-# How far above its start the kernel variance of a classifier may go. Classes that are nearly
-# separable have ever more evidence as it grows, while their probabilities get worse.
+# The largest multiple of its starting value that a classifier's kernel variance may reach. With
+# nearly separable classes, the evidence keeps rising with it while the probabilities get worse.
 CLASS_VARIANCE_GROWTH = 50.0
 
 
@@ -44,7 +44,7 @@ class AbstractLikelihood(Parametrised):
     # Whether `log_prob` is the same when all the latent values at a point move together. With
     # `curvature` as the diagonal D, a row's precision is then `D - D 1 1ᵀ D / (1ᵀ D 1)`.
     shift_invariant: ClassVar[bool] = False
-    leverage_rounds: ClassVar[int] = 0  # how often `Laplace` updates the leverages: see below
+    leverage_rounds: ClassVar[int] = 0  # how often `Laplace` updates `mode_objective`'s leverage
 
     @abc.abstractmethod
     def log_prob(self, y: Scalar, f: Latents) -> Scalar:
@@ -99,11 +99,11 @@ class AbstractLikelihood(Parametrised):
         return log_expectation(lambda f: self.log_prob(y, f), latent.mean, latent.variance)
 
     def predictive_moments(self, latent: Normal) -> tuple[Array, Array]:
-        """Its mean and variance."""
+        """The mean and variance of a new observation at one point."""
         return numerical_predictive.moments(self.log_prob, latent.mean, latent.variance)
 
     def predictive_quantile(self, probability: Scalar, latent: Normal) -> Array:
-        """The least value that it stays within with this probability."""
+        """The quantile of a new observation at one point."""
         return numerical_predictive.quantile(
             self.log_prob, probability, latent.mean, latent.variance
         )
@@ -126,14 +126,15 @@ class AbstractLikelihood(Parametrised):
         data, y = scales.data, filled_targets(scales.data)
         log_prob, step = jax.vmap(self.log_prob), scales.y_variance**0.5 / 100
         beside = jnp.maximum(log_prob(y, y + step), log_prob(y, y - step))
-        locates = (log_prob(y, y) > beside).all()
-        level = peak(lambda f: data.average(log_prob(y, f + 0 * y)), 30.0, y.dtype) + 0 * y
-        information = data.average(jax.vmap(self.curvature)(y, level))
-        scored = level + jax.vmap(jax.grad(self.log_prob, 1))(y, level) / information
-        locates |= ~jnp.isfinite(scored).all()
-        binary = ((y == y.min()) | (y == y.max())).all() & ~locates
+        is_location = (log_prob(y, y) > beside).all()
+        constant = peak(lambda f: data.average(log_prob(y, f + 0 * y)), 30.0, y.dtype) + 0 * y
+        information = data.average(jax.vmap(self.curvature)(y, constant))
+        scored = constant + jax.vmap(jax.grad(self.log_prob, 1))(y, constant) / information
+        is_location |= ~jnp.isfinite(scored).all()
+        binary = ((y == y.min()) | (y == y.max())).all() & ~is_location
         most = jnp.where(binary, CLASS_VARIANCE_GROWTH, scales.max_variance_ratio)
-        return scales.with_targets(jnp.where(locates, y, scored))._replace(max_variance_ratio=most)
+        targets = jnp.where(is_location, y, scored)
+        return scales.with_targets(targets)._replace(max_variance_ratio=most)
 
     def scale_parameter_names(self) -> list[str] | None:
         """Trained parameters that, multiplied by c together, multiply the noise variance by c."""
@@ -164,7 +165,7 @@ class AbstractDiscrete(AbstractLikelihood):
     def advice(self, y: Float[np.ndarray, " n"]) -> str:
         """What the support is, and how to bring these targets into it."""
 
-    def supports[T: (Array, np.ndarray)](self, y: T) -> T:
+    def supports(self, y: AnyArray) -> AnyArray:
         return (y >= 0) & (y <= self.largest) & (y == y // 1)
 
     def resolve(self, data: Data) -> Self:

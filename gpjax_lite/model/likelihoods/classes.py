@@ -23,7 +23,7 @@ from gpjax_lite.runtime.trees import is_concrete, with_fields
 Logits = Float[Array, " classes"]
 
 _MOST_CLASSES = 1000
-_SCORE_VARIANCE_GROWTH = 8.0  # Class probabilities flatten sooner than those of two labels.
+_SOFTMAX_VARIANCE_GROWTH = 8.0  # Softmax probabilities degrade sooner than logistic ones.
 _ENCODE = "pass np.unique(y, return_inverse=True)[1]"
 
 
@@ -51,7 +51,7 @@ class Bernoulli(AbstractDiscrete):
         return jnp.minimum(value, 0)
 
     def predictive_moments(self, latent: Normal) -> tuple[Scalar, Scalar]:
-        rarer = (latent.mean < 0).astype(latent.mean.dtype)  # Its probability has all its digits.
+        rarer = (latent.mean < 0).astype(latent.mean.dtype)  # Its probability loses no precision.
         small = jnp.exp(self.predictive_log_prob(rarer, latent))
         return jnp.where(rarer == 1, small, 1 - small), small * (1 - small)
 
@@ -60,7 +60,7 @@ class Bernoulli(AbstractDiscrete):
 
     def latent_scales(self, scales: DataScales) -> DataScales:
         ones = scales.data.residual(jnp.zeros(1, scales.data.y.dtype)).sum()
-        return _scores(scales, jnp.log((ones + 0.5) / (scales.data.count - ones + 0.5)))
+        return _as_logits(scales, jnp.log((ones + 0.5) / (scales.data.count - ones + 0.5)))
 
 
 class Categorical(AbstractDiscrete):
@@ -81,12 +81,12 @@ class Categorical(AbstractDiscrete):
 
     @property
     def latent_count(self) -> int:
-        if not self._known:
+        if not self._given_count:
             raise ValueError(
                 "Categorical() counts its classes from y, which is traced here. "
                 "Pass their number, as in Categorical(3)."
             )
-        return self._known
+        return self._given_count
 
     @property
     def function_shape(self) -> tuple[int, ...]:
@@ -94,10 +94,10 @@ class Categorical(AbstractDiscrete):
 
     @property
     def largest(self) -> float:
-        return (self._known or _MOST_CLASSES) - 1
+        return (self._given_count or _MOST_CLASSES) - 1
 
     @property
-    def _known(self) -> int | None:
+    def _given_count(self) -> int | None:
         return self.num_classes or (np.shape(self.offsets) or (None,))[-1]
 
     def advice(self, y: np.ndarray) -> str:
@@ -108,9 +108,9 @@ class Categorical(AbstractDiscrete):
 
     def resolve(self, data: Data) -> Self:
         AbstractDiscrete.resolve(self, data)
-        if self.num_classes is not None or not (self._known or is_concrete(data.y)):
+        if self.num_classes is not None or not (self._given_count or is_concrete(data.y)):
             return self
-        count = self._known
+        count = self._given_count
         if count is None:
             self.check_targets(y := np.asarray(data.y))
             count = int(np.nanmax(y, initial=1)) + 1
@@ -128,7 +128,7 @@ class Categorical(AbstractDiscrete):
         return self._pick(y, self._log_probabilities(latent))
 
     def predictive_moments(self, latent: Normal) -> tuple[Logits, Logits]:
-        """Of the indicator of each class."""
+        """The mean and variance of each class's indicator."""
         probabilities = jnp.exp(self._log_probabilities(latent))
         return probabilities, probabilities * (1 - probabilities)
 
@@ -136,7 +136,7 @@ class Categorical(AbstractDiscrete):
         return _indicator_quantile(probability, self.predictive_moments(latent)[0])
 
     def latent_scales(self, scales: DataScales) -> DataScales:
-        return _scores(scales, 0)._replace(max_variance_ratio=_SCORE_VARIANCE_GROWTH)
+        return _as_logits(scales, 0)._replace(max_variance_ratio=_SOFTMAX_VARIANCE_GROWTH)
 
     def search_ranges(self, scales: DataScales) -> dict[str, SearchRange]:
         zeros = jnp.zeros(self.latent_count, scales.data.y.dtype)
@@ -154,7 +154,7 @@ class Categorical(AbstractDiscrete):
         return values[y.astype(int)] + jnp.where(self.supports(y), 0, jnp.nan)
 
     def _log_probabilities(self, latent: Normal) -> Logits:
-        """Averaged over the differences from the first class, which are all that matter."""
+        """The log of the mean softmax. It depends only on the differences from the first class."""
         full = latent.covariance
         assert full is not None
         covariance = full[1:, 1:] - full[1:, :1] - full[:1, 1:] + full[0, 0]
@@ -164,10 +164,10 @@ class Categorical(AbstractDiscrete):
         return jax.nn.log_softmax(jax.nn.logsumexp(jax.nn.log_softmax(f), axis=0))
 
 
-def _scores(scales: DataScales, level: Number) -> DataScales:
-    """The labels, scaled to a standard deviation of 2 around `level`."""
+def _as_logits(scales: DataScales, centre: Number) -> DataScales:
+    """The labels, scaled to a standard deviation of 2 around `centre`."""
     standard = (scales.data.y - scales.y_centre) / scales.y_variance**0.5
-    return scales.with_targets(level + 2 * standard)._replace(
+    return scales.with_targets(centre + 2 * standard)._replace(
         max_variance_ratio=CLASS_VARIANCE_GROWTH
     )
 

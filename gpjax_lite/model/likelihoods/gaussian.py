@@ -13,7 +13,7 @@ from gpjax_lite.model.distributions import Normal
 from gpjax_lite.model.kernels.base import AbstractKernel
 from gpjax_lite.model.likelihoods.base import AbstractLikelihood
 from gpjax_lite.parameters.module import if_trained, one_value
-from gpjax_lite.parameters.search_ranges import DataScales, SearchRange, nested
+from gpjax_lite.parameters.search_ranges import DataScales, SearchRange, nested, nested_names
 from gpjax_lite.parameters.spec import nonnegative
 
 
@@ -69,8 +69,8 @@ class AbstractGaussian(AbstractLikelihood):
         own = if_trained(self, "variance")
         if own is None or self.kernel is None:
             return own
-        names = self.kernel.scale_parameter_names()
-        return names and [*own, *(f"kernel.{name}" for name in names)]
+        names = nested_names("kernel", self.kernel.scale_parameter_names())
+        return names and own + names
 
     def search_ranges(self, scales: DataScales) -> dict[str, SearchRange]:
         scales = scales._replace(min_variance_fraction=1e-3)

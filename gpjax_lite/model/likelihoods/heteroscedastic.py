@@ -49,7 +49,7 @@ class Heteroscedastic(AbstractLikelihood):
         return _log_normal(((y - mean[0]) ** 2 + variance[0]) * jnp.exp(variance[1] / 2), mean[1])
 
     def curvature(self, y: Scalar, f: Pair) -> Pair:
-        """The Fisher information. The second derivatives are never definite."""
+        """The Fisher information. The Hessian itself is never negative definite."""
         return jnp.stack([jnp.exp(-f[1]), jnp.full_like(y, 0.5)])
 
     def mode_objective(self, y: Scalar, f: Pair, leverage: Scalar) -> Scalar:
@@ -62,7 +62,7 @@ class Heteroscedastic(AbstractLikelihood):
         return self.log_prob(y, f) + leverage * f[1] / 2
 
     def mode_curvature(self, y: Scalar, f: Pair, leverage: Scalar) -> Pair:
-        """A row says less about its noise, the more of it the function absorbs."""
+        """The higher a row's leverage, the less information it holds on its own noise."""
         return self.curvature(y, f).at[1].multiply(1 - leverage)
 
     def predictive_log_prob(self, y: Scalar, latent: Normal) -> Scalar:
@@ -90,7 +90,7 @@ class Heteroscedastic(AbstractLikelihood):
     def search_ranges(self, scales: DataScales) -> dict[str, SearchRange]:
         noise = scales.noise()
         low, high, lower, upper = map(
-            jnp.log, (noise.start_min * 10, noise.start_max / 4, *noise[2:4])
+            jnp.log, (noise.start_min * 10, noise.start_max / 4, noise.lower, noise.upper)
         )
         scales = scales.with_targets(jnp.full_like(scales.data.y, (low + high) / 2))
         ranges = nested(

@@ -116,6 +116,7 @@ def _grid(log_density: Callable[[Array], Array], kind: Kind, f: Scalar) -> tuple
     distances = (2.0 ** np.arange(-50, 50)).astype(dtype)
     near = jax.vmap(lambda d: jnp.minimum(log_density(mode + d), log_density(mode - d)))(distances)
     scale = jnp.where(near > log_density(mode) - 1, distances, distances[0]).max() / 2
+    # The nodes are evenly spaced in u, where t = mode + scale * sinh(u).
     u, step = np.linspace(-9, 9, 2 * _CELLS + 1, dtype=dtype, retstep=True)
     edges, t = mode + scale * np.sinh(u[::2]), mode + scale * np.sinh(u[1::2])
     widths = scale * np.cosh(u[1::2]) * float(2 * step)

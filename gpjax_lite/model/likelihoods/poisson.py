@@ -50,7 +50,7 @@ class Poisson(AbstractDiscrete):
         mean, std = jax.lax.stop_gradient((latent.mean, positive_sqrt(latent.variance)))
 
         def fewer_than(log_count: Scalar) -> Scalar:
-            """The chance that the event of this number comes too late to be counted."""
+            """P(y < k), as the probability that the k-th event of a Poisson process is after 1."""
             log_count = jnp.clip(log_count, -1, 60)
             gap = log_count - mean
             return gamma_expectation(lambda u: ndtr((u + gap) / std), jnp.exp(log_count), -gap)
@@ -60,5 +60,5 @@ class Poisson(AbstractDiscrete):
 
     def latent_scales(self, scales: DataScales) -> DataScales:
         data = scales.data
-        zero = jnp.minimum(scales.y_centre + 1 / (data.count + 1), 1) / 2  # stands for a count of 0
+        zero = jnp.minimum(scales.y_centre + 1 / (data.count + 1), 1) / 2  # keeps the log finite
         return scales.with_targets(jnp.log(data.y + zero))

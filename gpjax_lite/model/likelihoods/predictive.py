@@ -8,9 +8,10 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Int, PyTree
+from jaxtyping import Array, Bool, Int
 
 from gpjax_lite._typing import AnyArray, UserArray
+from gpjax_lite.data.conversion import as_numbers
 from gpjax_lite.model.distributions import (
     AbstractPrediction,
     Normal,
@@ -37,20 +38,19 @@ class Predictive(AbstractPrediction):
     @staticmethod
     def of(likelihood: "AbstractLikelihood", latent: Normal) -> "Predictive":
         if likelihood.latent_count == 1 and latent.covariance is not None:
-            raise ValueError(
-                f"{type(likelihood).__name__} predicts each observation on its own. "
-                "Drop full_cov, or use predict_f or sample for the latent function."
-            )
+            raise no_joint_prediction(likelihood)
         moments = _each_point(type(likelihood).predictive_moments, likelihood, latent)
-        return Predictive(likelihood=likelihood, latent=latent, moments=moments)  # ty: ignore
+        return Predictive(likelihood=likelihood, latent=latent, moments=moments)  # ty: ignore[missing-argument]
+
+    # A property may implement an `eqx.AbstractVar`, but equinox's types present it as a field.
 
     @property
-    def mean(self) -> Values:  # ty: ignore
+    def mean(self) -> Values:  # ty: ignore[incompatible-property-override]
         """The expected observation; for classes, their probabilities."""
         return self._checked(self.moments[0])
 
     @property
-    def variance(self) -> Values:  # ty: ignore
+    def variance(self) -> Values:  # ty: ignore[incompatible-property-override]
         return self._checked(self.moments[1])
 
     @property
@@ -58,6 +58,7 @@ class Predictive(AbstractPrediction):
         return None
 
     def quantile(self, probability: UserArray) -> Values:
+        probability = as_numbers(probability, "probability")
         probability = jnp.full(self.target_shape, probability, self.latent.mean.dtype)
         values = _each_point(
             type(self.likelihood).predictive_quantile, self.likelihood, self.latent, probability
@@ -97,6 +98,13 @@ class Predictive(AbstractPrediction):
         return values
 
 
+def no_joint_prediction(likelihood: "AbstractLikelihood") -> ValueError:
+    return ValueError(
+        f"{type(likelihood).__name__} predicts each observation on its own. "
+        "Drop full_cov, or use predict_f or sample for the latent function."
+    )
+
+
 def _points(likelihood: "AbstractLikelihood", latent: Normal) -> tuple[int, ...]:
     return latent.mean.shape[: -1 if likelihood.latent_count > 1 else None]
 
@@ -115,7 +123,7 @@ def _each_point[T](
 
         return map_rows(jax.vmap(one_point), *leaves, size=tuning().quadrature_chunk)
 
-    def over_datasets(function: Callable[..., T], *arguments: PyTree) -> T:
+    def over_datasets(function: Callable[..., T], *arguments: object) -> T:
         arrays, rest = eqx.partition(arguments, eqx.is_array)
         return jax.lax.map(lambda one: function(*eqx.combine(one, rest)), arrays)
 

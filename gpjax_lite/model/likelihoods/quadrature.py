@@ -3,7 +3,6 @@
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,14 +11,14 @@ import scipy.special
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
-from gpjax_lite._typing import Scalar
+from gpjax_lite._typing import Number, Scalar
 from gpjax_lite.linalg.rounding import positive_sqrt
 from gpjax_lite.linalg.sequences import sobol_points
 
 Function = Callable[[Scalar], Scalar]
 
-_BULK = np.array([-9, -6, -4, -2.5, -1.25, 0, 1.25, 2.5, 4, 6, 9])
-_LADDER = 9 * 3.0 ** -np.arange(12)
+_BULK = np.array([-9, -6, -4, -2.5, -1.25, 0, 1.25, 2.5, 4, 6, 9])  # panel edges, in deviations
+_LADDER = 9 * 3.0 ** -np.arange(12)  # distances of further edges from a peak or a step
 
 
 @functools.cache
@@ -50,7 +49,7 @@ def expectation(function: Callable[[Array], Array], mean: Array, variance: Array
 
 
 def log_expectation(
-    log_function: Function, mean: Scalar, variance: Scalar, feature: Any = None
+    log_function: Function, mean: Scalar, variance: Scalar, feature: Number | None = None
 ) -> Scalar:
     """`log E[exp(log_function(f))]` for a Gaussian f, however narrow the function is.
 
@@ -58,7 +57,7 @@ def log_expectation(
     """
     std, dtype = positive_sqrt(variance), mean.dtype
 
-    def at(z: Array, weight: Any = 1) -> Array:
+    def at(z: Array, weight: Number = 1) -> Array:
         return log_function(mean + std * z) - weight * z**2 / 2
 
     if feature is None:  # The function's own peak, and that of its product with the Gaussian.
@@ -71,7 +70,9 @@ def log_expectation(
     return jax.nn.logsumexp(values + log_weights) - math.log(2 * math.pi) / 2
 
 
-def gamma_expectation(function: Callable[[Array], Array], shape: Scalar, step: Any = 0) -> Scalar:
+def gamma_expectation(
+    function: Callable[[Array], Array], shape: Scalar, step: Number = 0
+) -> Scalar:
     """The mean of `function(log g)`, for a gamma variable g of mean 1. It may jump at `step`."""
     width = jax.lax.stop_gradient(2.5 / jnp.sqrt(shape))
     z, log_weights = _panels(jnp.stack([0 * width, jnp.clip(step / width, -9, 9)]))
@@ -96,7 +97,7 @@ def lowest_for_nan(values: Array) -> Array:
 
 def peak(function: Function, reach: float, dtype: DTypeLike) -> Scalar:
     """Where a unimodal function is highest within ±`reach`, by ever finer grids."""
-    steps = np.array(sorted(np.linspace(-1, 1, 17), key=abs), dtype)  # Ties stay put.
+    steps = np.array(sorted(np.linspace(-1, 1, 17), key=abs), dtype)  # A tie keeps the centre.
 
     def zoom(_: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
         grid = state[0] + state[1] * steps

@@ -61,7 +61,7 @@ class StudentT(AbstractLikelihood):
         return latent.mean + invert(cdf, probability, jnp.zeros_like(width), width)
 
     def latent_scales(self, scales: DataScales) -> DataScales:
-        """With outliers clipped, so that they set no scale."""
+        """The targets with outliers clipped, so that those do not inflate the scales."""
         y = scales.data.y
         median = jnp.nanmedian(y)
         reach = 6 * jnp.nanmedian(jnp.abs(y - median))
@@ -71,7 +71,7 @@ class StudentT(AbstractLikelihood):
     def search_ranges(self, scales: DataScales) -> dict[str, SearchRange]:
         noise, df = scales.noise(), 4.0
         low, high, lower, upper = map(
-            jnp.sqrt, (noise.start_min * 10, noise.start_max / 4, *noise[2:4])
+            jnp.sqrt, (noise.start_min * 10, noise.start_max / 4, noise.lower, noise.upper)
         )
         return {
             "df": SearchRange(df, df, _FEWEST_DEGREES, 1e3),
