@@ -9,6 +9,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
 from gpjax_lite._typing import AnyArray
 from gpjax_lite.batch.datasets import Datasets
@@ -102,7 +103,7 @@ def _probes(model: GP, data: Datasets, settings: Settings) -> np.ndarray:
 @compiled
 def _outputs(gp: GP, data: Data, settings: Settings) -> jax.Array:
     model = cast(match_parts(gp, data), data.x.dtype)
-    outputs = [
+    outputs: list[ArrayLike] = [
         model.kernel.evaluate_matrix(data.x, data.x).sum(),
         mean_at(model.mean, data.x).sum(),
     ]
@@ -115,5 +116,5 @@ def _outputs(gp: GP, data: Data, settings: Settings) -> jax.Array:
         for slope in (1.0, -0.3):
             extras = {"value": z[0], "grad": slope * z, "value_fn": jnp.sum}
             change, state = settings.optimizer.update(slope * z, state, z, **extras)
-            outputs.append(change)
+            outputs += jax.tree.leaves(change)
     return jnp.stack([jnp.sum(output) for output in outputs])

@@ -113,7 +113,7 @@ def _ranges(model: Model, data: Data) -> dict[str, SearchRange]:
             mean.intercept_name is not None and not declared[mean.intercept_name].spec.fixed
         )
         left_out = [name for name in ranges if declared[name].spec.left_out]
-        mean = with_values(mean, {name: ranges[name].start_min for name in left_out})
+        mean = with_values(mean, {name: jnp.asarray(ranges[name].start_min) for name in left_out})
     if not any(p.spec.weight for name, p in parameters(model).items() if name.startswith("mean")):
         scales = scales.with_targets(scales.data.y - mean_at(mean, data.x))
     if not has_intercept:  # The kernel has to explain the offset too.

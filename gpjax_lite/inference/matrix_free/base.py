@@ -204,7 +204,7 @@ class AbstractMatrixFree(AbstractSeeded):
         powers = np.repeat([1, _PROBE_POWER], [2, self.probes])
         if guess is not None:
             powers, guess = self.training_power, jnp.hstack([guess, jnp.zeros_like(probes)])
-        tolerances = np.asarray(self.tolerance**powers, rhs.dtype)
+        tolerances = jnp.asarray(self.tolerance**powers, rhs.dtype)
         solved = conjugate_gradients(system, rhs, tolerances, guess=guess)
 
         form = inverse_form(*(v[:, :2] for v in (rhs, solved.solution, solved.residual)))
