@@ -35,13 +35,20 @@ def use_thresholds(monkeypatch):
     """A function that makes the package choose sizes and algorithms as on a kind of device."""
     tables = dict(tuning.TUNINGS)
 
-    def use(kind):
+    def use(kind, **sizes):
         for name in tables:
-            monkeypatch.setitem(tuning.TUNINGS, name, tables[kind])
+            monkeypatch.setitem(tuning.TUNINGS, name, tables[kind]._replace(**sizes))
         jax.clear_caches()
 
     yield use
     jax.clear_caches()
+
+
+@pytest.fixture
+def on_cpu():
+    """For a test whose bounds hold for a CPU's chunk sizes or code, on any machine."""
+    with jax.default_device(jax.devices("cpu")[0]):
+        yield
 
 
 @pytest.fixture

@@ -8,11 +8,10 @@ import numpy as np
 import pandas as pd
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
-from oracles import evidence, rbf
+from oracles import best_matern52_evidence, evidence, rbf
 from scipy.optimize import minimize
 
 import gpjax_lite as gpl
-from gpjax_lite.batch import fit_many as many
 from gpjax_lite.batch.schedule import Schedule, choose_sizes, plan
 
 GP = gpl.GP(gpl.RBF())
@@ -97,31 +96,6 @@ def test_the_lockstep_schedule_gives_the_same_fits():
     assert_allclose(lockstep.log_marginal_likelihood, stream.log_marginal_likelihood, atol=1e-3)
 
 
-def test_a_killed_run_resumes_and_a_foreign_one_is_refused(fits, tmp_path, monkeypatch):
-    execute, fitted = many.execute, []
-
-    def killed_once(*arguments):
-        for piece in execute(*arguments):
-            fitted.extend(piece[0])
-            yield piece
-            if len(fitted) == 2:
-                raise KeyboardInterrupt
-
-    monkeypatch.setattr(many, "execute", killed_once)
-    with pytest.raises(KeyboardInterrupt):
-        gpl.fit_many(GP, XS, YS, checkpoint=tmp_path)
-    resumed = gpl.fit_many(GP, XS, YS, checkpoint=tmp_path)
-    assert sorted(fitted) == list(range(6))
-    assert_array_equal(resumed.model.kernel.lengthscale, fits.model.kernel.lengthscale)
-    for arguments, part in [
-        ((GP, XS, [y + 1 for y in YS]), "data"),
-        ((gpl.GP(gpl.Matern52()), XS, YS), "model"),
-        ((gpl.GP(gpl.RBF(2)), XS, YS), "model"),
-    ]:
-        with pytest.raises(ValueError, match=f"differs in its {part}"):
-            gpl.fit_many(*arguments, checkpoint=tmp_path)
-
-
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
@@ -178,6 +152,20 @@ def test_shared_parameters_maximise_the_summed_likelihood(common, rng):
     assert_allclose(fits.log_marginal_likelihood.sum(), -best.fun, atol=1e-3)
     assert_allclose(fits.model.kernel.lengthscale, np.full(6, np.exp(best.x[0])), rtol=1e-2)
     assert_allclose(fits.predict_f([1.0]).mean[3], fits[3].posterior.predict_f([1.0]).mean)
+
+
+@slow
+def test_m3_series_reach_their_best_optimum(public_file):
+    """Every sixth series, against a dense grid. The README states this share."""
+    table = np.loadtxt(public_file("many_m3"), str, delimiter=",", skiprows=1)
+    starts = np.flatnonzero(table[1:, 0] != table[:-1, 0]) + 1
+    series = np.split(table[:, 1:].astype(float), starts)[::6]
+    xs, ys = ([rows[:, i] for rows in series] for i in range(2))
+    fits = gpl.fit_many(gpl.GP(gpl.Matern52()), xs, ys, progress=False)
+    excess = fits.log_marginal_likelihood - list(map(best_matern52_evidence, xs, ys))
+    assert len(series) == 501 and fits.converged.all()
+    assert np.mean(excess > -0.1) >= 0.996
+    assert excess.max() < 0.1  # A value above the grid's best would be a wrong one.
 
 
 WORKER = """

@@ -94,7 +94,12 @@ def model(name, theta=THETA):
 def dataset(theta=THETA):
     """x, y and the new points, in the dtype of `theta`."""
     x, y, new = (values.astype(theta.dtype) for values in (X, Y, NEW))
-    return x + theta[5] * np.sin(x), y + theta[4] * np.cos(x), new + theta[6]
+    # The ends stay in place, because KISS holds the grid between them constant in derivatives.
+    return (
+        x + theta[5] * (x - x.min()) * (x.max() - x) / 4,
+        y + theta[4] * np.cos(x),
+        new + theta[6],
+    )
 
 
 def kernel_terms(a, b, theta=THETA):

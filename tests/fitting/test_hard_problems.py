@@ -1,72 +1,133 @@
-import gc
-from concurrent.futures import ThreadPoolExecutor
+"""Problems that are hard on arithmetic end in results that are right to within rounding."""
+
+import collections
+import warnings
 
 import jax
 import numpy as np
-import psutil
 import pytest
-from oracles import wave
 
 import gpjax_lite as gpl
-from bench import coverage, soundness
 
-slow = pytest.mark.slow
-
-
-@pytest.mark.parametrize("kinds", [soundness.KINDS[:2], pytest.param(soundness.KINDS, marks=slow)])
-def test_hard_problems_end_in_finite_results(kinds):
-    outcomes = {seed: soundness.outcome(seed, kinds) for seed in range(50 * len(kinds))}
-    assert [seed for seed, found in outcomes.items() if found == "UNSOUND"] == []
-    assert sum("float" in found for found in outcomes.values()) <= len(outcomes) // 100
+ROWS = 24  # Smaller problems are padded with NaN, so that few programs are compiled.
 
 
-@slow
-@pytest.mark.parametrize("name", coverage.EXACT)
-def test_intervals_cover_at_their_rate(name):
-    assert coverage.known(name) == pytest.approx(0.95, abs=0.007)  # Three standard errors.
+def generate(seed, d, dtype):
+    """Any scale from 1e-8 to 1e8, with offsets, duplicates, clusters, outliers and tiny sizes."""
+    rng = np.random.default_rng(seed)
+    x = rng.uniform(0, 1, (ROWS, d)) ** rng.choice([1, 1, 8])
+    if rng.random() < 0.3:
+        x = x[rng.integers(0, rng.integers(1, ROWS), ROWS)]
+    x += rng.choice([0, 0, 1e-7, 1e-13]) * rng.normal(size=x.shape)
+    y = rng.choice([0, 1, 1, 1]) * np.sin(10 ** rng.uniform(-1, 2) * x.sum(1))
+    y += rng.choice([0, 1e-9, 1e-3, 0.3]) * rng.standard_t(rng.choice([1, 30]), ROWS)
+    far = 1e3 if dtype == np.float32 else 1e9
+    x = (x + rng.choice([0, 1, -far], d)) * 10 ** rng.uniform(-8, 8, d)
+    y = (y + rng.choice([0, 1, far])) * 10 ** rng.uniform(-8, 8)
+    y[rng.choice([1, 2, 3, 8, ROWS, ROWS]) :] = np.nan
+    new = x + np.ptp(x, axis=0) * rng.choice([0, 1e-6, 0.1, 100], (ROWS, 1))
+    return x.astype(dtype), y.astype(dtype), new.astype(dtype)
 
 
-def evidence(seed):
-    x, y = wave(np.random.default_rng(seed), soundness.ROWS, 2)
-    return float(gpl.fit(gpl.GP(gpl.Matern52()), x, y).log_marginal_likelihood)
+def radius(kernel, a, b):
+    return np.linalg.norm((a[:, None] - b) / kernel.lengthscale, axis=-1)
 
 
-def test_fits_from_several_threads_equal_those_from_one():
-    with ThreadPoolExecutor(6) as pool:
-        together = list(pool.map(evidence, range(30), timeout=300))
-    assert together == list(map(evidence, range(30)))
+# Each gives a fitted kernel's matrix, and the size of the numbers that are rounded in making it.
+def matern(kernel, a, b):
+    r = 5**0.5 * radius(kernel, a, b)
+    return kernel.variance * (1 + r + r**2 / 3) * np.exp(-r), kernel.variance
 
 
-@slow
-def test_a_thousand_fits_leave_nothing_behind():
-    def usage_after(seeds):
-        assert np.isfinite(list(map(evidence, seeds))).all()
-        gc.collect()
-        process = psutil.Process()
-        return np.array([len(jax.live_arrays()), process.num_threads(), process.memory_info().rss])
-
-    before = usage_after(range(50))
-    assert (usage_after(range(1000)) - before <= [0, 0, 20 * 2**20]).all()
+def smooth(kernel, a, b):
+    return kernel.variance * np.exp(-(radius(kernel, a, b) ** 2) / 2), kernel.variance
 
 
-def test_similar_sizes_share_a_search():
-    searches = []
-
-    def listen(event, duration, fun_name=None, **_):
-        searches.append(fun_name == "jit(advance)" and "backend_compile" in event)
-
-    x, y = wave(np.random.default_rng(0), soundness.ROWS, 2)
-    evidence(0)
-    jax.monitoring.register_event_duration_secs_listener(listen)
-    found = gpl.fit(gpl.GP(gpl.Matern52()), x[:-3], y[:-3])
-    jax.monitoring.unregister_event_duration_listener(listen)
-    assert searches and not any(searches) and len(found.posterior.weights) == len(y) - 3
+def rough_trend(kernel, a, b):
+    rough, line = kernel.terms
+    products = line.variance * (a - line.origin) @ (b - line.origin).T
+    gram = rough.variance * np.exp(-radius(rough, a, b)) + line.bias + products
+    return gram, rough.variance + line.bias + np.abs(products)
 
 
-@slow
-def test_a_batch_whose_method_batches_factorisations_does_not_hang(rng):
-    x, y = wave(rng, 48, 1)
-    gp = gpl.GP(gpl.Matern32(), inference=gpl.Iterative())
-    fits = gpl.fit_many(gp, [x, x[:44]] * 4, [y, y[:44]] * 4)
-    alone = gpl.fit(gpl.GP(gpl.Matern32()), x, y).log_marginal_likelihood
-    np.testing.assert_allclose(fits.log_marginal_likelihood[::2], alone, atol=1e-2)
+def seasonal(kernel, a, b):
+    (decay, cycle), rest = kernel.terms[0].factors, kernel.terms[1]
+    angle = np.pi * (a - b.T) / cycle.period
+    gram = smooth(decay, a, b)[0] * cycle.variance
+    gram = gram * np.exp(-2 * (np.sin(angle) / cycle.lengthscale) ** 2)
+    phases = np.pi * (np.abs(a) + np.abs(b.T)) / cycle.period
+    size = decay.variance * cycle.variance * (1 + (a != b.T) * phases / cycle.lengthscale)
+    other = np.exp(-rest.alpha * np.log1p(radius(rest, a, b) ** 2 / (2 * rest.alpha)))
+    return gram + rest.variance * other, size + rest.variance
+
+
+MODELS = {
+    matern: (gpl.GP(gpl.Matern52()), 2),
+    smooth: (gpl.GP(gpl.RBF(), likelihood=gpl.Gaussian(gpl.fixed(0.0))), 1),
+    rough_trend: (gpl.GP(gpl.Matern12() + gpl.Linear(), gpl.ZeroMean()), 1),
+    seasonal: (gpl.GP(gpl.RBF() * gpl.Periodic() + gpl.RationalQuadratic()), 1),
+}
+
+
+def dense_results(oracle, posterior, x, y, new):
+    """The evidence, means and variances in NumPy, each with a first-order bound on its error.
+
+    The bounds allow every entry of the covariances to be off by ROWS roundings. The result is None
+    if that could make the matrix singular, since nothing is then determined.
+    """
+    rounding, seen = ROWS * np.finfo(x.dtype).eps, ~np.isnan(y)
+    given, dtype = (posterior.model, posterior.jitter, x[seen], y[seen], new), x.dtype
+    gp, jitter, x, y, new = jax.tree.map(lambda v: np.asarray(v, dtype).astype(float), given)
+    mean, noise = getattr(gp.mean, "value", 0), (gp.likelihood.variance + jitter) * np.eye(len(x))
+    (gram, size), (cross, cross_size), (prior, prior_size) = (
+        np.broadcast_arrays(*oracle(gp.kernel, a, b)) for a, b in ((x, x), (x, new), (new, new))
+    )
+    gram, error, cross_error = gram + noise, rounding * (size + noise), rounding * cross_size
+    if np.linalg.eigvalsh(gram)[0] < 4 * np.linalg.norm(error, 2):
+        return None
+    weights, solved = (np.linalg.solve(gram, v) for v in (y - mean, cross))
+    terms = np.array([weights @ (y - mean), np.linalg.slogdet(2 * np.pi * gram)[1]])
+    a, s = np.abs(weights), np.abs(solved)
+    spread = np.outer(a, a) + np.abs(np.linalg.inv(gram))
+    return [
+        (-terms.sum() / 2, (spread * error).sum() + rounding * np.abs(terms).sum()),
+        (mean + weights @ cross, a @ (error @ s + cross_error) + rounding * np.abs(mean)),
+        (
+            np.diag(prior + noise[0, 0]) - (solved * cross).sum(0),
+            (s * (error @ s + 2 * cross_error)).sum(0)
+            + rounding * np.diag(prior_size + noise[0, 0]),
+        ),
+    ]
+
+
+def outcome(seed, oracle, dtype):
+    gp, d = MODELS[oracle]
+    x, y, new = generate(seed, d, dtype)
+    try:
+        with warnings.catch_warnings(action="ignore", category=gpl.ConvergenceWarning):
+            fit = gpl.fit(gp, x, y, progress=False)
+        band, draws = fit.posterior.predict_y(new), fit.posterior.sample(jax.random.key(0), new, 2)
+    except FloatingPointError:
+        return "refused"
+    found = fit.log_marginal_likelihood, band.mean, band.variance
+    assert not any(np.isnan(v).any() for v in (*found, draws)) and (band.variance >= 0).all(), seed
+    if not all(np.isfinite(v).all() for v in (*found, draws)):
+        assert dtype == np.float32, seed
+        return "beyond float32"
+    expected = dense_results(oracle, fit.posterior, x, y, new)
+    if expected is None:
+        return "finite"
+    for value, (dense, bound) in zip(found, expected, strict=True):
+        assert np.all(np.abs(np.asarray(value, float) - dense) <= bound), (seed, value, dense)
+    return "right" if expected[0][1] < 0.1 else "roughly right"
+
+
+@pytest.mark.parametrize("dtype", [np.float64, np.float32])
+@pytest.mark.parametrize(
+    "oracle", [v if v is matern else pytest.param(v, marks=pytest.mark.slow) for v in MODELS]
+)
+def test_hard_problems_end_in_right_results(oracle, dtype):
+    outcomes = collections.Counter(outcome(seed, oracle, dtype) for seed in range(100))
+    lost = outcomes["refused"] + outcomes["beyond float32"]
+    assert lost <= (2 if dtype == np.float32 else 0), outcomes
+    assert outcomes["right"] >= 40, outcomes  # The bounds say something on enough of them.

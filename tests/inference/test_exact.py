@@ -184,12 +184,12 @@ def temporary_entries(function, *arguments):
     return jax.jit(function).lower(*arguments).compile().memory_analysis().temp_size_in_bytes / 8
 
 
-def test_gradient_memory_does_not_grow_with_columns(rng):
+def test_gradient_memory_does_not_grow_with_columns(rng, on_cpu):
     gradient = jax.grad(gpl.GP.log_marginal_likelihood)
     assert temporary_entries(gradient, model(50), *wave(rng, 4000, 50)) < 3 * 4000**2
 
 
-def test_variances_at_a_million_points_are_chunked(rng):
+def test_variances_at_a_million_points_are_chunked(rng, on_cpu):
     posterior = model().condition(*wave(rng, 600, 2))
     entries = temporary_entries(lambda p, x: p.predict_f(x), posterior, np.zeros((10**6, 2)))
     assert entries < 20 * 10**6

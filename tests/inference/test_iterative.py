@@ -124,14 +124,32 @@ def test_estimates_over_keys_are_unbiased_and_scatter_as_stated(exact):
 def test_noise_free_data_are_interpolated(posterior):
     smooth = 1e3 + np.sin(X[:, 1]) + np.cos(X[:, 0]) + 0 * Y
     gp = model(posterior.model.inference, gpl.Matern52([3.0, 3.0], 1.3) + gpl.White(0.0), 0.0)
-    if isinstance(gp.inference, KISS):  # Without noise, its rank has to cover the nodes in use.
-        smooth[8:] = np.nan
-    found = gp.condition(X, smooth, 0 * STD)
-    floor = 2e-8 if isinstance(gp.inference, KISS) else 1e-12
-    assert 0 < found.jitter < floor
-    at_data = found.predict_f(NEW)
-    assert_allclose(at_data.mean[1:8], smooth[1:8], rtol=0, atol=1e-5)
-    assert (at_data.variance >= 0).all() and at_data.variance[1:8].max() < 1e-8 + floor
+    found, seen = gp.condition(X, smooth, 0 * STD), ~np.isnan(Y)
+    at_data = found.predict_f(X[seen][:40])
+    assert_allclose(at_data.mean, smooth[seen][:40], rtol=0, atol=1e-5)
+    assert found.converged and (at_data.variance >= 0).all()
+    if isinstance(gp.inference, KISS):  # Its floor on the noise is all that remains unknown.
+        assert_allclose(found.jitter, 1.3 * np.finfo(float).eps ** 0.5)
+        assert at_data.variance.max() < 1.01 * found.jitter
+    else:
+        assert 0 < found.jitter < 1e-12 and at_data.variance.max() < 1e-8
+
+
+@slow
+@pytest.mark.parametrize("method", [Iterative(neighbours=4), KISS(200)], ids=METHODS)
+def test_first_and_second_derivatives_where_the_preconditioner_is_exact(method):
+    x, y = X[:40, 1], Y[:40]
+
+    def outputs(z, inference):
+        posterior = model(inference, gpl.RBF(z[0])).condition(x, y + z[1] * x)
+        prediction = posterior.predict_f(z[2:])
+        return posterior.log_marginal_likelihood / 100 + prediction.mean[0] + prediction.std[0]
+
+    def derivatives(inference):
+        gradient = jax.grad(lambda z: outputs(z, inference))
+        return jax.jit(lambda z: jax.jvp(gradient, (z,), (z,)))(np.array([0.8, 0.1, 2.3]))
+
+    assert_allclose(derivatives(method), derivatives(gpl.Exact()), rtol=2e-3)
 
 
 @slow

@@ -3,11 +3,13 @@ import functools
 import jax
 import jax.numpy as jnp
 import numpy as np
+import oracles
 import pytest
 import scipy.linalg
 import scipy.special
 
 import gpjax_lite as gpl
+from gpjax_lite.inference.state_space.harmonics import shortest_lengthscale
 from gpjax_lite.inference.state_space.method import StateSpace
 from gpjax_lite.inference.state_space.process import Process
 from gpjax_lite.model.kernels.normal_form import sum_of_products
@@ -257,16 +259,48 @@ def test_part_of_a_period_with_little_noise_equals_exact(rng):
     agree(lambda gp: gp.log_marginal_likelihood(x, y), *models, rtol=1e-7)
 
 
+def pulses(rng):
+    """A pattern of period 2 that is sharper than a few harmonics resolve."""
+    x = np.sort(rng.uniform(0, 20, 120))
+    return x, (x % 2 < 0.2) + 0.03 * rng.normal(size=120)
+
+
 @slow
 def test_a_fit_stays_within_the_series_and_says_so(rng):
-    x = np.sort(rng.uniform(0, 20, 120))
-    y = (x % 2 < 0.2) + 0.03 * rng.normal(size=120)
+    x, y = pulses(rng)
     kernel = gpl.Periodic(period=gpl.fixed(2.0))
-    with pytest.warns(UserWarning, match=r"StateSpace\(harmonics=16\)"):
+    with pytest.warns(gpl.ConvergenceWarning, match=r"StateSpace\(harmonics=16\)"):
         fit = gpl.fit(gpl.GP(kernel, inference=StateSpace(harmonics=8)), x, y)
     assert fit.on_bound == ["kernel.lengthscale"]
-    weights = scipy.special.ive(np.arange(-8, 9), float(fit.model.kernel.lengthscale) ** -2)
+    found = jax.tree.map(float, fit.model)
+    weights = scipy.special.ive(np.arange(-8, 9), found.kernel.lengthscale**-2)
     assert 1e-7 < 1 - weights.sum() < 1e-6  # the share of the variance that the series leaves out
+
+    series = np.cos(np.pi * (x[:, None] - x)[..., None] * np.arange(-8, 9)) @ weights
+    gram = found.kernel.variance * series + found.likelihood.variance * np.eye(120)
+    close(fit.log_marginal_likelihood, oracles.evidence(gram, y - found.mean.value))
+
+
+@pytest.mark.parametrize("harmonics", [8, pytest.param(32, marks=slow)])
+def test_at_the_harmonic_limit_it_equals_exact(harmonics, rng):
+    x, y = pulses(rng)
+    kernel = gpl.Periodic(1.002 * shortest_lengthscale(harmonics), period=2.0)
+    ours, exact = (gp.condition(x, y) for gp in pair(kernel, harmonics=harmonics))
+    agree(lambda posterior: posterior.log_marginal_likelihood, ours, exact, rtol=1e-4)
+    agree(lambda posterior: posterior.predict_f(x + 0.05), ours, exact, atol=1e-4)
+
+
+@slow
+@pytest.mark.xfail(
+    reason="The series is cut relative to the kernel's variance, however small the noise is.",
+    raises=AssertionError,
+    strict=True,
+)
+def test_at_the_harmonic_limit_with_little_noise_it_equals_exact_or_says_so(rng):
+    x, y = pulses(rng)
+    kernel = gpl.Periodic(1.01 * shortest_lengthscale(8), 15.0, 2.0)
+    ours, exact = (gp.evidence(x, y) for gp in pair(kernel, noise=0.007, harmonics=8))
+    assert not ours.converged or np.isclose(ours.total(), exact.total(), rtol=1e-4)
 
 
 @slow

@@ -4,7 +4,6 @@ import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
 import pytest
-import scipy.linalg
 
 from gpjax_lite.linalg.cg import AbstractSystem, conjugate_gradients, posterior_covariance
 from gpjax_lite.linalg.operators import Diagonal
@@ -35,7 +34,8 @@ def test_solves_and_quadrature(matrix, rng):
     rhs = rng.normal(size=(40, 3)) * [1, 1e6, 0]
     solved = solve(Matrix(matrix), rhs, 1e-10)
     np.testing.assert_allclose(solved.solution, np.linalg.solve(matrix, rhs), rtol=1e-7)
-    expected = np.diag(rhs.T @ scipy.linalg.logm(matrix) @ rhs)
+    values, vectors = np.linalg.eigh(matrix)
+    expected = np.log(values) @ (vectors.T @ rhs) ** 2
     np.testing.assert_allclose(solved.log_form, expected, rtol=1e-7)
     assert (
         solved.residual_over_tolerance.max()

@@ -14,6 +14,7 @@ from gpjax_lite.inference.state import AbstractState
 from gpjax_lite.model.kernels.derivatives import DerivativeCross
 from gpjax_lite.parameters.module import Parametrised
 from gpjax_lite.storage import load, registry, save
+from gpjax_lite.storage.migrations import VERSION
 from gpjax_lite.storage.reader import Mismatch, Reader
 from gpjax_lite.storage.writer import Writer
 
@@ -49,8 +50,8 @@ def test_foreign_and_newer_files(path):
         with pytest.raises(ValueError, match="not a gpjax-lite file"):
             load(path)
     save(path, 1)
-    edit(path, lambda text: json.dumps(json.loads(text) | {"version": 3}))
-    with pytest.raises(ValueError, match="newer format version 3.*Upgrade"):
+    edit(path, lambda text: json.dumps(json.loads(text) | {"version": VERSION + 1}))
+    with pytest.raises(ValueError, match=f"newer format version {VERSION + 1}.*Upgrade"):
         load(path)
 
 

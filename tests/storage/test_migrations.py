@@ -1,14 +1,17 @@
 """Files of format version 1 open, and answer as they did."""
 
 import datetime
+import json
 import re
 import zipfile
 
 import numpy as np
 import pytest
+from fixtures.write_version_1_tools import QUESTIONS, answer
 from saving import FIXTURES, again, edit
 
-from gpjax_lite.storage import load
+from gpjax_lite.storage import load, save
+from gpjax_lite.storage.migrations import VERSION
 
 
 @pytest.fixture(scope="module")
@@ -45,3 +48,33 @@ def test_version_1_does_not_depend_on_its_states(path):
     assert "Former" in zipfile.ZipFile(path).read("manifest.json").decode()
     for entry in load(path).values():
         assert_answers(entry)
+
+
+def version_of(path):
+    with zipfile.ZipFile(path) as file:
+        return json.loads(file.read("manifest.json"))["version"]
+
+
+def test_the_fixtures_are_older_than_what_is_written(path):
+    save(path, 1)
+    assert version_of(path) == VERSION > 1
+    assert [version_of(file) for file in FIXTURES.glob("version_1*.gpl")] == [1, 1]
+
+
+@pytest.fixture(scope="module")
+def tools():
+    return load(FIXTURES / "version_1_tools.gpl")
+
+
+# Each of these goes through a different step of the migration.
+QUICK = ("outputs", "outputs model", "gradients", "network batch", "evidence", "classes")
+
+
+@pytest.mark.parametrize(
+    "name", [n if n in QUICK else pytest.param(n, marks=pytest.mark.slow) for n in QUESTIONS]
+)
+def test_every_kind_of_result_answers_as_it_did(name, tools, path):
+    obj, expected = tools[name]
+    found = answer(name, obj)
+    np.testing.assert_allclose(found, expected, rtol=1e-6, atol=1e-10)
+    np.testing.assert_allclose(answer(name, again(path, obj)), found, rtol=1e-12)
