@@ -4,6 +4,7 @@ import os
 import warnings
 from pathlib import Path
 
+import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
@@ -21,6 +22,9 @@ from gpjax_lite.model.multioutput import match_outputs
 from gpjax_lite.parameters.module import parameters
 from gpjax_lite.runtime.memory import require_memory
 from gpjax_lite.runtime.trees import assemble, is_concrete, with_fields
+
+# The call of a module's method passes through equinox.
+_LIBRARIES = (f"{Path(__file__).parents[1]}{os.sep}", f"{Path(eqx.__file__).parent}{os.sep}")
 
 
 def check_parts(gp: AbstractModel) -> None:
@@ -74,8 +78,8 @@ def require_single(gp: AbstractModel) -> None:
 def warn_unless_converged(subject: str, method: AbstractInference, code: Status | AnyArray) -> None:
     """Warn, at the user's own line, of a concrete status that is not converged."""
     if isinstance(code, Status) and not is_converged(code):
-        message, package = f"{subject} {method.explain(code)}.", str(Path(__file__).parents[1])
-        warnings.warn(message, ConvergenceWarning, skip_file_prefixes=(package + os.sep,))
+        message = f"{subject} {method.explain(code)}."
+        warnings.warn(message, ConvergenceWarning, skip_file_prefixes=_LIBRARIES)
 
 
 def checked(result: Array) -> Array:

@@ -74,8 +74,8 @@ _MESSAGES = {
         "log_prob that is smooth in f, which SVGP(inducing) does not"
     ),
     Status.COARSE_GRID: (
-        "is inexact, as the grid is too coarse for the kernel; raise grid_size until a lengthscale "
-        "spans several nodes, or use inference=Iterative()"
+        "is inexact, as the grid is too coarse; raise grid_size until a lengthscale spans several "
+        "nodes, leave out far points that stretch the grid, or use inference=Iterative()"
     ),
     Status.FEW_HARMONICS: (
         "has a periodic lengthscale that is the shortest its harmonics resolve, and a sharper "

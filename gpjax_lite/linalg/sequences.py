@@ -50,4 +50,4 @@ def sobol_points(count: int, size: int) -> Float[np.ndarray, "count size"]:
     """Scrambled Sobol points in the unit cube, the same at every call."""
     from scipy.stats import qmc  # Slow to import, and seldom needed.
 
-    return qmc.Sobol(size, seed=0).random_base2((count - 1).bit_length())[:count]
+    return qmc.Sobol(size, rng=0).random_base2((count - 1).bit_length())[:count]

@@ -56,11 +56,16 @@ class Parametrised(HasParameters):
         for base in cls.__mro__[1:]:
             for name, method in vars(base).items():
                 if getattr(method, "__final__", False) and getattr(cls, name) is not method:
-                    parent = next(b for b in base.__mro__[1:] if name not in _final_names(b))
+                    parent = next(b for b in base.__mro__[1:] if _can_override(b, name))
+                    remedy = (
+                        f"Subclass {parent.__name__} instead, holding a built-in part as a field "
+                        "if you need one."
+                        if hasattr(parent, name)
+                        else f"Define the abstract methods of {base.__name__} instead."
+                    )
                     raise TypeError(
                         f"{cls.__name__} overrides {base.__name__}.{name}, which inference "
-                        f"does not always call. Subclass {parent.__name__} instead, holding a "
-                        "built-in part as a field if you need one."
+                        f"does not always call. {remedy}"
                     )
 
     def __check_init__(self) -> None:
@@ -94,8 +99,9 @@ class Parametrised(HasParameters):
         return type(self).__name__
 
 
-def _final_names(kind: type) -> list[str]:
-    return [name for name in dir(kind) if getattr(getattr(kind, name, None), "__final__", False)]
+def _can_override(kind: type, name: str) -> bool:
+    is_final = getattr(getattr(kind, name, None), "__final__", False)
+    return not (is_final or kind.__name__.startswith("_"))
 
 
 @functools.cache

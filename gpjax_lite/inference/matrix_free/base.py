@@ -44,9 +44,11 @@ class AbstractCovariance(AbstractSystem):
 
     log_determinant: eqx.AbstractVar[Scalar]  # of (Gᵀ G)⁻¹
 
-    @property
-    def diagnosis(self) -> Number:
-        """As in `Evidence`: whether it is close enough to the model's own covariance."""
+    def diagnose(self, data: Data, order: Int[Array, " n"], solution: Matrix) -> Number:
+        """As in `Evidence`: whether it can stand for the model's covariance on these data.
+
+        `solution` solves the preconditioned system for the targets.
+        """
         return 0.0
 
     @abc.abstractmethod
@@ -219,13 +221,14 @@ class AbstractMatrixFree(AbstractSeeded):
             (inverse_form(white, solution, residual)[0, 0], solved.log_form[2:].mean()),
         )
         met = (solved.residual_over_tolerance <= 1).all()
+        adequacy = system.diagnose(data, order, solution)
         evidence = Evidence(
             quadratic,
             system.log_determinant + log_determinant,
             data.count,
             intercept=intercept,
             error=_standard_error(solved),
-            diagnosis=jnp.maximum(unless(met, Status.UNCONVERGED_SOLVE), system.diagnosis),
+            diagnosis=jnp.maximum(unless(met, Status.UNCONVERGED_SOLVE), adequacy),
         )
         return evidence, solved
 

@@ -1,12 +1,15 @@
 """The covariance of rows that are interpolated from a grid."""
 
 import equinox as eqx
-from jaxtyping import Array, Float
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
 
 from gpjax_lite._typing import Covariance, Inputs, Matrix, Scalar
+from gpjax_lite.data.dataset import Data
 from gpjax_lite.inference.matrix_free.base import AbstractCovariance, in_batches
 from gpjax_lite.inference.matrix_free.grid import Circulant, Lattice
 from gpjax_lite.inference.matrix_free.preconditioners import Deflation
+from gpjax_lite.inference.matrix_free.resolution import CHECKED, MOST_LOST, signal_lost
 from gpjax_lite.inference.state import Prediction
 from gpjax_lite.inference.status import Status, unless
 from gpjax_lite.linalg.cg import AbstractSystem, posterior_covariance
@@ -14,8 +17,6 @@ from gpjax_lite.linalg.operators import AbstractOperator, Chain, Dense, Diagonal
 from gpjax_lite.linalg.products import matmul
 from gpjax_lite.model.kernels.base import AbstractKernel
 from gpjax_lite.runtime.trees import jvp_with_zeros
-
-_MOST_LOST = 0.1  # the share of the prior variance that interpolation may lose
 
 
 class WeightedColumns(AbstractOperator):
@@ -70,9 +71,13 @@ class InterpolatedCovariance(AbstractCovariance):
         basis = Chain(self.rows, Dense(on_grid.basis.matrix))
         return Chain(Deflation(basis, on_grid.core, on_grid.log_determinant), Diagonal(self.scale))
 
-    @property
-    def diagnosis(self) -> Scalar:
-        return unless(~(self.lost > _MOST_LOST), Status.COARSE_GRID)
+    def diagnose(self, data: Data, order: Int[Array, " n"], solution: Matrix) -> Scalar:
+        residual = self.deviation**2 * self.whitener.transposed(solution)[:, 0]
+        some = order[:CHECKED]
+        signal = signal_lost(self.lattice, data.x[some], residual[:CHECKED], data.observed[some])
+        variance = jnp.var(data.masked(data.y), where=data.observed)
+        coarse = (self.lost > MOST_LOST) | (signal > MOST_LOST * variance)
+        return unless(~coarse, Status.COARSE_GRID)
 
     @property
     def interpolation(self) -> AbstractOperator:

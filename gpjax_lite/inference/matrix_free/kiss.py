@@ -28,6 +28,7 @@ from gpjax_lite.inference.matrix_free.preconditioners import (
     greedy_pivots,
     nystrom_factor,
 )
+from gpjax_lite.inference.matrix_free.resolution import CHECKED, prior_lost
 from gpjax_lite.inference.model import Model
 from gpjax_lite.inference.state import AbstractState, Prediction
 from gpjax_lite.linalg.operators import (
@@ -46,7 +47,6 @@ from gpjax_lite.runtime.trees import cast, is_concrete, stop_gradient
 _MOST_COLUMNS = 3
 _CANDIDATES = 4096  # the number of nodes among which pivots are chosen
 _FACTOR_ENTRIES = 2**25  # the size of the low-rank factor, which limits its rank on a large grid
-_CHECKED = 256  # rows on which the loss by interpolation is measured
 
 
 class KISSState(AbstractMatrixFreeState[InterpolatedCovariance]):
@@ -120,9 +120,7 @@ class KISS(AbstractMatrixFree):
         factor = self._factor(kernel, lattice, rows)
         measured = information.times(factor)
         deflation = Deflation.of(WeightedColumns(factor, measured), matmul(factor.T, measured))
-        prior, some = lattice.circulant(kernel), x[:_CHECKED]
-        exact = kernel.evaluate_diagonal(some)
-        lost = (exact - lattice.evaluate_diagonal(kernel, some) - noise[:_CHECKED]) / exact
+        lost = prior_lost(lattice, kernel, *(v[:CHECKED] for v in (x, noise, observed)))
         return InterpolatedCovariance(
             lattice=lattice,
             rows=rows,
@@ -130,13 +128,13 @@ class KISS(AbstractMatrixFree):
             # A traced kernel cannot be refused in advance.
             scale=jnp.where(_is_stationary(*stop_gradient((kernel, x))), scale, jnp.nan),
             grid=GridSystem(
-                prior=prior,
+                prior=lattice.circulant(kernel),
                 information=information,
                 deflation=deflation,
                 tolerance=self.tolerance,
                 max_iterations=self.max_iterations,
             ),
-            lost=stop_gradient(jnp.mean(lost, where=observed[:_CHECKED])),
+            lost=stop_gradient(lost),
             log_determinant=deflation.log_determinant + jnp.log(noise).sum(),
             tolerance=self.tolerance,
             max_iterations=self.max_iterations,
