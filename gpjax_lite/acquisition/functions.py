@@ -20,8 +20,8 @@ from gpjax_lite.runtime.chunking import map_rows
 from gpjax_lite.runtime.jit import compiled
 from gpjax_lite.runtime.trees import cast, is_concrete
 
-_TAIL = 4.0  # Beyond this many deviations, the two terms of the improvement nearly cancel.
-_DEPTH = 32  # of the continued fraction that takes over there
+_TAIL = 4.0  # standard deviations, beyond which the two terms of the improvement nearly cancel
+_DEPTH = 32  # terms of the continued fraction that is used there
 
 
 class AbstractAcquisition(eqx.Module):
@@ -98,7 +98,7 @@ def log_expected_improvement(
 ) -> AbstractAcquisition:
     """The log of the expected improvement on `best`, with useful gradients however small that is.
 
-    By default, `best` is the best posterior mean at the observed inputs, which noise cannot fool.
+    By default, `best` is the best posterior mean at the observed inputs, so noise cannot bias it.
     """
     sign = _sign(posterior, minimize)
     best = incumbent(posterior, sign) if best is None else _number(best, "best")

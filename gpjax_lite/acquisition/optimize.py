@@ -65,7 +65,7 @@ def maximize(
     candidates: int = 2048,
     starts: int = 10,
 ) -> Maximum:
-    """The best point of a box: screen `candidates`, then climb by L-BFGS from the best `starts`.
+    """The best point of a box: screen `candidates`, then run L-BFGS from the best `starts`.
 
     Args:
         acquisition: Any differentiable function from points `(m, d)` to scores `(m,)`.
@@ -73,7 +73,7 @@ def maximize(
         upper: Its greatest. A column whose two ends are equal stays there.
         key: Varies the candidates. Without it, the result is deterministic.
         candidates: How many points to screen.
-        starts: How many of them to climb from.
+        starts: How many of them L-BFGS starts from.
     """
     if not callable(acquisition):
         raise TypeError(f"acquisition is {acquisition!r}. Pass a function of points.")
@@ -115,13 +115,13 @@ def suggest(
     keys = _keys(
         jax.random.key(0) if key is None else key, np.array(len(as_numbers(x, "x")), np.uint32)
     )
-    if data.missing.sum() >= len(data.y) - 1:  # One value shows no scale to model.
-        return np.asarray(_scatter(keys[0], box, sobol_points(1, box.shape[1])))[0]
+    if data.missing.sum() >= len(data.y) - 1:  # A single value gives no scale to fit.
+        return np.asarray(_sample_box(keys[0], box, sobol_points(1, box.shape[1])))[0]
     x, y, *std = pad(data.x, data.y, data.y_std)
     model = bind(read_model(gp), data)
     posterior = fit(model, x, y, y_std=next(iter(std), None), **options).posterior
     if acquisition == "variance_reduction":
-        reference = _scatter(keys[0], box, sobol_points(_REFERENCE, box.shape[1]))
+        reference = _sample_box(keys[0], box, sobol_points(_REFERENCE, box.shape[1]))
         typical = None if data.y_std is None else np.median(data.y_std[~data.missing])
         score = functions.variance_reduction(posterior, reference, typical)
     elif acquisition == "thompson":
@@ -160,7 +160,7 @@ def _keys(key: PRNGKeyArray, rows: AnyArray) -> tuple[PRNGKeyArray, ...]:
     return tuple(jax.random.split(jax.random.fold_in(key, rows)))
 
 
-def _place(box: Inputs, unit_points: Inputs) -> Inputs:
+def _into_box(box: Inputs, unit_points: Inputs) -> Inputs:
     """Map the unit cube onto the box. Unlike a clip, this keeps the full derivative on a face."""
     x = box[:1] + unit_points * (box[1:] - box[:1])
     return jnp.where(x > box[1:], box[1:], x)
@@ -173,8 +173,8 @@ def _shifted(key: PRNGKeyArray, unit_points: AnyArray, dtype: DTypeLike) -> Inpu
 
 
 @compiled
-def _scatter(key: PRNGKeyArray, box: Inputs, unit_points: AnyArray) -> Inputs:
-    return _place(box, _shifted(key, unit_points, box.dtype))
+def _sample_box(key: PRNGKeyArray, box: Inputs, unit_points: AnyArray) -> Inputs:
+    return _into_box(box, _shifted(key, unit_points, box.dtype))
 
 
 @compiled
@@ -189,7 +189,7 @@ def _maximize(
     key = jax.random.key(0) if key is None else key
 
     def score(points: Inputs) -> Vector:
-        values = jnp.asarray(acquisition(_place(box, points)), box.dtype)
+        values = jnp.asarray(acquisition(_into_box(box, points)), box.dtype)
         if values.size != len(points):
             raise ValueError(
                 f"acquisition returned shape {values.shape} for points of shape {points.shape}. "
@@ -213,10 +213,12 @@ def _maximize(
     def loss(z: Point) -> Scalar:
         return (best - score(z[None] / _SIDE)[0]) / scale
 
-    climb = functools.partial(_climb, loss, resolution)
-    ends = jax.vmap(climb)(first.reshape(-1, box.shape[1]) * _SIDE)
+    descend = functools.partial(_local_minimum, loss, resolution)
+    ends = jax.vmap(descend)(first.reshape(-1, box.shape[1]) * _SIDE)
     winner = jnp.argmin(ends.loss)
-    return Maximum(_place(box, ends.z[winner][None] / _SIDE)[0], best - ends.loss[winner] * scale)
+    return Maximum(
+        _into_box(box, ends.z[winner][None] / _SIDE)[0], best - ends.loss[winner] * scale
+    )
 
 
 def _near_data(key: PRNGKeyArray, data: Data, box: Inputs, count: int) -> Inputs:
@@ -229,7 +231,7 @@ def _near_data(key: PRNGKeyArray, data: Data, box: Inputs, count: int) -> Inputs
     return jnp.clip(scaled + reach * jax.random.normal(directions, scaled.shape, box.dtype), 0, 1)
 
 
-def _climb(loss: Callable[[Point], Scalar], resolution: Scalar, z: Point) -> Run:
+def _local_minimum(loss: Callable[[Point], Scalar], resolution: Scalar, z: Point) -> Run:
     """The lowest point that L-BFGS meets from `z`."""
     context = StepContext(jnp.zeros_like(z), jnp.full_like(z, _SIDE), resolution)
     settings = Settings(LBFGS(), _EVALUATIONS, 0, None, None, history=False)

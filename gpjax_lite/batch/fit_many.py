@@ -93,7 +93,7 @@ def fit_many(
 
 
 class _Runner(NamedTuple):
-    """Takes a job through the datasets, with a progress bar and any checkpoint."""
+    """Runs a job over the datasets, with a progress bar and any checkpoint."""
 
     lengths: Indices
     schedule: str | None

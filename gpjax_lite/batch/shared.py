@@ -59,7 +59,7 @@ def holding[T: AbstractModel](model: T, values: NamedValues, fixed: bool = True)
 
 
 def shared_axes(items: Items, _: None) -> dict[str, Axis]:
-    """What each dataset says about the scale of the shared parameters."""
+    """The search axes of the shared parameters, as each dataset alone would set them."""
 
     def axes(item: Item) -> dict[str, Axis]:
         gp = prepare(item.gp, item.data)

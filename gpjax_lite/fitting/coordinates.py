@@ -1,7 +1,7 @@
 """The trained parameters as one vector, in units that are taken from the data.
 
 A positive parameter is searched as log(value / typical) and a real one as its distance from a
-typical value, each in steps that matter. The search therefore never sees the user's units.
+typical value, each in units of its `SearchRange.step`. The search is thus free of the user's units.
 """
 
 import math

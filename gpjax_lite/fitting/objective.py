@@ -36,7 +36,7 @@ OBJECTIVES: dict[str, Objective | None] = {"marginal_likelihood": None, "loo": _
 
 
 class Solution(NamedTuple):
-    """What else is found at each point of the search."""
+    """What an evaluation of the loss finds besides its value."""
 
     scale: Number = 1.0  # profiled: it multiplies the variances of the kernel and the noise
     intercept: Number = 0.0  # profiled: it is added to the mean

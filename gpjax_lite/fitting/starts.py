@@ -40,9 +40,11 @@ class Candidates(NamedTuple):
         simple = sum(axis.typical.size for axis in varied) <= 2 and not _choices(varied)
         default = 2 if simple else 3 + _choices(varied) // 4
         starts = 1 + (default if restarts is None else restarts)
-        groups = [_candidates_over_ranges(space, _how_many(left_out, starts), True, key)]
+        groups = [_candidates_over_ranges(space, _candidate_count(left_out, starts), True, key)]
         if starts > 1 and any(a.given is not None and not a.weight for a in space.axes.values()):
-            groups.append(_candidates_over_ranges(space, _how_many(varied, starts), False, key))
+            groups.append(
+                _candidates_over_ranges(space, _candidate_count(varied, starts), False, key)
+            )
         z, place = (jnp.concatenate(parts) for parts in zip(*groups, strict=True))
         z = jnp.clip(z, *(bound[None] for bound in space.bounds))
         return Candidates(z, place, len(groups[0][0]), starts, simple)
@@ -88,7 +90,7 @@ def _choices(axes: list[Axis]) -> int:
     return max((len(axis.choices) for axis in axes if axis.choices is not None), default=0)
 
 
-def _how_many(axes: list[Axis], starts: int) -> int:
+def _candidate_count(axes: list[Axis], starts: int) -> int:
     if not axes:
         return 1
     return max(min(8 * len(axes), 64) + 2 * _choices(axes), 2 * starts)

@@ -1,4 +1,4 @@
-"""What follows for a posterior from solving with the model's own training covariance K."""
+"""The parts of a posterior that follow from solves with the exact training covariance K."""
 
 import abc
 

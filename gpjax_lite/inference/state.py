@@ -71,7 +71,7 @@ class AbstractState(eqx.Module):
         )
 
     def support_points(self, data: Data) -> Inputs:
-        """The points at which the function's values hold all that the data say about it."""
+        """Points at which the function's values are sufficient for its posterior elsewhere."""
         return data.masked(data.x, data.x[jnp.argmax(data.observed)][None])
 
     def leave_one_out(self, model: Model, data: Data) -> AbstractPrediction:

@@ -98,8 +98,8 @@ class LinearMean(AbstractMean):
 class DeclaredMean(AbstractMean):
     """A user's module as a mean, with what `fixed`, `param` or `each` declared of its leaves.
 
-    It stands for that module, and has its attributes. The declarations therefore stay with the mean
-    when it moves to another model.
+    It forwards that module's attributes. Since the declarations are kept here, they stay with the
+    mean when it moves to another model.
     """
 
     function: Mean

@@ -1,4 +1,4 @@
-"""What the data say about where a parameter lies. `fit` draws its starts and bounds from this."""
+"""Plausible ranges of parameters, from which `fit` takes its starts and bounds."""
 
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple, TypedDict, Unpack

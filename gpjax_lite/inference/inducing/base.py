@@ -30,8 +30,8 @@ from gpjax_lite.runtime.chunking import map_rows, rows_at_once
 from gpjax_lite.runtime.memory import require_memory
 from gpjax_lite.runtime.trees import is_concrete, with_fields
 
-_MATRICES = 16  # of m × m entries, alive at once in a gradient
-_WIDTH = 3.0  # of the data, in standard deviations
+_MATRICES = 16  # how many m × m matrices a gradient holds in memory at once
+_WIDTH = 3.0  # the extent of the data, in standard deviations
 
 
 class Basis(NamedTuple):
@@ -79,7 +79,7 @@ def unexplained(kernel: AbstractKernel, x: Inputs, features: Features) -> Float[
 
 
 class AbstractInducing(AbstractInference):
-    """A method that sees the function through its values at some points."""
+    """A method that summarises the function by its values at inducing points."""
 
     inducing: Float[Array, " m *d"] | None  # None until `resolve` has chosen `count` points
     count: int | None = eqx.field(static=True, repr=False)

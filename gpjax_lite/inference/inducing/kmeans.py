@@ -1,4 +1,4 @@
-"""Choose inducing points by k-means, in a way that no unit, tie or unobserved row can change."""
+"""Choose inducing points by k-means, independently of units, ties and unobserved rows."""
 
 import jax
 import jax.numpy as jnp
@@ -66,7 +66,7 @@ def choose_points(data: Data, count: int) -> Float[Array, "count d"]:
 
 
 def _seeds(z: Float[Array, "n d"], used: Bool[Array, " n"], count: int) -> Int[Array, " count"]:
-    """k-means++: take each row with a chance that is its squared distance from those before."""
+    """k-means++: pick a row with probability proportional to its squared distance to the seeds."""
 
     def take(gaps: Array, share: AnyArray) -> tuple[Array, Array]:
         total = jnp.cumsum(gaps)

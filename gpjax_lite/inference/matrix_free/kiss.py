@@ -141,7 +141,7 @@ class KISS(AbstractMatrixFree):
         )
 
     def _factor(self, kernel: AbstractKernel, lattice: Lattice, rows: Sparse) -> Array:
-        """A low-rank factor of the kernel on the grid, at its best where the data are."""
+        """A low-rank factor of the kernel on the grid, most accurate where the data are."""
         squares = Sparse(rows.indices, rows.entries**2, rows.width)
         weight = squares.transposed(jnp.ones_like(rows.entries[:1].T))[:, 0]
         rank, nodes = self._rank(lattice.size), lattice.nodes
@@ -168,7 +168,7 @@ class KISS(AbstractMatrixFree):
 
 @compiled
 def _is_stationary(kernel: AbstractKernel, x: Inputs) -> Bool[Array, ""]:
-    """Whether the kernel gives the same at some inputs as at the origin, over many distances."""
+    """Whether k(a, a + lag) equals k(0, lag) at a few inputs a, for lags of many sizes."""
     kernel, starts = cast(kernel, x.dtype), x[np.linspace(0, len(x) - 1, 8).astype(int)]
     lags = jnp.ptp(x, axis=0)[None] * 4.0 ** -np.arange(8, dtype=x.dtype)[:, None]
     lags = jnp.vstack([jnp.zeros_like(lags[:1]), lags])

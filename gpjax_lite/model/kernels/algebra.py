@@ -146,7 +146,7 @@ class Product(AbstractBlockKernel):
         return ranges | nested(f"factors[{scaled}]", own)
 
     def _scaled_factor(self) -> int:
-        """The factor whose variance takes on the scale of the data."""
+        """The factor whose variance is fitted to the scale of the data. The others start at 1."""
         trained = [_trained_variances(factor).values() for factor in self.factors]
         left_out = [[p.spec.several for p in own if p.spec.left_out] for own in trained]
         rank = [(bool(out), any(out), len(own)) for out, own in zip(left_out, trained, strict=True)]

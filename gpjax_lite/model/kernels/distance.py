@@ -18,7 +18,7 @@ def squared_distance(
 ) -> Float[Array, "n m"]:
     """Σ ((x1 - x2) / lengthscale)², subtracting first so that nothing cancels.
 
-    `smooth` promises that the kernel's slope in this distance is bounded. Derivatives may then
+    `smooth` says that the kernel's derivative in this distance is bounded. Derivatives may then
     be matrix products, whose rounding error a cusp at zero distance would magnify.
     """
     many_columns = x1.shape[1] > (4 if x1.dtype == jnp.float64 else _COLUMNS)

@@ -64,7 +64,7 @@ class AbstractStationary(AbstractBlockKernel):
         return AbstractKernel.search_ranges(self, scales) | {"lengthscale": lengthscale}
 
     def _correlation(self, r2: Distances) -> Distances:
-        """At r = 0, where a square root has no derivative, take derivatives just beside it."""
+        """At r = 0, where a square root has no derivative, take derivatives at a tiny r."""
         if self.has_smooth_profile:
             return self.profile(r2)
         info, constant = jnp.finfo(r2.dtype), jax.lax.stop_gradient

@@ -96,7 +96,7 @@ def lowest_for_nan(values: Array) -> Array:
 
 
 def peak(function: Function, reach: float, dtype: DTypeLike) -> Scalar:
-    """Where a unimodal function is highest within ±`reach`, by ever finer grids."""
+    """Where a unimodal function is highest within ±`reach`, by successively finer grids."""
     steps = np.array(sorted(np.linspace(-1, 1, 17), key=abs), dtype)  # A tie keeps the centre.
 
     def zoom(_: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
