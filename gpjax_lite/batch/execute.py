@@ -147,7 +147,7 @@ def blank_results[O, R](job: Job[O, R], options: O, batch: Batch, chunk: Chunk) 
     return eqx.combine(jax.tree.map(lambda s: np.zeros((1, *s.shape[1:]), s.dtype), shapes), rest)
 
 
-def collect(pieces: Iterable[tuple[Indices, PyTree]], count: int) -> PyTree:
+def collect[R](pieces: Iterable[tuple[Indices, R]], count: int) -> R:
     """Put chunks' results in the order of the datasets."""
     whole = None
     for indices, piece in pieces:
@@ -158,6 +158,7 @@ def collect(pieces: Iterable[tuple[Indices, PyTree]], count: int) -> PyTree:
         for target, leaf in zip(jax.tree.leaves(whole), jax.tree.leaves(piece), strict=True):
             if eqx.is_array(leaf):
                 target[indices] = leaf
+    assert whole is not None
     return whole
 
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
 
-from gpjax_lite._typing import Matrix, Number, Trees, Vector
+from gpjax_lite._typing import Matrix, Number, Vector
 from gpjax_lite.linalg.gaussian import conditional_covariance
 from gpjax_lite.linalg.operators import AbstractOperator
 from gpjax_lite.linalg.products import matmul
@@ -133,6 +133,11 @@ def conjugate_gradients(
     )
 
 
+_Solve = tuple[AbstractSystem, Matrix, Matrix]
+_Terms = tuple[Array, Array]
+_Estimate = tuple[AbstractSystem, Matrix, Matrix, _Terms]
+
+
 @eqx.filter_custom_jvp
 def with_solve_derivatives(system: AbstractSystem, rhs: Matrix, solution: Matrix) -> Matrix:
     """`solution`, with the derivatives of `A⁻¹ rhs`. Each of them costs a solve."""
@@ -140,7 +145,7 @@ def with_solve_derivatives(system: AbstractSystem, rhs: Matrix, solution: Matrix
 
 
 @with_solve_derivatives.def_jvp
-def _differentiable_jvp(primals: Trees, tangents: Trees) -> Trees:
+def _solve_jvp(primals: _Solve, tangents: _Solve) -> tuple[Matrix, Matrix]:
     system, solution = primals[0], with_solve_derivatives(*primals)
     _, change = eqx.filter_jvp(lambda a, b: b - a.times(solution), primals[:2], tangents[:2])
     if change is None:
@@ -193,7 +198,7 @@ def estimated_terms(
 
 
 @estimated_terms.def_jvp
-def _estimated_terms_jvp(primals: Trees, tangents: Trees) -> Trees:
+def _estimated_terms_jvp(primals: _Estimate, tangents: _Estimate) -> tuple[_Terms, _Terms]:
     solution, probes = with_solve_derivatives(*primals[:3]), primals[1][:, 1:]
 
     def forms(system: AbstractSystem, rhs: Matrix) -> tuple[Array, Array]:
