@@ -216,8 +216,9 @@ def test_features_and_function_draws_from_a_users_spectrum(kernel, oracle):
     posterior = model(kernel, gpl.Exact()).condition(X, Y)
     draws = posterior.sample_functions(KEY, 2000, num_features=8192)(NEW)
     assert_allclose([(draws.mean(0) - mean) / std, draws.std(0) / std - 1], 0, atol=0.1)
-    latent = model(kernel, gpl.RandomFeatures(2048)).condition(X, Y).predict_f(NEW)
-    assert_allclose([(latent.mean - mean) / std, latent.std / std - 1], 0, atol=0.2)
+    prior = model(kernel, gpl.RandomFeatures(2048)).condition(X, np.nan * Y)
+    error = 3 * oracle([0], [0]).item() / 1024**0.5  # of a mean over 1,024 cosines
+    assert_allclose(prior.predict_f(NEW, full_cov=True).covariance, oracle(NEW, NEW), atol=error)
 
 
 def test_a_users_own_features_are_used():

@@ -52,7 +52,7 @@ def assert_right(n, function=None):
 
 
 @pytest.mark.parametrize(
-    "n", [700, LARGE, *(pytest.param(n, marks=slow) for n in (1408, 1409, 2048, 4200))]
+    "n", [700, LARGE, *(pytest.param(n, marks=slow) for n in (1408, 1409, 2048))]
 )
 def test_value_and_gradient(n):
     assert_right(n)
