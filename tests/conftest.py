@@ -4,6 +4,7 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
+import threadpoolctl
 from saving import MODEL, X, Y
 
 # Importing the package turns on 64-bit mode, before any test module makes an array.
@@ -11,6 +12,13 @@ from gpjax_lite.runtime import tuning
 
 # The tests are small, so compiling them is what takes the time.
 jax.config.update("jax_disable_most_optimizations", True)
+
+
+@pytest.fixture(autouse=True, scope="session")
+def one_thread_for_the_oracles():
+    """On busy cores, NumPy's and SciPy's BLAS threads wait for each other. JAX uses neither."""
+    with threadpoolctl.threadpool_limits(1, "blas"):
+        yield
 
 
 @pytest.fixture(autouse=True, scope="module")

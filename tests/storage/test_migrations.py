@@ -73,7 +73,9 @@ QUICK = ("outputs", "outputs model", "gradients", "network batch", "evidence", "
 @pytest.mark.parametrize(
     "name", [n if n in QUICK else pytest.param(n, marks=pytest.mark.slow) for n in QUESTIONS]
 )
-def test_every_kind_of_result_answers_as_it_did(name, tools, path):
+def test_every_kind_of_result_answers_as_it_did(name, tools, path, request):
+    if name == "functions":  # Its highest frequencies magnify the last bit of float32 draws.
+        request.getfixturevalue("optimised")
     obj, expected = tools[name]
     found = answer(name, obj)
     np.testing.assert_allclose(found, expected, rtol=1e-6, atol=1e-10)
