@@ -14,7 +14,13 @@ from gpjax_lite.inference.evidence import Evidence
 from gpjax_lite.inference.model import Model
 from gpjax_lite.inference.solver_state import AbstractSolverState
 from gpjax_lite.inference.state import AbstractProjectionState, Prediction
-from gpjax_lite.linalg.cholesky import add_diagonal, cholesky, plain_cholesky, solve_lower, solver
+from gpjax_lite.linalg.cholesky import (
+    add_diagonal,
+    cholesky,
+    plain_cholesky,
+    solve_lower,
+    solve_many,
+)
 from gpjax_lite.linalg.gaussian import conditional, precision, solve_both, solve_observed
 from gpjax_lite.linalg.products import matmul
 from gpjax_lite.linalg.tiled_logpdf import gaussian_terms
@@ -34,12 +40,12 @@ class ExactState(AbstractProjectionState, AbstractSolverState):
     jitter: Scalar
 
     def predict(self, model: Model, data: Data, x: Inputs, full_cov: bool) -> Prediction:
-        kernel, whiten = model.kernel, solver(self.factor, len(x))
+        kernel = model.kernel
 
         def given_data(x: Array) -> tuple[Array, Array]:
             prior = kernel.evaluate_covariance(x, full_cov)
             cross = data.masked(kernel.evaluate_matrix(data.x, x))
-            return conditional(prior, cross, whiten(cross), self.weights)
+            return conditional(prior, cross, solve_many(self.factor, cross), self.weights)
 
         if full_cov:
             return given_data(x)

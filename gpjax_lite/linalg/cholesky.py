@@ -6,7 +6,6 @@ from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Array, Bool, Float
 
@@ -71,7 +70,7 @@ def _cholesky_jvp(primals: Arrays, tangents: Arrays) -> Trees:
 def cholesky_with_inverse(matrix: Matrix, scale: Vector) -> tuple[Matrix, Matrix, Scalar]:
     """`cholesky`, with the factor's inverse. Its derivative takes products in place of solves."""
     factor, jitter = cholesky(matrix, scale)
-    return factor, _invert_by_substitution(factor), jitter
+    return factor, invert_lower(factor), jitter
 
 
 @cholesky_with_inverse.defjvp
@@ -96,8 +95,9 @@ def log_determinant(factor: Float[Array, "n n"]) -> Float[Array, ""]:
 
 
 def add_diagonal(matrix: Float[Array, "... n n"], values: ArrayLike) -> Float[Array, "... n n"]:
-    values = jnp.asarray(values, matrix.dtype)
-    return matrix + jnp.where(jnp.eye(matrix.shape[-1], dtype=bool), values[..., None], 0)
+    values = jnp.broadcast_to(jnp.asarray(values, matrix.dtype), matrix.shape[:-1])
+    diagonal = jnp.broadcast_to(jnp.eye(matrix.shape[-1], dtype=bool), matrix.shape)
+    return matrix + jnp.where(diagonal, values[..., None], 0)
 
 
 def solve_lower(
@@ -107,42 +107,35 @@ def solve_lower(
     return jax.scipy.linalg.solve_triangular(factor, rhs, lower=True, trans=int(transpose))
 
 
-def invert_lower(factor: Float[Array, "n n"]) -> Float[Array, "n n"]:
-    """`factor⁻¹`, by halves. Most of the work is then matrix products, in logarithmic depth."""
-    n, half = len(factor), math.ceil(len(factor) / 2)
-    if half < tuning().inverse_block:
-        return _invert_by_substitution(factor)
-    even = add_diagonal(jnp.pad(factor, (0, n % 2)), np.arange(2 * half) >= n) if n % 2 else factor
-    top, bottom = jax.vmap(invert_lower)(jnp.stack([even[:half, :half], even[half:, half:]]))
-    corner = -matmul(bottom, matmul(even[half:, :half], top))
-    return jnp.block([[top, jnp.zeros_like(corner)], [corner, bottom]])[:n, :n]
+def solve_many(factor: Float[Array, "n n"], rhs: Float[Array, "n m"]) -> Float[Array, "n m"]:
+    """`factor⁻¹ rhs` by blocks, so that most of the work is matrix products.
 
-
-def _invert_by_substitution(factor: Float[Array, "n n"]) -> Float[Array, "n n"]:
-    return solve_lower(factor, jnp.eye(len(factor), dtype=factor.dtype))
-
-
-def solver(factor: Float[Array, "n n"], columns: int) -> Callable[[Array], Array]:
-    """`rhs -> factor⁻¹ rhs`, prepared for about `columns` right-hand sides in all.
-
-    On a CPU, inverting the diagonal blocks turns a large solve into matrix products, which
-    XLA runs much faster than LAPACK's substitution.
+    The diagonal blocks are solved by substitution. A product with their inverses would be quicker,
+    but loses every digit of a small posterior variance.
     """
-    block = max(tuning().solve_block, len(factor) // 12)
-    if min(len(factor), columns) < block:
-        return functools.partial(solve_lower, factor)
-    return _block_solver(factor, block)
+    block = max(tuning().solve_block, len(factor) // 16)
+
+    def by_halves(factor: Array, rhs: Array) -> Array:
+        if min(len(factor) // 2, rhs.shape[1]) < block:
+            # In LAPACK's layout these rows are columns, so solving from the right copies nothing.
+            return jax.lax.linalg.triangular_solve(factor, rhs.T, lower=True, transpose_a=True).T
+        half = 16 * math.ceil(len(factor) / 32)
+        first = by_halves(factor[:half, :half], rhs[:half])
+        rest = rhs[half:] - matmul(factor[half:, :half], first)
+        return jnp.concatenate([first, by_halves(factor[half:, half:], rest)])
+
+    return by_halves(factor, rhs)
 
 
-def _block_solver(factor: Float[Array, "n n"], block: int) -> Callable[[Array], Array]:
-    if len(factor) < 2 * block:
-        return functools.partial(matmul, _invert_by_substitution(factor))
-    half = 16 * math.ceil(len(factor) / 32)
-    top, bottom = (_block_solver(factor[s, s], block) for s in np.s_[:half, half:])
-    corner = factor[half:, :half]
+def invert_lower(factor: Float[Array, "n n"]) -> Float[Array, "n n"]:
+    """`factor⁻¹`, by halves, which skips the zeros.
 
-    def solve(rhs: Array) -> Array:
-        first = top(rhs[:half])
-        return jnp.concatenate([first, bottom(rhs[half:] - matmul(corner, first))])
-
-    return solve
+    The corner is solved for. As a product of the halves' inverses, its error would grow with the
+    square of the condition number, and ruin the gradient for data without noise.
+    """
+    half = len(factor) // 2
+    if half < tuning().inverse_block:
+        return solve_lower(factor, jnp.eye(len(factor), dtype=factor.dtype))
+    top, bottom = invert_lower(factor[:half, :half]), invert_lower(factor[half:, half:])
+    corner = -solve_many(factor[half:, half:], matmul(factor[half:, :half], top))
+    return jnp.block([[top, jnp.zeros_like(corner.T)], [corner, bottom]])

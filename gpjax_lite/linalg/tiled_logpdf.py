@@ -122,9 +122,8 @@ def _sweep_one(matrix: Array, scale: Array, rhs: Array, invert: bool) -> tuple[_
 
 
 def _from_inverse(factor: Array, rhs: Array, tiling: Tiling) -> _Swept:
-    """Everything from the inverse of the whole matrix's Cholesky factor."""
-    root = invert_lower(factor)
-    white = matmul(root, rhs)
+    """Everything, from the whole matrix's Cholesky factor."""
+    root, white = invert_lower(factor), solve_lower(factor, rhs)
     vectors = (v.reshape(*tiling, -1) for v in (white, matmul(root.T, white)))
     return _Swept(log_determinant(factor), *vectors, -tiling.from_dense(outer_sum(root.T)))
 

@@ -19,7 +19,7 @@ class Tuning(NamedTuple):
     most_tiles: int  # along one side; beyond this, tiles grow
     batched_tile: int  # tiles up to this size are updated in one batched product
     inverse_block: int  # a triangular inverse is halved down to blocks of this size
-    solve_block: int  # a solve with many columns inverts diagonal blocks of at least this size
+    solve_block: int  # a solve with many columns is halved down to blocks of this size
     symmetric_block: int  # a symmetric or triangular product is halved down to this size
     # Work that is streamed
     chunk_scale: int  # multiplies the entries of a chunk of rows
@@ -44,8 +44,8 @@ TUNINGS = {
         usual_tile=256,
         most_tiles=16,
         batched_tile=176,
-        inverse_block=32,
-        solve_block=128,
+        inverse_block=64,
+        solve_block=64,
         symmetric_block=200,
         chunk_scale=1,
         product_tile=384,
@@ -65,7 +65,7 @@ TUNINGS = {
         usual_tile=2048,
         most_tiles=8,
         batched_tile=0,
-        inverse_block=64,
+        inverse_block=NEVER,
         solve_block=NEVER,
         symmetric_block=NEVER,
         chunk_scale=64,

@@ -13,7 +13,13 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from gpjax_lite._typing import Arrays, Matrix, Scalar
-from gpjax_lite.linalg.cholesky import add_diagonal, cholesky, log_determinant, solve_lower, solver
+from gpjax_lite.linalg.cholesky import (
+    add_diagonal,
+    cholesky,
+    log_determinant,
+    solve_lower,
+    solve_many,
+)
 from gpjax_lite.linalg.gaussian import conditional_covariance, precision, solve_both
 from gpjax_lite.linalg.products import matmul
 
@@ -81,7 +87,7 @@ class Sites(NamedTuple):
     ) -> Float[Array, "m latents *m latents"]:
         """The posterior variances or covariances of latent values with this `prior`."""
         joint, identity = prior.ndim == 3, jnp.eye(len(self.uppers), dtype=prior.dtype)
-        white = map_latents(lambda upper, k: solver(upper.T, k.shape[1])(k), self.uppers, cross)
+        white = map_latents(lambda upper, k: solve_many(upper.T, k), self.uppers, cross)
         own = map_latents(conditional_covariance, prior, white)
         covariance = jnp.einsum("ci...,cd->ic...d", own, identity, precision="highest")
         if self.coupling is None:
