@@ -48,11 +48,20 @@ class Run(NamedTuple):
     start: Int[Array, ""]
     steps: Int[Array, ""]
     status: Int[Array, ""]
+    missed: Scalar  # as in `Move`
 
     @staticmethod
     def at(z: Vector, solution: Solution, start: Array) -> "Run":
         steps, status = (jnp.full((), value, int) for value in (-1, RUNNING))
-        return Run(z, jnp.full((), jnp.inf, z.dtype), solution, start, steps, status)
+        return Run(
+            z,
+            jnp.full((), jnp.inf, z.dtype),
+            solution,
+            start,
+            steps,
+            status,
+            jnp.zeros((), z.dtype),
+        )
 
 
 class Search(NamedTuple):
@@ -120,7 +129,7 @@ def record(search: Search, trial: Trial, context: StepContext, settings: Setting
     plausible = move.stepped & (loss < run.loss + 2 * STANDARD_ERRORS * error)
     improved = finite if optimizer.noisy else jnp.where(error > 0, plausible, new.loss < run.loss)
     run = select(improved, run._replace(z=z, loss=loss, solution=solution), run)
-    run = run._replace(steps=steps, status=status)
+    run = run._replace(steps=steps, status=status, missed=jnp.asarray(move.missed, z.dtype))
     history = search.history
     if settings.history:
         entry = jnp.where(move.stepped, -loss, history[run.start, steps])

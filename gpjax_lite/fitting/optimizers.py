@@ -73,6 +73,7 @@ class Move[M](NamedTuple):
     z: Vector  # where to evaluate next
     stepped: Bool[Array, ""]  # whether the last evaluation became an iterate
     status: Int[Array, ""]
+    missed: Number = 0.0  # if it stalled, the gain that the gradient predicted
 
 
 class _LineSearch(NamedTuple):
@@ -123,9 +124,8 @@ class LBFGS(NamedTuple):
 
         line = select(accepted, onward, shortened)
         z = jnp.clip(line.base.z + line.length * line.direction, context.lower, context.upper)
-        return Move(
-            line, z, accepted, jnp.where(jnp.where(accepted, done, exhausted), ending, RUNNING)
-        )
+        status = jnp.where(jnp.where(accepted, done, exhausted), ending, RUNNING)
+        return Move(line, z, accepted, status, attainable)
 
     def _update_direction(
         self, line: _LineSearch, new: Evaluation, context: StepContext
@@ -180,7 +180,7 @@ class Staged(NamedTuple):
         hold = ~held & ((move.status != RUNNING) | (recent_gain < worthwhile))
         z = jnp.where(hold, move.memory.base.z, move.z)
         stages = _Stages(select(hold, LBFGS().start(z), move.memory), recent_gain, held | hold)
-        return Move(stages, z, move.stepped, jnp.where(hold, RUNNING, move.status))
+        return Move(stages, z, move.stepped, jnp.where(hold, RUNNING, move.status), move.missed)
 
 
 class _OptaxMemory(NamedTuple):
@@ -214,9 +214,8 @@ class Optax(NamedTuple):
         z = jnp.clip(new.z + jnp.asarray(update, new.z.dtype), context.lower, context.upper)
         unchanged = jnp.abs(memory.loss - new.loss) < context.resolution
         done = _largest(slope) < jnp.where(unchanged, FLAT_WITHOUT_GAIN, FLAT_GRADIENT)
-        if (
-            self.noisy
-        ):  # It has converged if, at the end, each mean gradient is small or only noise.
+        if self.noisy:
+            # It has converged if, at the end, each mean gradient is small or only noise.
             averages, recent = _RECENT.update((slope, slope**2), recent)
             mean, square = jax.tree.leaves(averages)
             settled = mean**2 <= NOISE_SHARE * square + (SMALL_NOISY_GRADIENT * context.rows) ** 2

@@ -9,13 +9,13 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
-from gpjax_lite._typing import AnyArray, Scalar
+from gpjax_lite._typing import AnyArray, Number, Scalar
 from gpjax_lite.data.dataset import Data
 from gpjax_lite.fitting.loop import Search, Settings, Trial, minimise
 from gpjax_lite.fitting.objective import Problem
 from gpjax_lite.fitting.optimizers import StepContext
 from gpjax_lite.fitting.starts import choose_starts
-from gpjax_lite.fitting.tolerances import ESTIMATED_GAIN, ROUNDED_LOSS, resolution
+from gpjax_lite.fitting.tolerances import ESTIMATED_GAIN, ROUNDED_GAIN, resolution
 from gpjax_lite.inference.model import Model
 from gpjax_lite.inference.status import Status, is_failed
 from gpjax_lite.linalg.rounding import epsilon
@@ -82,7 +82,8 @@ def finish(problem: Problem, search: Search) -> Outcome:
     best, data = search.winner, problem.data
     values = problem.values(best.z, best.solution)
     status = jnp.where(search.finished, best.status, Status.INTERRUPTED)
-    rounded = _at_limit_of_precision(with_values(problem.space.model, values), data)
+    rounding = _rounding_error(with_values(problem.space.model, values), data)
+    rounded = best.missed < ROUNDED_GAIN * rounding
     status = jnp.where((status == Status.STALLED) & rounded, Status.CONVERGED, status)
     status = jnp.where(data.constant & (status == Status.CONVERGED), Status.CONSTANT, status)
     status = jnp.where(data.count == 0, Status.EMPTY, status)
@@ -94,9 +95,9 @@ def finish(problem: Problem, search: Search) -> Outcome:
     return Outcome(model, status, jnp.maximum(best.steps, 0), history, on_bound, -best.loss)
 
 
-def _at_limit_of_precision(model: Model, data: Data) -> Bool[Array, ""]:
-    """Whether there is so little noise that rounding in the objective explains a stalled search."""
+def _rounding_error(model: Model, data: Data) -> Number:
+    """About how far rounding moves the loss. It matters only where there is little noise."""
     if not model.is_gaussian:
-        return jnp.array(False)
+        return 0.0
     ratio = model.kernel.evaluate_diagonal(data.x) / model.noise_variance(data)
-    return epsilon(data.y.dtype) * data.masked(ratio).sum() >= ROUNDED_LOSS
+    return data.masked(jnp.minimum(epsilon(data.y.dtype) * ratio, 1)).sum()

@@ -21,7 +21,8 @@ FEW_PARAMETERS = 4  # L-BFGS then knows the curvature well enough to trust its p
 LEAST_PREDICTED, LAST_GAIN = 1e-5, 1e-2
 # A failed line search has stalled if its predicted gain and the gradient are above these.
 STALLED_GAIN, STALLED_GRADIENT = 0.1, 0.1
-ROUNDED_LOSS = 1e-2  # With this much rounding error in the loss, no search could have gone further.
+# It has converged after all if that gain is within this factor of the rounding error in the loss.
+ROUNDED_GAIN = 100
 
 # Steps
 FIRST_STEP, LONGEST_STEP = 0.5, 3.0  # the furthest that any one coordinate moves

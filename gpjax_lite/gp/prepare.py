@@ -14,7 +14,7 @@ from gpjax_lite.data.dataset import Data, Points
 from gpjax_lite.gp.advice import alternatives
 from gpjax_lite.inference.base import AbstractInference
 from gpjax_lite.inference.model import AbstractModel, Model
-from gpjax_lite.inference.status import ConvergenceWarning, Status, is_converged
+from gpjax_lite.inference.status import ConvergenceWarning, Status, is_converged, is_failed
 from gpjax_lite.model.kernels.base import AbstractKernel, bind, nested_kernels
 from gpjax_lite.model.kernels.derivatives import WithGradients
 from gpjax_lite.model.likelihoods.base import AbstractLikelihood
@@ -76,8 +76,8 @@ def require_single(gp: AbstractModel) -> None:
 
 
 def warn_unless_converged(subject: str, method: AbstractInference, code: Status | AnyArray) -> None:
-    """Warn, at the user's own line, of a concrete status that is not converged."""
-    if isinstance(code, Status) and not is_converged(code):
+    """Warn, at the user's own line, of a concrete status that is neither converged nor an error."""
+    if isinstance(code, Status) and not (is_converged(code) or is_failed(code)):
         message = f"{subject} {method.explain(code)}."
         warnings.warn(message, ConvergenceWarning, skip_file_prefixes=_LIBRARIES)
 

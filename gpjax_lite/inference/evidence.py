@@ -44,8 +44,10 @@ class Evidence(NamedTuple):
     @property
     def status(self) -> Status | Int[AnyArray, "*batch"]:
         """`CONVERGED`, or what the method missed. Under a JAX transform, an integer array."""
-        diagnosis = array_module(self.diagnosis).asarray(self.diagnosis)
-        return as_status(diagnosis.astype(np.int32))
+        xp = array_module(self.diagnosis, self.quadratic, self.log_determinant)
+        diagnosis = xp.asarray(self.diagnosis).astype(np.int32)
+        failed = xp.isnan(xp.asarray(self.quadratic)) | xp.isnan(xp.asarray(self.log_determinant))
+        return as_status(xp.where(failed & (diagnosis == 0), np.int32(Status.FAILED), diagnosis))
 
     @property
     def converged(self) -> bool | AnyArray:

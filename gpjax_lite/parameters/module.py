@@ -30,6 +30,10 @@ from gpjax_lite.runtime.trees import with_fields
 
 type Visitor = Callable[[str, Parameter], Parameter]
 
+_PUBLIC_BASES = {
+    f"Abstract{part}" for part in ("Kernel", "Stationary", "Mean", "Likelihood", "Inference")
+}
+
 
 class HasParameters(eqx.Module):
     """A model, or any part of one."""
@@ -52,20 +56,13 @@ class Parametrised(HasParameters):
     def __init_subclass__(cls, **options: object) -> None:
         """Refuse to override a final method: shortcuts that rely on it would ignore the change."""
         super().__init_subclass__(**options)
-        refuse_renamed_hooks(cls, set(inspect.get_annotations(cls)))
+        refuse_renamed_hooks(cls)
         for base in cls.__mro__[1:]:
             for name, method in vars(base).items():
                 if getattr(method, "__final__", False) and getattr(cls, name) is not method:
-                    parent = next(b for b in base.__mro__[1:] if _can_override(b, name))
-                    remedy = (
-                        f"Subclass {parent.__name__} instead, holding a built-in part as a field "
-                        "if you need one."
-                        if hasattr(parent, name)
-                        else f"Define the abstract methods of {base.__name__} instead."
-                    )
                     raise TypeError(
                         f"{cls.__name__} overrides {base.__name__}.{name}, which inference "
-                        f"does not always call. {remedy}"
+                        f"does not always call. {_remedy(base, name)}"
                     )
 
     def __check_init__(self) -> None:
@@ -99,9 +96,13 @@ class Parametrised(HasParameters):
         return type(self).__name__
 
 
-def _can_override(kind: type, name: str) -> bool:
-    is_final = getattr(getattr(kind, name, None), "__final__", False)
-    return not (is_final or kind.__name__.startswith("_"))
+def _remedy(base: type, name: str) -> str:
+    """What to do in place of overriding a final method of `base`."""
+    for parent in base.__mro__:
+        is_final = getattr(getattr(parent, name, None), "__final__", False)
+        if parent.__name__ in _PUBLIC_BASES and not is_final:
+            return f"Subclass {parent.__name__} instead, and hold any built-in part as a field."
+    return "Define only the abstract methods."
 
 
 @functools.cache

@@ -1,5 +1,7 @@
 """Refuse a hook under a name that it had in 0.1.0, which the library would never call."""
 
+import inspect
+
 _ANY_PART = {"ranges": "search_ranges", "amplitudes": "scale_parameter_names"}
 _RENAMED = {
     "AbstractKernel": _ANY_PART
@@ -12,7 +14,12 @@ _RENAMED = {
     "AbstractStationary": {"smooth": "has_smooth_profile"},
     "AbstractMean": _ANY_PART | {"level": "intercept_name"},
     "AbstractLikelihood": _ANY_PART
-    | {"latents": "latent_priors", "latent_summary": "latent_scales", "scores": "shift_invariant"},
+    | {
+        "latents": "latent_priors",
+        "latent_summary": "latent_scales",
+        "scores": "shift_invariant",
+        "conditionally_gaussian": "mode_objective",
+    },
     "AbstractGaussian": {"noise": "noise_variance_at"},
     "AbstractInference": {
         "ranges": "search_ranges",
@@ -24,9 +31,10 @@ _RENAMED = {
 }
 
 
-def refuse_renamed_hooks(kind: type, fields: set[str]) -> None:
+def refuse_renamed_hooks(kind: type) -> None:
     """A field may have any of these names, and so may a helper of a class that has the new hook."""
-    own = vars(kind).keys() - fields
+    annotations = inspect.get_annotations(kind).items()
+    own = vars(kind).keys() - {name for name, hint in annotations if "ClassVar" not in str(hint)}
     for base in kind.__mro__[1:]:
         for old, new in _RENAMED.get(base.__name__, {}).items():
             if old in own and new not in own:

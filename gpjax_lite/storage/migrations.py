@@ -50,7 +50,9 @@ def _from_version_1(node: JSON) -> JSON:
             return _object(plain, fields, node["parameters"])
         case "Evidence":
             names = {"rows": "num_observed", "rest": "correction", "shift": "intercept"}
-            fields = {names.get(k, k): v for k, v in fields.items() if k != "shortfall"}
+            # An exact state's shortfall is zero, with the batch axes that a diagnosis needs.
+            names["shortfall"] = "diagnosis"
+            fields = {names.get(k, k): v for k, v in fields.items()}
     return node | {"fields": fields}
 
 

@@ -17,6 +17,7 @@ from gpjax_lite._typing import JSON, Inspected
 from gpjax_lite.parameters.module import Parametrised
 from gpjax_lite.parameters.spec import Bounds, Spec
 from gpjax_lite.runtime.trees import is_concrete
+from gpjax_lite.storage.closures import captured
 from gpjax_lite.storage.names import Names, is_record
 
 COLLECTIONS = {kind.__name__: kind for kind in (tuple, set, frozenset)}
@@ -72,14 +73,17 @@ class Writer:
                     f"{where} is a method or a wrapper, whose values would be lost. "
                     "Use the module itself, or one that holds it as a field."
                 )
-            name = self.names.of(value, where)
-            if name in self.names.custom and (captured := _captured(value)):
-                raise TypeError(
-                    f"{where} is a closure over {', '.join(captured)}, whose values would be lost. "
-                    "Hold them in an equinox module, or bind them with functools.partial."
-                )
-            return {"type": "name", "name": name}
+            return {"type": "name", "name": self._name(value, where)}
         return self._object(value, where)
+
+    def _name(self, code: Inspected, where: str) -> str:
+        name = self.names.of(code, where)
+        if name in self.names.custom and (lost := dict.fromkeys(captured(code))):
+            raise TypeError(
+                f"{where} is a closure over {', '.join(lost)}, whose values would be lost. "
+                "Hold them as fields of an equinox module, or bind them with functools.partial."
+            )
+        return name
 
     def _array(self, value: Inspected, where: str) -> JSON:
         if not is_concrete(value):
@@ -115,7 +119,7 @@ class Writer:
 
     def _object(self, value: Inspected, where: str) -> JSON:
         kind, fields = type(value), _attributes(value, where)
-        node = {"type": "object", "class": self.names.of(kind, where)}
+        node = {"type": "object", "class": self._name(kind, where)}
         if isinstance(value, Parametrised):
             specs, bounds = (fields.pop(name) for name in DECLARATIONS)
             node["parameters"] = {
@@ -153,20 +157,3 @@ def _attributes(value: Inspected, where: str) -> dict[str, Inspected]:
         f"{where} is a {kind.__module__}.{kind.__name__}, which cannot be saved. Use arrays, "
         "numbers, text, dates, plain containers, named functions, dataclasses or equinox modules."
     )
-
-
-def _captured(function: object, seen: frozenset[int] = frozenset()) -> list[str]:
-    """The variables that a function takes from the call that defined it, other than plain code."""
-    function = inspect.unwrap(function) if callable(function) else function  # past decorators
-    if not inspect.isfunction(function) or id(function) in seen:
-        return []
-    names = []
-    for name, value in inspect.getclosurevars(function).nonlocals.items():
-        if callable(value) and getattr(value, "__name__", None) == name:  # a helper beside it
-            names += _captured(value, seen | {id(function)})
-        elif not inspect.ismodule(value):
-            names.append(name)
-    if "<locals>" in function.__qualname__:
-        arguments = inspect.signature(function).parameters.values()
-        names += [argument.name for argument in arguments if eqx.is_array(argument.default)]
-    return names

@@ -13,7 +13,7 @@ from methods import ByInverse
 
 import gpjax_lite as gpl
 from gpjax_lite import Status, fixed
-from gpjax_lite.inference.state_space.harmonics import shortest_lengthscale
+from gpjax_lite.model.kernels.state_space import shortest_lengthscale
 
 slow = pytest.mark.slow
 X = np.sort(np.random.default_rng(0).uniform(0, 20, 40))

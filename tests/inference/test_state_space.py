@@ -9,10 +9,10 @@ import scipy.linalg
 import scipy.special
 
 import gpjax_lite as gpl
-from gpjax_lite.inference.state_space.harmonics import shortest_lengthscale
 from gpjax_lite.inference.state_space.method import StateSpace
 from gpjax_lite.inference.state_space.process import Process
 from gpjax_lite.model.kernels.normal_form import sum_of_products
+from gpjax_lite.model.kernels.state_space import shortest_lengthscale
 
 slow = pytest.mark.slow
 close = functools.partial(np.testing.assert_allclose, rtol=1e-8, atol=1e-9)

@@ -1,19 +1,16 @@
-"""How many harmonics stand for each `Periodic` kernel, and which lengthscales they resolve."""
+"""How many harmonics stand for each `Periodic` kernel."""
 
-import functools
 from collections.abc import Mapping
 
 import jax
 import numpy as np
-import scipy.optimize
-import scipy.special
 
 from gpjax_lite.model.kernels.normal_form import Factor
 from gpjax_lite.model.kernels.periodic import Periodic
+from gpjax_lite.model.kernels.state_space import shortest_lengthscale
 from gpjax_lite.parameters.module import parameters
 from gpjax_lite.runtime.trees import is_concrete
 
-_TOLERANCE = 1e-6  # the share of a Periodic's variance that its series may leave out
 _ALONE, _IN_PRODUCT, _MOST = 32, 16, 1024  # harmonics
 
 
@@ -47,14 +44,3 @@ def _enough(factor: Factor, count: int, may_grow: bool) -> int:
             )
         count *= 2
     return count
-
-
-@functools.cache
-def shortest_lengthscale(harmonics: int) -> float:
-    """The least lengthscale at which so many harmonics meet the tolerance, with a little room."""
-
-    def excess(lengthscale: float) -> float:
-        dropped = scipy.special.ive(np.arange(harmonics + 1, 4 * harmonics + 20), lengthscale**-2)
-        return 2 * dropped.sum() - _TOLERANCE
-
-    return 1.002 * scipy.optimize.brentq(excess, 1 / harmonics, 100)

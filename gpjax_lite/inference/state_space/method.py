@@ -6,7 +6,6 @@ from typing import ClassVar, Self, final
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from gpjax_lite._typing import Inputs, Scalar, Vector
@@ -20,7 +19,7 @@ from gpjax_lite.inference.state import Prediction
 from gpjax_lite.inference.state_space import block_kalman, row_kalman
 from gpjax_lite.inference.state_space.block_kalman import Block
 from gpjax_lite.inference.state_space.block_smoother import Smoother
-from gpjax_lite.inference.state_space.harmonics import count_harmonics, shortest_lengthscale
+from gpjax_lite.inference.state_space.harmonics import count_harmonics
 from gpjax_lite.inference.state_space.process import Process
 from gpjax_lite.inference.state_space.row_kalman import RowSmoother
 from gpjax_lite.inference.state_space.scan import Segment, accumulate
@@ -29,6 +28,7 @@ from gpjax_lite.linalg.gaussian import best_intercept
 from gpjax_lite.linalg.sorting import sort_order
 from gpjax_lite.model.distributions import Normal
 from gpjax_lite.model.kernels.normal_form import Factor, factors_of, sum_of_products
+from gpjax_lite.model.kernels.state_space import shortest_lengthscale
 from gpjax_lite.parameters.module import parameters
 from gpjax_lite.parameters.search_ranges import SearchRange
 from gpjax_lite.runtime.chunking import map_rows
@@ -166,14 +166,11 @@ class StateSpace(AbstractInference):
         )
 
     def process(self, model: Model, data: Data) -> tuple[Process, int]:
-        """The kernel's state-space form, NaN if a series is too short, and its column."""
+        """The kernel's state-space form, and its column."""
         products, dtype = _products(model, data), data.y.dtype
         process = Process.of(products, dict(self.counts), dtype)
         _require_narrow(process, data)
-        accurate = (self._lengthscale_margins(model) > 0.999).all()
-        first, *others = process.dynamic
-        first = first._replace(variances=first.variances + jnp.where(accurate, 0, np.nan))
-        return process._replace(dynamic=[first, *others]), _time_column(products)
+        return process, _time_column(products)
 
     def filter(self, model: Model, data: Data, values: Array, order: Array) -> Segment:
         """`valuesᵀ K⁻¹ values` and `log|K|`."""

@@ -60,6 +60,17 @@ class AbstractKernel(Parametrised):
 
     __array_ufunc__ = None  # Makes `numpy_number * kernel` call `__rmul__`.
 
+    def __init_subclass__(cls, **options: object) -> None:
+        """Refuse a new formula that only some of the ways to evaluate a kernel would follow."""
+        super().__init_subclass__(**options)
+        is_built_in = getattr(cls.evaluate_block, "__final__", False)
+        for name in ["evaluate_matrix"] + ["evaluate_diagonal"] * is_built_in:
+            if name in vars(cls) and "evaluate_block" not in vars(cls):
+                raise TypeError(
+                    f"{cls.__name__} overrides {name}, which inference does not always call. "
+                    "Subclass AbstractKernel, and define evaluate."
+                )
+
     @abc.abstractmethod
     def evaluate(self, x1: Point, x2: Point) -> Scalar:
         """The covariance of two points, each of shape `(d,)`."""
@@ -152,6 +163,7 @@ class AbstractKernel(Parametrised):
         """The diagonal of `evaluate_matrix(x, x)`."""
         return evaluate_pairs(self, x, x)
 
+    @final
     def evaluate_covariance(self, x: Inputs, full_cov: bool) -> Covariance:
         """The prior covariance at `x`, or only its diagonal."""
         return self.evaluate_matrix(x, x) if full_cov else self.evaluate_diagonal(x)

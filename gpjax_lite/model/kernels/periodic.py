@@ -47,8 +47,9 @@ class Periodic(AbstractBlockKernel):
         on_circle = RBF(jnp.tile(per_column(self, "lengthscale", x), 2), self.variance)
         return on_circle.random_features(key, count, self.circle(x))
 
+    @final
     def state_space(self, harmonics: int = 32) -> StateSpaceForm:
-        """The Fourier series, cut after so many `harmonics`."""
+        """The Fourier series, cut after so many `harmonics`. It is NaN if they are too few."""
         values = (one_value(self, name) for name in ("lengthscale", "variance", "period"))
         return periodic_form(*values, harmonics=harmonics)
 
@@ -64,6 +65,7 @@ class Periodic(AbstractBlockKernel):
             ranges["period"] = period_range(scales, period.limits, per_column=True)
         return ranges
 
+    @final
     def circle(self, x: Inputs) -> Float[Array, "n 2*d"]:
         period = per_column(self, "period", x)
         angle = 2 * jnp.pi * jnp.fmod(x, period) / period  # fmod is exact, whatever the offset

@@ -13,6 +13,8 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+import scipy.optimize
+import scipy.special
 from jaxtyping import Array, Float
 
 from gpjax_lite._typing import Arrays, CheckedArray, Matrix, Scalar
@@ -22,6 +24,7 @@ Times = Float[Array, "*t"]
 StateMatrices = Float[Array, "d d *t"]
 
 _FORGOTTEN = 300.0  # time constants, after which a state has decayed to zero
+_DROPPED = 1e-6  # the share of a periodic kernel's variance that its series may leave out
 
 
 class MarkovChain(NamedTuple):
@@ -190,4 +193,16 @@ def periodic_form(
         turns = over_times(multiples, t) * (jnp.fmod(t, period) / period)[None]
         return sine(turns + over_times(phases, t))
 
-    return StateSpaceForm(variance * kept / (1 + weights.sum()), features)
+    unresolved = jnp.where(lengthscale > 0.999 * shortest_lengthscale(harmonics), 0, np.nan)
+    return StateSpaceForm(variance * kept / (1 + weights.sum()) + unresolved, features)
+
+
+@functools.cache
+def shortest_lengthscale(harmonics: int) -> float:
+    """The least lengthscale at which so many harmonics meet the tolerance, with a little room."""
+
+    def excess(lengthscale: float) -> float:
+        dropped = scipy.special.ive(np.arange(harmonics + 1, 4 * harmonics + 20), lengthscale**-2)
+        return 2 * dropped.sum() - _DROPPED
+
+    return 1.002 * scipy.optimize.brentq(excess, 1 / harmonics, 100)

@@ -27,6 +27,7 @@ class AbstractGaussian(AbstractLikelihood):
     def own_variance_at(self, x: Inputs) -> Vector:
         """The entry of `variance` that applies to each row."""
 
+    @final
     def noise_variance_at(self, x: Inputs) -> Vector:
         """The variance of all the independent noise on each row."""
         noise = self.own_variance_at(x)
@@ -83,5 +84,6 @@ class AbstractGaussian(AbstractLikelihood):
 class Gaussian(AbstractGaussian):
     """Independent Gaussian noise of some `variance`, plus noise correlated by a `kernel`."""
 
+    @final
     def own_variance_at(self, x: Inputs) -> Vector:
         return jnp.full(len(x), one_value(self, "variance"), x.dtype)
