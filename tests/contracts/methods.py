@@ -61,6 +61,9 @@ class Method(NamedTuple):
     error: float = 1e-7  # the most by which it may differ from the dense formulas in float64
     lacks: tuple[str, ...] = ()  # the readings that it refuses
     noise: type = gpl.Gaussian
+    # The entries of THETA along which the approximation itself changes, as when rows leave their
+    # inducing points. Derivatives there are checked against the method's own differences alone.
+    drifts: tuple[int, ...] = ()
 
 
 LINEAR_IN_Y = ("weights", "smoother", "freedom")
@@ -70,10 +73,10 @@ METHODS = {
     "Kronecker": Method(gpl.Kronecker(shape=(11,))),
     "Iterative": Method(gpl.Iterative(), 1e-5),
     "KISS": Method(gpl.KISS(200), 2e-2, ("loo", "freedom")),
-    "RandomFeatures": Method(gpl.RandomFeatures(1024), 2e-2),
-    "SGPR": Method(gpl.SGPR(X), 1e-6),
-    "FITC": Method(gpl.FITC(X), 1e-6),
-    "SVGP": Method(gpl.SVGP(X), 1e-6),
+    "RandomFeatures": Method(gpl.RandomFeatures(1024), 2e-2, drifts=(0,)),
+    "SGPR": Method(gpl.SGPR(X), 1e-6, drifts=(5,)),
+    "FITC": Method(gpl.FITC(X), 1e-6, drifts=(5,)),
+    "SVGP": Method(gpl.SVGP(X), 1e-6, drifts=(5,)),
     "Laplace": Method(gpl.Laplace(), 1e-6, LINEAR_IN_Y, NormalDensity),
     "own": Method(ByInverse(), lacks=("loo", "freedom", "terms")),
 }

@@ -38,6 +38,10 @@ def assert_near_dense(name, found, expected, floor=0.0):
     assert_allclose(found / size, expected / size, rtol=0, atol=max(METHODS[name].error, floor))
 
 
+def steady_entries(name, count):
+    return np.setdiff1d(np.arange(count), METHODS[name].drifts)
+
+
 @pytest.fixture(autouse=True)
 def no_rank_promotion():
     with jax.numpy_rank_promotion("raise"):
@@ -70,17 +74,21 @@ def test_gradient_of_the_evidence(name):
 def test_derivatives_of_predictions(name, jacobian):
     found = jax.jit(jacobian(functools.partial(summary, name)))(THETA)
     assert_allclose(found, differences(jitted(name), THETA), rtol=1e-5, atol=1e-5)
-    assert_near_dense(name, found, differences(dense_summary, THETA))
+    steady = steady_entries(name, 7)
+    assert_near_dense(name, found[:, steady], differences(dense_summary, THETA)[:, steady])
 
 
 @every_method("Exact", "own")
 def test_hessian_of_the_evidence(name):
-    def of_values(function):  # A change in x has no second derivative at an inducing point.
-        return lambda values: function(jnp.concatenate([values, THETA[5:]]))
+    def gradient(values):  # A change in x has no second derivative at an inducing point.
+        slopes = jax.grad(lambda v: evidence(name, jnp.concatenate([v, THETA[5:]])))(values)
+        return slopes, slopes
 
-    found = jax.jit(jax.hessian(of_values(functools.partial(evidence, name))))(THETA[:5])
+    both, at = jax.jit(jax.jacfwd(gradient, has_aux=True)), THETA[:5]
+    found, steady = both(at)[0], np.ix_(*[steady_entries(name, 5)] * 2)
+    assert_allclose(found, differences(lambda v: both(v)[1], at), rtol=1e-4, atol=1e-4)
     slopes = functools.partial(differences, lambda v: dense_summary(np.r_[v, 0, 0])[0], step=1e-4)
-    assert_near_dense(name, found, differences(slopes, THETA[:5], step=1e-4), floor=1e-4)
+    assert_near_dense(name, found[steady], differences(slopes, at, step=1e-4)[steady], floor=1e-4)
 
 
 @every_method("Exact", "own", "StateSpace", "SGPR")
