@@ -26,6 +26,7 @@ from gpjax_lite.fitting.tolerances import (
     LONGEST_STEP,
     MANY_WEIGHTS,
     NOISE_SHARE,
+    SHORT_STEP,
     SMALL_NOISY_GRADIENT,
     STALLED_GAIN,
     STALLED_GRADIENT,
@@ -118,14 +119,15 @@ class LBFGS(NamedTuple):
         exhausted = shortened.length * attainable < context.resolution / 8
         attainable *= jnp.minimum(1, LONGEST_STEP / _largest(line.direction))
         stalled = attainable > jnp.maximum(STALLED_GAIN + slack, 100 * context.resolution)
-        stalled &= _largest(context.projected_gradient(base)) > STALLED_GRADIENT
+        steepest = _largest(context.projected_gradient(base))
+        stalled &= steepest > STALLED_GRADIENT
         failure = jnp.where(stalled, Status.STALLED, Status.CONVERGED)
         ending = jnp.where(accepted, Status.CONVERGED, jnp.where(finite, failure, Status.DIVERGED))
 
         line = select(accepted, onward, shortened)
         z = jnp.clip(line.base.z + line.length * line.direction, context.lower, context.upper)
         status = jnp.where(jnp.where(accepted, done, exhausted), ending, RUNNING)
-        return Move(line, z, accepted, status, attainable)
+        return Move(line, z, accepted, status, jnp.maximum(attainable, SHORT_STEP * steepest))
 
     def _update_direction(
         self, line: _LineSearch, new: Evaluation, context: StepContext

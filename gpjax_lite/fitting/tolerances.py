@@ -23,6 +23,7 @@ LEAST_PREDICTED, LAST_GAIN = 1e-5, 1e-2
 STALLED_GAIN, STALLED_GRADIENT = 0.1, 0.1
 # It has converged after all if that gain is within this factor of the rounding error in the loss.
 ROUNDED_GAIN = 100
+SHORT_STEP = 0.01  # Rounding spoils the learned curvature, so the gain over this step counts too.
 
 # Steps
 FIRST_STEP, LONGEST_STEP = 0.5, 3.0  # the furthest that any one coordinate moves
