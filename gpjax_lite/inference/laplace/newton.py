@@ -178,7 +178,7 @@ def _conjugate_gradients(
         image = direction[0] - hessian(direction[1])
         curvature = _dot(direction[1], image)
         concave = (curvature > 0) & (rho > 0)
-        alpha = jnp.where(concave, rho / curvature, is_first)
+        alpha = jnp.where(concave, rho / curvature, is_first.astype(rho.dtype))
         residual = state.residual - alpha * image
         first_rho = jnp.where(is_first, rho, state.first_rho)
         # The next rho would cost another solve. Leaving out the prior gives an upper bound on it.
