@@ -4,10 +4,11 @@
 path is worth its code only if going without it costs over 10% on some work.
 """
 
-import contextlib
+import multiprocessing
 import sys
 import time
 import warnings
+from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from unittest import mock
 
@@ -86,12 +87,12 @@ BATCH = each(batch, (1000 if jax.default_backend() == "cpu" else 100_000, 32))
 HALF_AND_DOUBLE = (0.5, 2.0)
 THRESHOLDS = {
     "least_tile": (HALF_AND_DOUBLE, gradients(160, 300, 512, 700)),
-    "usual_tile": (HALF_AND_DOUBLE, gradients(2048, 4096)),
+    "usual_tile": (HALF_AND_DOUBLE, gradients(2048, 3000)),
     "most_tiles": (HALF_AND_DOUBLE, gradients(6000)),
     "batched_tile": ((0, NEVER), gradients(300, 512, 1100, 2048)),
     "inverse_block": ((*HALF_AND_DOUBLE, NEVER), gradients(64, 128, 240) + LOO),
     "solve_block": ((*HALF_AND_DOUBLE, NEVER), PREDICTIONS),
-    "symmetric_block": ((0.5, NEVER), SGPR + FEATURES),
+    "symmetric_block": ((NEVER,), SGPR + FEATURES + each(exact.sample_ours, (2048, 8, 2000))),
     "chunk_scale": ((4.0,), PREDICTIONS[-1:] + SGPR),
     "product_tile": (HALF_AND_DOUBLE, ITERATIVE),
     "neighbour_chunk": ((0.5, 4.0), ITERATIVE),
@@ -126,48 +127,67 @@ FAST_PATHS = {
 }
 
 
-def seconds(build, change):
-    """The least time of warm calls over a second or more, with `change` in force."""
-    forget_programs()
-    with change:
-        work, times = build(), []
-        while len(times) < 3 or sum(times[1:]) < 1:
-            began = time.perf_counter()
-            jax.block_until_ready(work())
-            times.append(time.perf_counter() - began)
+_work = None  # in a worker process: the function to time
+
+
+def prepare(name, value, index):
+    """In a worker process, put an alternative in force, and compile one piece of work."""
+    global _work
+    warnings.simplefilter("ignore", gpl.ConvergenceWarning)
+    if name in THRESHOLDS:
+        TUNINGS.update(dict.fromkeys(TUNINGS, tuning()._replace(**{name: value})))
+    elif value == "without":
+        mock.patch(*FAST_PATHS[name][:2]).start()
+    _work = (THRESHOLDS | FAST_PATHS)[name][-1][index]()
+    jax.block_until_ready(_work())
+
+
+def seconds():
+    """In a worker process, the least time of the calls that fit in a tenth of a second."""
+    times = []
+    while sum(times) < 0.1:
+        began = time.perf_counter()
+        jax.block_until_ready(_work())
+        times.append(time.perf_counter() - began)
     return min(times)
 
 
 def alternatives(name):
-    """Each alternative's label with a function that puts it in force, and the work to time."""
+    """The present choice, and then the others."""
     if name in FAST_PATHS:
-        target, plain, works = FAST_PATHS[name]
-        return {"without": partial(mock.patch, target, plain)}, works
-    (values, works), present = THRESHOLDS[name], getattr(tuning(), name)
-    values = [min(int(present * v), NEVER) if isinstance(v, float) else v for v in values]
-    return {
-        "never" if value == NEVER else value: partial(
-            mock.patch.dict, TUNINGS, dict.fromkeys(TUNINGS, tuning()._replace(**{name: value}))
-        )
-        for value in values
-        if value != present and not (present == NEVER and (value or 0) > NEVER // 8)
-    }, works
+        return ["with", "without"]
+    present = getattr(tuning(), name)
+    scale = 256 if present == NEVER else present
+    values = [int(scale * v) if isinstance(v, float) else v for v in THRESHOLDS[name][0]]
+    return list(dict.fromkeys([present, *values]))
+
+
+def compare(name):
+    """Each choice has a process, and they take turns, so that a noisy machine treats them alike."""
+    values = alternatives(name)
+    pools = [ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) for _ in values]
+    labels = ["never" if value == NEVER else value for value in values]
+    print(name, labels[0])
+    for index, build in enumerate((THRESHOLDS | FAST_PATHS)[name][-1]):
+        pairs = zip(pools, values, strict=True)
+        for ready in [pool.submit(prepare, name, value, index) for pool, value in pairs]:
+            ready.result()
+        rounds, began = [], time.perf_counter()
+        while len(rounds) < 2 or time.perf_counter() - began < 3:
+            rounds.append([pool.submit(seconds).result() for pool in pools])
+        best = np.min(rounds, axis=0)
+        ratios = [f"{label}: {t / best[0]:.2f}" for label, t in zip(labels, best, strict=True)]
+        sizes = [size for size in build.args if isinstance(size, int | str)]
+        print(f"  {build.func.__name__}{sizes} {best[0] * 1e3:.4g} ms;", *ratios[1:], flush=True)
+    for pool in pools:
+        pool.shutdown()
 
 
 def main():
     assert set(THRESHOLDS) == set(tuning()._fields)
-    warnings.simplefilter("ignore", gpl.ConvergenceWarning)
     print(f"{jax.devices()[0].device_kind}, JAX {jax.__version__}")
-    for name in sys.argv[1:] or [*THRESHOLDS, *FAST_PATHS]:
-        changes, works = alternatives(name)
-        print(name, getattr(tuning(), name, ""))
-        for build in works:
-            present = seconds(build, contextlib.nullcontext())
-            ratios = (
-                f"{k}: {seconds(build, change()) / present:.2f}" for k, change in changes.items()
-            )
-            sizes = [size for size in build.args if isinstance(size, int | str)]
-            print(f"  {build.func.__name__}{sizes} {present * 1e3:.3g} ms;", *ratios, flush=True)
+    for name in sys.argv[1:] or THRESHOLDS | FAST_PATHS:
+        compare(name)
 
 
 if __name__ == "__main__":
