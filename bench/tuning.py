@@ -50,7 +50,9 @@ def batch(count, n):
 def first_fits(*sizes):
     def work():
         forget_programs()
-        return [gpl.fit(gpl.GP(gpl.Matern52()), *regression(n, 2)).steps for n in sizes]
+        return [
+            gpl.fit(gpl.GP(gpl.Matern52()), *regression(n, 2), progress=False).steps for n in sizes
+        ]
 
     return work
 
@@ -92,7 +94,7 @@ THRESHOLDS = {
     "batched_tile": ((0, NEVER), gradients(300, 512, 1100, 2048)),
     "inverse_block": ((*HALF_AND_DOUBLE, NEVER), gradients(64, 128, 240) + LOO),
     "solve_block": ((*HALF_AND_DOUBLE, NEVER), PREDICTIONS),
-    "symmetric_block": ((NEVER,), SGPR + FEATURES + each(exact.sample_ours, (2048, 8, 2000))),
+    "symmetric_block": ((NEVER,), SGPR + FEATURES + each(exact.sample_ours, (2048, 8, 2000, 256))),
     "chunk_scale": ((4.0,), PREDICTIONS[-1:] + SGPR),
     "product_tile": (HALF_AND_DOUBLE, ITERATIVE),
     "neighbour_chunk": ((0.5, 4.0), ITERATIVE),

@@ -40,7 +40,7 @@ class Tuning(NamedTuple):
 
 TUNINGS = {
     "cpu": Tuning(
-        least_tile=128,
+        least_tile=64,
         usual_tile=256,
         most_tiles=16,
         batched_tile=176,
