@@ -113,7 +113,7 @@ def solve_many(factor: Float[Array, "n n"], rhs: Float[Array, "n m"]) -> Float[A
     The diagonal blocks are solved by substitution. A product with their inverses would be quicker,
     but loses every digit of a small posterior variance.
     """
-    block = max(tuning().solve_block, len(factor) // 16)
+    block = max(tuning().solve_block, len(factor) // 8)
 
     def by_halves(factor: Array, rhs: Array) -> Array:
         if min(len(factor) // 2, rhs.shape[1]) < block:

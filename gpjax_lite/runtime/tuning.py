@@ -40,12 +40,12 @@ class Tuning(NamedTuple):
 
 TUNINGS = {
     "cpu": Tuning(
-        least_tile=64,
+        least_tile=128,
         usual_tile=256,
         most_tiles=16,
         batched_tile=176,
-        inverse_block=64,
-        solve_block=64,
+        inverse_block=128,
+        solve_block=128,
         symmetric_block=200,
         chunk_scale=1,
         product_tile=384,
