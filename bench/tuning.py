@@ -81,6 +81,7 @@ SGPR = each(sparse.ours, ("SGPR", 20_000, 512))
 ITERATIVE = each(iterative.ours, ("gradient", 3000, 8))
 FEATURES = each(posterior.features_ours, (10_000, 4, 512))
 THREE, SIX = gpl.Matern52(1.0, 1.0), gpl.Matern52(1.0, 1.0) + gpl.Matern52(5.0, 1.0)
+WIDE = THREE + gpl.Periodic(1.0, 1.0, 6.0) * gpl.Matern12(50.0, 1.0)
 SERIES = each(series_work, (THREE, 100_000, False), (SIX, 100_000, False))
 SMOOTHING = each(series_work, (THREE, 100_000, True), (SIX, 100_000, True))
 BATCH = each(batch, (1000 if jax.default_backend() == "cpu" else 100_000, 32))
@@ -92,7 +93,9 @@ THRESHOLDS = {
     "usual_tile": (HALF_AND_DOUBLE, gradients(2048, 3000)),
     "most_tiles": (HALF_AND_DOUBLE, gradients(6000)),
     "batched_tile": ((0, NEVER), gradients(300, 512, 1100, 2048)),
-    "inverse_block": ((*HALF_AND_DOUBLE, NEVER), gradients(64, 128, 240) + LOO),
+    "inverse_by_product": ((False, True), gradients(128, 240, 2048)),
+    "halved_inverse": ((0, NEVER), gradients(64, 128, 240)),
+    "inverse_block": ((*HALF_AND_DOUBLE, NEVER), LOO),
     "solve_block": ((*HALF_AND_DOUBLE, NEVER), PREDICTIONS),
     "symmetric_block": ((NEVER,), SGPR + FEATURES + each(exact.sample_ours, (2048, 8, 2000, 256))),
     "chunk_scale": ((4.0,), PREDICTIONS[-1:] + SGPR),
@@ -102,7 +105,7 @@ THRESHOLDS = {
     "parallel_scan": ((False, True), SERIES[:1]),
     "narrow_state": ((0,), SERIES),
     "smoothed_state": ((0, 7), SMOOTHING),
-    "smoother_batch": ((None, 16, 256), SMOOTHING[1:]),
+    "smoother_batch": ((1, 0.25, 4.0), SMOOTHING + each(series_work, (WIDE, 20_000, True))),
     "padded_fit": ((0,), [partial(first_fits, 300, 310, 320)]),
     "lockstep": ((False, True), BATCH),
     "lockstep_chunk": ((0.25,), BATCH if tuning().lockstep else []),

@@ -120,7 +120,7 @@ def _evidence_at(items: Items, _: None) -> Arrays:
 
     def one(item: Item) -> Arrays:
         model = with_values(prepare(item.gp, item.data), item.own)
-        total, evidence = evidence_of(model, item.data)
-        return total, jnp.asarray(evidence.error), jnp.asarray(evidence.diagnosis)
+        evidence = evidence_of(model, item.data)
+        return evidence.total(), jnp.asarray(evidence.error), jnp.asarray(evidence.diagnosis)
 
     return items.map(one)

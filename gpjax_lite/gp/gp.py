@@ -14,13 +14,14 @@ from gpjax_lite.gp.display import describe
 from gpjax_lite.gp.function_samples import Functions, draw_functions
 from gpjax_lite.gp.operations import (
     ask,
+    compiled_evidence,
     conditioned_state,
-    evidence_of,
     leave_one_out,
     predict_gradients,
     predict_terms,
     sample_prior,
     total_evidence,
+    total_with_status,
 )
 from gpjax_lite.gp.prepare import (
     check_parts,
@@ -37,7 +38,7 @@ from gpjax_lite.inference.evidence import Evidence, EvidenceParts
 from gpjax_lite.inference.exact import Exact
 from gpjax_lite.inference.model import AbstractModel, Model
 from gpjax_lite.inference.state import AbstractState
-from gpjax_lite.inference.status import Status
+from gpjax_lite.inference.status import Status, as_status
 from gpjax_lite.model.distributions import AbstractPrediction, Normal
 from gpjax_lite.model.kernels.base import AbstractKernel, bind
 from gpjax_lite.model.kernels.derivatives import require_gradient
@@ -71,14 +72,14 @@ class GP(Tabular, AbstractModel):
         """The total, in the data's units. For an approximate method, its bound or estimate."""
         data = read_data(x, y, y_std)
         model = prepare(self, data)
-        total, evidence = evidence_of(model, data)
-        warn_unless_converged("The log marginal likelihood", model.inference, evidence.status)
+        total, status = total_with_status(model, data)
+        warn_unless_converged("The log marginal likelihood", model.inference, as_status(status))
         return checked(total)
 
     def evidence(self, x: UserArray, y: UserArray, y_std: UserArray | None = None) -> Evidence:
         """The log marginal likelihood in parts, with a `status` that can be read under `jit`."""
         data = read_data(x, y, y_std)
-        return evidence_of(prepare(self, data), data)[1]
+        return compiled_evidence(prepare(self, data), data)
 
     def condition(self, x: UserArray, y: UserArray, y_std: UserArray | None = None) -> "Posterior":
         """The posterior given data, at the present parameter values."""

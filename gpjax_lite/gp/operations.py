@@ -24,12 +24,20 @@ from gpjax_lite.runtime.trees import cast, select
 total_evidence = compiled(Evidence.total)
 
 
-@compiled
-def evidence_of(model: Model, data: Data) -> tuple[Scalar, Evidence]:
+def evidence_of(model: Model, data: Data) -> Evidence:
     require_single(model)
     model = cast(model, data.y.dtype)
-    evidence = model.inference.evidence(model, data)
-    return evidence.total(), evidence
+    return model.inference.evidence(model, data)
+
+
+compiled_evidence = compiled(evidence_of)
+
+
+@compiled
+def total_with_status(model: Model, data: Data) -> tuple[Scalar, Array]:
+    """All that `log_marginal_likelihood` needs. Each further result slows a small call."""
+    evidence = evidence_of(model, data)
+    return evidence.total(), jnp.asarray(evidence.status)
 
 
 @compiled

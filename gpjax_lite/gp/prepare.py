@@ -55,12 +55,15 @@ def match_parts(gp: AbstractModel, inputs: Data | Points) -> Model:
 
 def prepare(gp: AbstractModel, data: Data) -> Model:
     """Check a model against its data, and settle everything in it that depends on them."""
+    # This runs on every call, and equinox takes longer to bind a method than most hooks take to
+    # run. So hooks are called through their classes, here and in the helpers.
     model = match_parts(gp, data)
-    model = with_fields(model, likelihood=model.likelihood.resolve(data))
+    likelihood, method = type(model.likelihood).resolve(model.likelihood, data), model.inference
     if is_concrete(data.y):
-        model.likelihood.check_targets(np.asarray(data.y))
+        type(likelihood).check_targets(likelihood, np.asarray(data.y))
+    model = with_fields(model, likelihood=likelihood)
     try:
-        return with_fields(model, inference=model.inference.resolve(model, data))
+        return with_fields(model, inference=type(method).resolve(method, model, data))
     except MemoryError as error:
         raise MemoryError(f"{error}{alternatives(model, data)}") from None
 

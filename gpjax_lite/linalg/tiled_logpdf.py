@@ -22,7 +22,7 @@ from gpjax_lite.linalg.cholesky import (
     solve_lower,
     with_jitter,
 )
-from gpjax_lite.linalg.gaussian import best_intercept
+from gpjax_lite.linalg.gaussian import best_intercept, solve_both
 from gpjax_lite.linalg.products import matmul, outer_sum
 from gpjax_lite.linalg.tiles import Tiling, add_to_tiles
 from gpjax_lite.runtime.trees import select
@@ -115,17 +115,32 @@ def _sweep(tiles: Tiles, scale: Array, rhs: Blocks, invert: bool) -> tuple[_Swep
 
 def _sweep_one(matrix: Array, scale: Array, rhs: Array, invert: bool) -> tuple[_Swept, Array]:
     factor, jitter = cholesky(matrix, scale)
-    if invert:
+    if invert and tuning().inverse_by_product:
         return _from_inverse(factor, rhs, Tiling(1, len(rhs))), jitter
-    white = solve_lower(factor, rhs)[None]
-    return _Swept(log_determinant(factor), white, white, matrix[None]), jitter
+    white = solved = solve_lower(factor, rhs)
+    if invert:
+        solved, matrix = solve_lower(factor, white, transpose=True), _negative_inverse(factor)
+    return _Swept(log_determinant(factor), white[None], solved[None], matrix[None]), jitter
 
 
 def _from_inverse(factor: Array, rhs: Array, tiling: Tiling) -> _Swept:
-    """Everything, from the whole matrix's Cholesky factor."""
+    """Everything, from the whole matrix's Cholesky factor and products with its inverse."""
     root, white = invert_lower(factor), solve_lower(factor, rhs)
     vectors = (v.reshape(*tiling, -1) for v in (white, matmul(root.T, white)))
     return _Swept(log_determinant(factor), *vectors, -tiling.from_dense(outer_sum(root.T)))
+
+
+def _negative_inverse(factor: Array) -> Array:
+    """`-K⁻¹` by solves. Its last block needs only the factor's last, which saves 3/8 of them."""
+
+    def first_rows(factor: Array, count: int) -> Array:  # Rows here are LAPACK's columns.
+        return solve_both(factor, -jnp.eye(len(factor), count, dtype=factor.dtype)).T
+
+    n, half = len(factor), len(factor) // 2
+    if n < tuning().halved_inverse:
+        return first_rows(factor, n)
+    top, corner = first_rows(factor, half), first_rows(factor[half:, half:], n - half)
+    return jnp.block([[top], [top[:, half:].T, corner]])
 
 
 def _sweep_many(tiles: Tiles, rhs: Blocks, invert: bool) -> _Swept:

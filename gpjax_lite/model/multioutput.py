@@ -158,7 +158,7 @@ def without_outputs(mean: Mean, likelihood: AbstractLikelihood) -> tuple[Mean, A
 def _find_outputs(kernel: AbstractKernel, width: int) -> Outputs | None:
     """Those of the first factor that has any."""
     for factor in factors_of(kernel, width):
-        if size := factor.kernel.count_outputs():
+        if size := type(factor.kernel).count_outputs(factor.kernel):
             return Outputs(factor.columns[0], size)
     return None
 

@@ -18,6 +18,8 @@ class Tuning(NamedTuple):
     usual_tile: int
     most_tiles: int  # along one side; beyond this, tiles grow
     batched_tile: int  # tiles up to this size are updated in one batched product
+    inverse_by_product: bool  # whether one tile is inverted as L⁻ᵀ L⁻¹, or else by two solves
+    halved_inverse: int  # from this size, those solves go by halves
     inverse_block: int  # a triangular inverse is halved down to blocks of this size
     solve_block: int  # a solve with many columns is halved down to blocks of this size
     symmetric_block: int  # a symmetric or triangular product is halved down to this size
@@ -30,7 +32,7 @@ class Tuning(NamedTuple):
     parallel_scan: bool  # whether pieces are joined in logarithmic depth
     narrow_state: int  # up to this many states and features, the filter goes row by row
     smoothed_state: int  # up to this many states, a posterior keeps every row's smoothed state
-    smoother_batch: int | None  # pieces that are smoothed at once
+    smoother_batch: int  # pieces that are smoothed at once
     # Fits
     padded_fit: int  # up to this size, a fit is padded to share compiled code
     lockstep: bool  # whether a batch advances its datasets side by side
@@ -44,6 +46,8 @@ TUNINGS = {
         usual_tile=256,
         most_tiles=16,
         batched_tile=176,
+        inverse_by_product=False,
+        halved_inverse=96,
         inverse_block=128,
         solve_block=128,
         symmetric_block=200,
@@ -54,7 +58,7 @@ TUNINGS = {
         parallel_scan=False,
         narrow_state=7,
         smoothed_state=4,
-        smoother_batch=None,
+        smoother_batch=16,
         padded_fit=512,
         lockstep=False,
         lockstep_chunk=16_384,
@@ -65,6 +69,8 @@ TUNINGS = {
         usual_tile=2048,
         most_tiles=8,
         batched_tile=0,
+        inverse_by_product=True,
+        halved_inverse=NEVER,
         inverse_block=NEVER,
         solve_block=NEVER,
         symmetric_block=NEVER,

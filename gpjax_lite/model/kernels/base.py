@@ -253,7 +253,7 @@ def bind[T](tree: T, inputs: Data | Points) -> T:
     tree = by_position(tree, inputs.columns)
     if is_concrete(inputs.x):
         for kernel in filter(is_kernel, jax.tree.leaves(tree, is_kernel)):
-            kernel.check_inputs(np.asarray(inputs.x))
+            type(kernel).check_inputs(kernel, np.asarray(inputs.x))
     return tree
 
 
