@@ -1,6 +1,7 @@
 """Every threshold that only affects speed. Each value gives the same results on every device.
 
-`python -m bench.tuning` times each entry against its alternatives.
+`python -m bench.tuning` times each entry against its alternatives. The CPU's values come from it. Of
+the accelerator's, only the tile size and the way to invert a tile rest on timings, on an H200.
 """
 
 from typing import NamedTuple
