@@ -1,7 +1,7 @@
-"""Every threshold that only affects speed. Each value gives the same results on every device.
+"""The thresholds that affect only speed. Any values give the same results, up to rounding.
 
-`python -m bench.tuning` times each entry against its alternatives. The CPU's values come from it. Of
-the accelerator's, only the tile size and the way to invert a tile rest on timings, on an H200.
+`python -m bench.tuning` times each entry against its alternatives, and the CPU's values come from
+it. Of the accelerator's, only the tile size and the way to invert a tile rest on timings (an H200).
 """
 
 from typing import NamedTuple

@@ -136,6 +136,7 @@ def test_suggest_starts_from_no_data():
     assert (np.floor(x) == [0, 10]).all() and (x[0] != x[1]).all()
 
 
+@pytest.mark.slow
 def test_branin_beats_random_search_without_recompiling(caplog):
     regret("branin", evaluations=7)
     with jax.log_compiles():

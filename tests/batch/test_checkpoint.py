@@ -108,6 +108,7 @@ gpl.fit_many(BATCH_MODEL, *BATCH, checkpoint=sys.argv[1])
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs SIGKILL")
+@slow
 def test_a_process_killed_while_writing_is_resumed_by_another(whole, watch, tmp_path):
     done = subprocess.run([sys.executable, "-c", KILLED, tmp_path, FIXTURES.parent], timeout=300)
     assert done.returncode == -signal.SIGKILL

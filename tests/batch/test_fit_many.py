@@ -90,6 +90,7 @@ def test_batched_predictions_equal_single_ones(fits):
     assert loo.shape == (6, 24) and np.isnan(loo[2, 17:]).all()
 
 
+@slow
 def test_the_lockstep_schedule_gives_the_same_fits():
     xs, ys = series([8] * 600)
     lockstep, stream = (gpl.fit_many(GP, xs, ys, schedule=s) for s in ("lockstep", "stream"))

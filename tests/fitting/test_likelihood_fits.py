@@ -27,6 +27,7 @@ def log_loss(result, x, y):
     return -float(result.posterior.predict_y(x).log_prob(y).mean())
 
 
+@pytest.mark.slow
 def test_nearly_separable_classes_stay_calibrated(rng):
     x = rng.normal(size=(1000, 2))
     y = x[:, 0] + x[:, 1] > 0

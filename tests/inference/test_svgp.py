@@ -125,6 +125,7 @@ def test_a_default_fit_learns_noise_that_varies(rng):
     np.testing.assert_allclose(fit.posterior.predict_y(x).std, std, rtol=0.3)
 
 
+@pytest.mark.slow
 def test_minibatches_come_close_to_the_full_fit_and_skip_gaps(rng):
     x = np.sort(rng.uniform(0, 10, 2000))
     y = np.sin(x) + 0.2 * rng.normal(size=2000)

@@ -102,6 +102,7 @@ def test_every_part_of_a_model_has_a_name():
     assert [kind for kind in own if id(kind) not in known] == []
 
 
+@pytest.mark.slow
 def test_a_process_in_32_bit_mode_rounds_or_refuses(tmp_path, posterior):
     save(tmp_path / "fine", posterior)
     save(tmp_path / "offset_x", posterior.model.condition(X + 1e7, Y))

@@ -44,6 +44,7 @@ def two_outputs(rng, units, offsets):
     return np.column_stack([t, index]), np.take(offsets, index) + np.take(units, index) * y
 
 
+@pytest.mark.slow
 def test_the_default_fit_is_the_same_in_any_units_of_each_output():
     new, evidences = np.column_stack([np.linspace(5, 10, 20), np.ones(20)]), []
     for units, offsets in ((1, 1), (0, 0)), ((1e6, 1e-3), (3e8, -7)), ((1e-4, 1e3), (1, 1e5)):

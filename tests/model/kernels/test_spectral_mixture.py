@@ -50,6 +50,7 @@ def test_mixture_gradient_matches_finite_differences(rng):
     np.testing.assert_allclose((gradient * change).sum(), expected, rtol=1e-6)
 
 
+@pytest.mark.slow
 def test_mixture_finds_a_weak_wave_beside_a_strong_one_in_any_units(rng):
     x = rng.uniform(0, 40, 60)
     y = 10 * np.sin(2 * np.pi * x / 5) + np.sin(2 * np.pi * x / 1.3) + 0.1 * rng.normal(size=60)
