@@ -67,7 +67,7 @@ from gpjax_lite.model.likelihoods.student_t import StudentT
 from gpjax_lite.model.means import AbstractMean, ConstantMean, LinearMean, ZeroMean
 from gpjax_lite.parameters.bijectors import unconstrain
 from gpjax_lite.parameters.declare import each, fixed, param
-from gpjax_lite.parameters.search_ranges import DataScales, SearchRange
+from gpjax_lite.parameters.search_ranges import DataScales, DefaultPrior, SearchRange
 from gpjax_lite.runtime.errors import Unsupported
 from gpjax_lite.storage import load, save
 
@@ -76,15 +76,16 @@ __all__ = [
     "AbstractMean", "AbstractProjectionState", "AbstractSolverState", "AbstractState",
     "AbstractStationary", "AbstractTrainer", "BasisFunctions", "Bernoulli", "Brownian",
     "Categorical", "Comparison", "Constant", "ConstantMean", "ConvergenceWarning", "Coregion",
-    "Data", "DataScales", "Datasets", "Diagnosis", "Evidence", "Exact", "FITC", "Fit", "Fits",
-    "Functions", "GP", "Gaussian", "Heteroscedastic", "Iterative", "KISS", "Kronecker", "Laplace",
-    "Linear", "LinearMean", "LinearPosterior", "Matern12", "Matern32", "Matern52", "Model",
-    "Normal", "Periodic", "Poisson", "Polynomial", "Posterior", "PoweredExponential", "RBF",
-    "RandomFeatures", "RationalQuadratic", "SGPR", "SVGP", "SearchRange", "SpectralMixture",
-    "StateSpace", "StateSpaceForm", "Status", "StudentT", "Unsupported", "Warped", "White",
-    "WithGradients", "ZeroMean", "acquisition", "average", "compare", "diagnose", "each", "fit",
-    "fit_many", "fixed", "init", "linear_regression", "load", "log_density", "metrics",
-    "output_rows", "param", "sample_spectrum", "save", "uncertainty", "unconstrain",
+    "Data", "DataScales", "Datasets", "DefaultPrior", "Diagnosis", "Evidence", "Exact", "FITC",
+    "Fit", "Fits", "Functions", "GP", "Gaussian", "Heteroscedastic", "Iterative", "KISS",
+    "Kronecker", "Laplace", "Linear", "LinearMean", "LinearPosterior", "Matern12", "Matern32",
+    "Matern52", "Model", "Normal", "Periodic", "Poisson", "Polynomial", "Posterior",
+    "PoweredExponential", "RBF", "RandomFeatures", "RationalQuadratic", "SGPR", "SVGP",
+    "SearchRange", "SpectralMixture", "StateSpace", "StateSpaceForm", "Status", "StudentT",
+    "Unsupported", "Warped", "White", "WithGradients", "ZeroMean", "acquisition", "average",
+    "compare", "diagnose", "each", "fit", "fit_many", "fixed", "init", "linear_regression", "load",
+    "log_density", "metrics", "output_rows", "param", "sample_spectrum", "save", "uncertainty",
+    "unconstrain",
 ]  # fmt: skip
 
 if "JAX_ENABLE_X64" not in os.environ:

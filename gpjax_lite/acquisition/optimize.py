@@ -28,7 +28,7 @@ from gpjax_lite.data.padding import pad
 from gpjax_lite.data.reading import read_count, read_data
 from gpjax_lite.fitting.fit import fit
 from gpjax_lite.fitting.loop import Run, Search, Settings, Trial, minimise
-from gpjax_lite.fitting.objective import Solution
+from gpjax_lite.fitting.objective import Goal, Solution
 from gpjax_lite.fitting.optimizers import LBFGS, StepContext
 from gpjax_lite.fitting.options import FitOptions, read_model
 from gpjax_lite.fitting.starts import Starts
@@ -234,7 +234,7 @@ def _near_data(key: PRNGKeyArray, data: Data, box: Inputs, count: int) -> Inputs
 def _local_minimum(loss: Callable[[Point], Scalar], resolution: Scalar, z: Point) -> Run:
     """The lowest point that L-BFGS meets from `z`."""
     context = StepContext(jnp.zeros_like(z), jnp.full_like(z, _SIDE), resolution)
-    settings = Settings(LBFGS(), _EVALUATIONS, 0, None, None, history=False)
+    settings = Settings(LBFGS(), _EVALUATIONS, 0, Goal(None), None, history=False)
 
     def evaluate(search: Search) -> tuple[Trial, StepContext]:
         value, gradient = jax.value_and_grad(loss)(search.z)

@@ -56,7 +56,8 @@ def claim(folder: Path, run: RunIdentity) -> Path:
             raise ValueError(
                 f"The checkpoint in {folder} is from another run: it differs in its "
                 f"{' and '.join(differs) or 'model or optimizer'}. "
-                "Name another folder, or delete this one."
+                "Name another folder, or delete this one. One from before the default priors "
+                'needs objective="marginal_likelihood".'
             )
     _barrier()
     if version is None:
@@ -101,6 +102,7 @@ def _as_arrays(result: Result) -> dict[str, CheckedArray]:
     arrays |= {} if result.counted is None else {"counted": result.counted}
     arrays |= {f"gradient {name}": v for name, v in (result.gradient or {}).items()}
     arrays |= {f"on_bound {name}": v for name, v in outcome.on_bound.items()}
+    arrays |= {f"width {name}": v for name, v in (outcome.widths or {}).items()}
     for name, parameter in parameters(outcome.model).items():
         arrays[f"value {name}"] = parameter.value
         arrays |= zip((f"lower {name}", f"upper {name}"), parameter.bounds or (), strict=False)
@@ -120,6 +122,7 @@ def _from_arrays(arrays: dict[str, CheckedArray], template: Result) -> Result:
         *(arrays[name] for name in ("status", "steps", "history")),
         named("on_bound", template.outcome.on_bound),
         arrays["objective"],
+        template.outcome.widths and named("width", template.outcome.widths),
     )
     gradient = template.gradient and named("gradient", template.gradient)
     return Result(outcome, arrays["evidence"], arrays.get("counted"), gradient)

@@ -44,6 +44,8 @@ def verified_fits(
     """The folder's finished fits, diagnosed anew. Failed ones are left to be fitted again."""
     refuse = functools.partial(_refusal, folder)
     saved = json.loads((folder / "run.json").read_text())
+    if task.settings.goal.bayesian:
+        raise refuse('its fits had no default priors, so it needs objective="marginal_likelihood"')
     if shared_names(batch.model):
         raise refuse("a search for shared parameters cannot be verified")
     if saved.get("options") != _options_hash(task) or not run.has_probes(saved.get("probes", [])):
@@ -95,11 +97,11 @@ def _options_hash(task: Task) -> str:
     settings, hashed = task.settings, hashlib.sha256()
     options = settings.max_steps, settings.restarts, settings.batch_size, settings.history
     *marks, objective, key = (
-        "None" if v is None else "*" for v in (*options, settings.objective, task.key)
+        "None" if v is None else "*" for v in (*options, settings.goal.score, task.key)
     )
     hashed.update(f"PyTreeDef((({', '.join(marks)}), {objective}, {key}))".encode())
     hashed.update("".join(repr(value) for value in options if value is not None).encode())
-    hashed.update(b"" if settings.objective is None else b"<function _leave_one_out>")
+    hashed.update(b"" if settings.goal.score is None else b"<function _leave_one_out>")
     for part in () if task.key is None else array_bytes(task.key):
         hashed.update(part)
     return hashed.hexdigest()

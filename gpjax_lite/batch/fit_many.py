@@ -43,7 +43,7 @@ def fit_many(
     optimizer: optax.GradientTransformation | None = None,
     max_steps: int = 1000,
     restarts: int | None = None,
-    objective: str = "marginal_likelihood",
+    objective: str = "posterior",
     batch_size: int | None = None,
     key: PRNGKeyArray | None = None,
     progress: bool | None = None,

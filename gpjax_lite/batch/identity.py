@@ -43,7 +43,7 @@ class RunIdentity(NamedTuple):
 
 def identify(batch: Batch, task: Task) -> RunIdentity:
     settings, probes = task.settings, _probes(batch.model, batch.data, task.settings)
-    objective = next(name for name, value in OBJECTIVES.items() if value is settings.objective)
+    objective = next(name for name, value in OBJECTIVES.items() if value == settings.goal)
     options = settings.max_steps, settings.restarts, settings.batch_size, settings.history
     hashes = map(fingerprint, (batch.data, batch.model, (*options, objective, task.key)))
     return RunIdentity(*hashes, np.nan_to_num(probes).tolist())

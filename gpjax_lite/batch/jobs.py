@@ -18,7 +18,7 @@ from gpjax_lite.fitting.search import UNLIMITED, Outcome, advance, begin, finish
 from gpjax_lite.gp.prepare import prepare
 from gpjax_lite.inference.model import Model
 from gpjax_lite.inference.status import Status, diagnosed, is_failed
-from gpjax_lite.parameters.module import log_prior, with_values
+from gpjax_lite.parameters.module import with_values
 from gpjax_lite.runtime.trees import cast, with_fields
 
 
@@ -46,9 +46,9 @@ def fit_items(items: Items, task: Task) -> Result:
 
     def conclude(problem: Problem, search: Search) -> Result:
         outcome = finish(problem, search)
-        evidence = outcome.objective - log_prior(outcome.model)
+        evidence = outcome.objective - problem.log_prior(problem.space.values(search.winner.z))
         diagnosis = search.winner.solution.diagnosis
-        if settings.objective is not None or search.trainer.is_rough:
+        if settings.goal.score is not None or search.trainer.is_rough:
             evidence, diagnosis = score_of(outcome.model, problem.data, None)
         evidence = jnp.where(is_failed(outcome.status), jnp.nan, evidence)
         status = diagnosed(outcome.status, jnp.asarray(diagnosis))
@@ -71,7 +71,7 @@ def fit_items(items: Items, task: Task) -> Result:
         return result._replace(gradient=problem.trimmed(gradient))
 
     def score(model: Model, data: Data) -> Array:
-        return score_of(model, data, settings.objective)[0]
+        return score_of(model, data, settings.goal.score)[0]
 
     def whole(item: Item) -> Result:
         problem, search = start(item)

@@ -8,6 +8,7 @@ import math
 from collections.abc import Collection, Mapping
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
@@ -18,7 +19,7 @@ from gpjax_lite.inference.model import Model
 from gpjax_lite.model.means import AbstractMean, mean_at
 from gpjax_lite.parameters.bijectors import Bijector
 from gpjax_lite.parameters.module import parameters, with_values
-from gpjax_lite.parameters.search_ranges import DataScales, SearchRange, nested
+from gpjax_lite.parameters.search_ranges import DataScales, DefaultPrior, SearchRange, nested
 from gpjax_lite.parameters.spec import REAL, Parameter
 from gpjax_lite.runtime.trees import cast
 
@@ -32,6 +33,7 @@ class Axis(eqx.Module):
     starts: tuple[Array, Array]
     given: Array | None
     choices: Array | None
+    prior: DefaultPrior | None  # for a left-out value
     positive: bool = eqx.field(static=True)
     varies: bool = eqx.field(static=True)  # whether it has more than one start
     weight: bool = eqx.field(static=True)
@@ -40,8 +42,8 @@ class Axis(eqx.Module):
         centre = self._bijector.inverse(self.typical)
         return self._bijector.forward(centre + self.step * z.reshape(self.typical.shape))
 
-    def coordinate(self, value: Array) -> Array:
-        change = self._bijector.inverse(value) - self._bijector.inverse(self.typical)
+    def coordinate(self, value: Number) -> Array:
+        change = self._bijector.inverse(jnp.asarray(value)) - self._bijector.inverse(self.typical)
         return (change / self.step).ravel()
 
     def on_bound(self, value: Array) -> Array:
@@ -162,6 +164,7 @@ def _axis(parameter: Parameter, found: SearchRange | None) -> Axis:
     given = None if given is None else jnp.clip(given, lower, upper)
     typical = jnp.sqrt(low) * jnp.sqrt(high) if positive else low + (high - low) / 2
     choices = None if where.choices is None else shaped(where.choices, (len(where.choices),))
+    prior = where.prior or _covering_prior(where, typical, positive)
     return Axis(
         given if spec.weight and given is not None else typical,
         shaped(where.step),
@@ -169,10 +172,16 @@ def _axis(parameter: Parameter, found: SearchRange | None) -> Axis:
         (low, high),
         given,
         choices,
+        None if prior is None else jax.tree.map(shaped, prior),
         positive,
         varies=where.varies and not spec.weight,
         weight=spec.weight,
     )
+
+
+def _covering_prior(where: SearchRange, typical: Array, positive: bool) -> DefaultPrior | None:
+    """A broad prior around the starts. `choices`, such as periods, say nothing of the rest."""
+    return None if where.choices is not None else DefaultPrior(typical, 1.5 if positive else 2.0)
 
 
 def _range_near(parameter: Parameter) -> SearchRange:

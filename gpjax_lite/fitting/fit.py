@@ -13,7 +13,7 @@ from gpjax_lite.data.dataset import Data
 from gpjax_lite.data.padding import padded_size
 from gpjax_lite.data.reading import read_data
 from gpjax_lite.fitting.loop import Search, Settings
-from gpjax_lite.fitting.objective import Problem
+from gpjax_lite.fitting.objective import OBJECTIVES, Problem
 from gpjax_lite.fitting.options import as_fitted, read_model, read_settings
 from gpjax_lite.fitting.progress import progress_bar
 from gpjax_lite.fitting.result import Fit, as_fit
@@ -41,7 +41,7 @@ def fit(
     optimizer: optax.GradientTransformation | None = None,
     max_steps: int = 1000,
     restarts: int | None = None,
-    objective: str = "marginal_likelihood",
+    objective: str = "posterior",
     batch_size: int | None = None,
     key: PRNGKeyArray | None = None,
     progress: bool | None = None,
@@ -57,7 +57,10 @@ def fit(
         max_steps: The limit for each run.
         restarts: How many runs follow the first. By default, as many as look promising with
             L-BFGS, and none with another optimiser.
-        objective: `"marginal_likelihood"`, or `"loo"` for the leave-one-out log density.
+        objective: By default, the marginal likelihood times weak priors on left-out values; the
+            posterior then carries the uncertainty of what was fitted. `"marginal_likelihood"` and
+            `"loo"` (the leave-one-out log density) have no default priors, and take their optimum
+            for certain.
         batch_size: Rows per step, for a method that takes minibatches.
         key: Varies the starts and the minibatches. Without it, the fit is deterministic.
         progress: Whether to show a bar. By default, a long fit shows one. Ctrl-C ends a fit
@@ -140,7 +143,7 @@ _finish = compiled(finish)
 
 @compiled
 def _initial(model: Model, data: Data) -> Model:
-    problem = Problem.of(model, data, None, keep_given=True)
+    problem = Problem.of(model, data, OBJECTIVES["posterior"], keep_given=True)
     starts = choose_starts(problem, problem.trainer(None, jax.random.key(0)), 0, None)
     declared, values = parameters(model), problem.values(starts.z[0], starts.solution)
     given = {name: p.value for name, p in declared.items() if not p.spec.left_out}

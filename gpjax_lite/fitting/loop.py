@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from gpjax_lite._typing import AnyArray, Scalar, Vector
-from gpjax_lite.fitting.objective import Objective, Solution
+from gpjax_lite.fitting.objective import Goal, Solution
 from gpjax_lite.fitting.optimizers import Evaluation, Optimizer, StepContext
 from gpjax_lite.fitting.starts import Starts
 from gpjax_lite.fitting.tolerances import SAME_BASIN, STANDARD_ERRORS, TIE
@@ -25,7 +25,7 @@ class Settings:
     optimizer: Optimizer
     max_steps: int
     restarts: int | None
-    objective: Objective | None
+    goal: Goal
     batch_size: int | None
     history: bool = True
 

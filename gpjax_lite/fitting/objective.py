@@ -14,6 +14,7 @@ from jaxtyping import Array, PRNGKeyArray
 from gpjax_lite._typing import Number, Scalar, Vector
 from gpjax_lite.data.dataset import Data
 from gpjax_lite.fitting.coordinates import Space
+from gpjax_lite.fitting.priors import DefaultPriors, scale_names
 from gpjax_lite.gp.operations import conditioned_state
 from gpjax_lite.gp.prepare import require_single
 from gpjax_lite.inference.base import AbstractTrainer
@@ -32,7 +33,19 @@ def _leave_one_out(model: Model, data: Data) -> tuple[Scalar, Number]:
     return data.masked(scores).sum(), state.evidence.diagnosis
 
 
-OBJECTIVES: dict[str, Objective | None] = {"marginal_likelihood": None, "loo": _leave_one_out}
+class Goal(NamedTuple):
+    """What a fit maximises."""
+
+    score: Objective | None  # None for the evidence
+    # Whether left-out values get default priors, and the posterior carries their uncertainty.
+    bayesian: bool = False
+
+
+OBJECTIVES = {
+    "posterior": Goal(None, bayesian=True),
+    "marginal_likelihood": Goal(None),
+    "loo": Goal(_leave_one_out),
+}
 
 
 class Solution(NamedTuple):
@@ -56,33 +69,29 @@ class Problem(eqx.Module):
     objective: Objective | None = eqx.field(static=True)  # None for the evidence
     scaled: tuple[str, ...] = eqx.field(static=True)
     intercept: str | None = eqx.field(static=True)
+    priors: DefaultPriors | None
     sizes: tuple[int, ...] = eqx.field(static=True, default=())  # to which padding may be cut
 
     @staticmethod
-    def of(
-        model: Model, data: Data, objective: Objective | None, keep_given: bool = False
-    ) -> "Problem":
+    def of(model: Model, data: Data, goal: Goal, keep_given: bool = False) -> "Problem":
         """With `keep_given`, no closed form touches a given value."""
         require_single(model)
-        space, declared = Space.of(model, data), parameters(model)
+        space, declared, objective = Space.of(model, data), parameters(model), goal.score
 
         def solvable(name: str) -> bool:
             spec = declared[name].spec
             return name in space.axes and spec.prior is None and (spec.left_out or not keep_given)
 
-        parts = {
-            part: getattr(model, part).scale_parameter_names() for part in ("kernel", "likelihood")
-        }
-        scaled = tuple(f"{part}.{n}" for part, names in parts.items() for n in names or ())
-        scales = (
-            model.inference.profiles_scale and data.y_std is None and None not in parts.values()
-        )
-        if not (scales and objective is None and all(map(solvable, scaled))):
+        scaled = scale_names(space, data)
+        if not (
+            model.inference.profiles_scale and objective is None and all(map(solvable, scaled))
+        ):
             scaled = ()
+        priors = DefaultPriors.of(space, data) if goal.bayesian else None
         intercept = f"mean.{getattr(model.mean, 'intercept_name', None)}"
         profiles = model.inference.profiles_mean and objective is None and intercept in declared
         profiles = profiles and solvable(intercept) and declared[intercept].bounds is None
-        return Problem(space, data, objective, scaled, intercept if profiles else None)
+        return Problem(space, data, objective, scaled, intercept if profiles else None, priors)
 
     def trimmed[T](self, function: Callable[["Problem"], T]) -> T:
         """`function(problem)`, on the smallest of `sizes` that holds every observed row."""
@@ -122,8 +131,13 @@ class Problem(eqx.Module):
         else:
             score, diagnosis = self.objective(*arguments)
             solution = Solution(diagnosis=diagnosis)
-        loss, solution = cast((-score - log_prior(model), solution), z.dtype)
+        loss, solution = cast((-score - self.log_prior(values), solution), z.dtype)
         return jnp.where(jnp.isfinite(loss), loss, jnp.inf), (solution, trainer)
+
+    def log_prior(self, values: dict[str, Array]) -> Number:
+        """The user's priors and any default ones."""
+        own = log_prior(with_values(self.space.model, values))
+        return own if self.priors is None else own + self.priors.log_prob(self.space, values)
 
     def values(self, z: Vector, solution: Solution) -> dict[str, Array]:
         """Each trained parameter in the user's units."""

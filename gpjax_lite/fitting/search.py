@@ -14,6 +14,7 @@ from gpjax_lite.data.dataset import Data
 from gpjax_lite.fitting.loop import Search, Settings, Trial, minimise
 from gpjax_lite.fitting.objective import Problem
 from gpjax_lite.fitting.optimizers import StepContext
+from gpjax_lite.fitting.priors import prior_widths
 from gpjax_lite.fitting.starts import choose_starts
 from gpjax_lite.fitting.tolerances import ESTIMATED_GAIN, ROUNDED_GAIN, resolution
 from gpjax_lite.inference.model import Model
@@ -33,6 +34,7 @@ class Outcome(NamedTuple):
     history: Float[Array, " steps"]
     on_bound: dict[str, Bool[Array, ""]]
     objective: Scalar
+    widths: dict[str, Array] | None = None  # `prior_widths`, if the posterior is to use them
 
 
 def begin(
@@ -43,7 +45,7 @@ def begin(
     sizes: tuple[int, ...] = (),
 ) -> tuple[Problem, Search]:
     """Set up the search and choose its starts. Padding may be cut to any of `sizes`."""
-    problem = Problem.of(model, data, settings.objective)
+    problem = Problem.of(model, data, settings.goal)
     trainer = problem.trainer(settings.batch_size, jax.random.key(0) if key is None else key)
     if not jax.tree.leaves(trainer):  # A trainer's arrays may have the shape of the data.
         problem = dataclasses.replace(problem, sizes=sizes)
@@ -92,7 +94,8 @@ def finish(problem: Problem, search: Search) -> Outcome:
     on_bound = {name: problem.space.axes[name].on_bound(value) for name, value in values.items()}
     values = {name: jnp.where(is_failed(status), jnp.nan, value) for name, value in values.items()}
     model, history = with_values(problem.space.model, values), search.history[best.start]
-    return Outcome(model, status, jnp.maximum(best.steps, 0), history, on_bound, -best.loss)
+    widths = None if problem.priors is None else prior_widths(problem.space, values)
+    return Outcome(model, status, jnp.maximum(best.steps, 0), history, on_bound, -best.loss, widths)
 
 
 def _rounding_error(model: Model, data: Data) -> Number:

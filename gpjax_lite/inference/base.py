@@ -70,6 +70,10 @@ class AbstractInference(Parametrised):
         """The trainer for the first step of a fit. `batch_size` is None for all the rows."""
         return Stateless()
 
+    def for_default_fit(self) -> Self:
+        """The method for the posterior of a default fit, which may refine its approximation."""
+        return self
+
     def search_ranges(self, scales: DataScales) -> dict[str, SearchRange]:
         """The scale of each parameter of the method itself."""
         return {}

@@ -1,8 +1,10 @@
 """Plausible ranges of parameters, from which `fit` takes its starts and bounds."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple, TypedDict, Unpack
 
+import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
@@ -11,12 +13,23 @@ from gpjax_lite._typing import Number
 from gpjax_lite.data.dataset import Data
 
 
+class DefaultPrior(eqx.Module):
+    """A Student-t prior, in the log for a positive parameter. Widths count steps of the search."""
+
+    centre: Number
+    width: float = eqx.field(static=True)
+    # If given, the entries of a vector share an offset of that `width`, and differ by this much.
+    spread: float | None = eqx.field(static=True, default=None)
+    for_simulator: "DefaultPrior | None" = None  # what replaces it if the data have no noise
+
+
 class _RangeOptions(TypedDict, total=False):
     """The fields of a `SearchRange` that neither of its constructors sets."""
 
     choices: Array | None
     per_column: bool
     hold: bool
+    prior: DefaultPrior | None
 
 
 class SearchRange(NamedTuple):
@@ -31,6 +44,8 @@ class SearchRange(NamedTuple):
     choices: Array | None = None  # starting values that replace that interval, best first
     per_column: bool = False  # If the parameter is left out, it gets one value per column.
     hold: bool = False  # If the parameter is left out, it is set from the data and not trained.
+    # For a left-out value. By default it covers the starts, and with `choices` it is flat.
+    prior: DefaultPrior | None = None
 
     @staticmethod
     def around(centre: Number, step: Number, **options: Unpack[_RangeOptions]) -> "SearchRange":
@@ -65,6 +80,7 @@ class DataScales(NamedTuple):
     variance: Float[Array, ""]  # what this kernel has to explain
     min_variance_fraction: float = 1.0  # the smallest fraction of `variance` worth starting from
     max_variance_ratio: Number = 1e10  # the largest multiple of it that a kernel may reach
+    amplitude_width: float = 1.5  # of the default prior on the log of a kernel's variance
 
     @staticmethod
     def of(data: Data) -> "DataScales":
@@ -98,19 +114,25 @@ class DataScales(NamedTuple):
         low = self.gap if d == 1 else neighbours * d**0.5
         high = 8 * self.std * d**0.5
         lower = jnp.minimum(self.gap, low) / 100
-        return SearchRange(low, high, lower, self.std * 1e5, per_column=per_column)
+        unit = self.std * d**0.5
+        prior = DefaultPrior(unit * math.e, 1.25, 0.6, DefaultPrior(unit * math.e**1.5, 2.0, 5.0))
+        return SearchRange(low, high, lower, self.std * 1e5, per_column=per_column, prior=prior)
 
     def amplitude(self, unit: Number = 1.0) -> SearchRange:
         """A variance that multiplies a function of typical size `unit`."""
         size = self.variance / unit
-        return SearchRange.relative(size, self.min_variance_fraction, 1.0, 1e10)._replace(
-            upper=size * self.max_variance_ratio
-        )
+        fraction = self.min_variance_fraction  # A term of a sum may be far smaller than the whole.
+        width = self.amplitude_width - math.log(fraction) / 5
+        prior = DefaultPrior(size * fraction**0.25, width, None, DefaultPrior(size, 4.0))
+        starts = SearchRange.relative(size, fraction, 1.0, 1e10, prior=prior)
+        return starts._replace(upper=size * self.max_variance_ratio)
 
     def noise(self) -> SearchRange:
         floor = 1e-5 if self.data.y.dtype == jnp.float32 else 1e-8
         variance = self.y_variance
-        return SearchRange(variance * 1e-3, variance * 2, variance * floor, self.variance * 1e4)
+        prior = DefaultPrior(variance * math.e**-3, 1.5, 1.0, DefaultPrior(variance * floor, 4.0))
+        bounds = variance * floor, self.variance * 1e4
+        return SearchRange(variance * 1e-3, variance * 2, *bounds, prior=prior)
 
 
 def _moments(data: Data, values: Float[Array, " n *d"]) -> tuple[Array, Array]:

@@ -17,7 +17,7 @@ from gpjax_lite.model.kernels.base import AbstractBlockKernel
 from gpjax_lite.model.kernels.distance import squared_distance
 from gpjax_lite.parameters.module import if_trained, parameters
 from gpjax_lite.parameters.periodogram import strongest_periods
-from gpjax_lite.parameters.search_ranges import DataScales, SearchRange
+from gpjax_lite.parameters.search_ranges import DataScales, DefaultPrior, SearchRange
 from gpjax_lite.parameters.spec import nonnegative, positive, real
 
 _OBLIQUE = 4096  # how many frequencies off the axes are tried, with several columns
@@ -123,11 +123,12 @@ class SpectralMixture(AbstractBlockKernel):
             return SearchRange(*ends, jax.vmap(shaped)(choices), per_column=True)
 
         amplitude = scales.amplitude()
-        return {
-            "frequency": choose("frequency", frequency, -np.inf, np.inf, 0.25 / span),
+        ranges = {
             "lengthscale": choose("lengthscale", lengthscale, plain.lower, plain.upper),
             "variance": choose("variance", variance, amplitude.lower, amplitude.upper),
         }
+        ranges = {k: r._replace(prior=DefaultPrior(r.start_min, 3.0)) for k, r in ranges.items()}
+        return ranges | {"frequency": choose("frequency", frequency, -np.inf, np.inf, 0.25 / span)}
 
     def _table(self, name: str, width: int) -> Float[Array, "q width"]:
         value, count = jnp.asarray(getattr(self, name)), self.num_components

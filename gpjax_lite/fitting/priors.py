@@ -1,0 +1,138 @@
+"""The default priors on left-out values: weak, heavy-tailed, and in the units of the data.
+
+They are an even mixture of two hypotheses. Measurements have some noise, and columns of similar
+relevance. A deterministic simulator has next to no noise, and its columns may differ widely, or be
+inert. One prior that served both would either overfit few noisy rows or blur a simulator.
+"""
+
+import math
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from gpjax_lite._typing import Number, Scalar
+from gpjax_lite.data.dataset import Data
+from gpjax_lite.fitting.coordinates import Axis, Space
+from gpjax_lite.parameters.module import parameters
+from gpjax_lite.parameters.search_ranges import DefaultPrior
+from gpjax_lite.runtime.trees import cast
+
+_TAILS = 4.0  # the degrees of freedom of each Student-t density
+_NOISE_FREE = 1e-6  # Fixed noise below this share of the variance of y marks a simulator.
+# At a mode, a broad density is lower than its mass warrants wherever the data leave an entry free,
+# as they do an inert column's. So a broad `spread` pays only this power of its normalisation.
+_OCCAM_POWER, _USUAL_SPREAD = 0.6, 0.5
+
+# How far `prior_widths` lets a parameter move, in steps of the search.
+_MEAN_WIDTH, _LATENT_MEAN_WIDTH, _WIDTH = 100.0, 2.0, 1.5
+_LENGTHSCALE_WIDTH, _LENGTHSCALE_POWER = 0.5, 1.5
+
+
+class DefaultPriors(eqx.Module):
+    """The joint prior of the parameters that were left out and have no prior of their own."""
+
+    names: tuple[str, ...] = eqx.field(static=True)
+    # If the overall scale is free, its prior is flat in the log, and the others are on ratios.
+    scaled: tuple[str, ...] = eqx.field(static=True)
+    log_weights: Array  # of the two hypotheses
+
+    @staticmethod
+    def of(space: Space, data: Data) -> "DefaultPriors":
+        """With Gaussian noise, the mean's prior is flat."""
+        model, declared = cast(space.model, data.y.dtype), parameters(space.model)
+        names = tuple(
+            name
+            for name, axis in space.axes.items()
+            if axis.prior is not None
+            and axis.given is None
+            and declared[name].spec.prior is None
+            and not (name.startswith("mean.") and model.is_gaussian)
+        )
+        if not model.is_gaussian:
+            simulator = jnp.zeros((), bool)
+        elif "likelihood.variance" in space.axes:
+            return DefaultPriors(names, scale_names(space, data), jnp.zeros(2))
+        else:
+            variance = jnp.var(data.masked(data.y), where=data.observed)
+            simulator = data.average(model.noise_variance(data)) < _NOISE_FREE * variance
+        # A finite weight keeps NaN out of the derivatives.
+        return DefaultPriors(names, (), jnp.where(jnp.stack([~simulator, simulator]), 0.0, -1e4))
+
+    def log_prob(self, space: Space, values: dict[str, Array]) -> Number:
+        """Up to a constant. It is a density of the logs of positive values."""
+        if not self.names:
+            return 0.0
+        log_scale, totals = self.log_scale(space, values), self.log_weights
+        for name in self.names:
+            axis = space.axes[name]
+            assert axis.prior is not None
+            shift = log_scale if name in self.scaled else 0.0
+            hypotheses = axis.prior, axis.prior.for_simulator or axis.prior
+            totals += jnp.stack([_log_density(p, axis, values[name], shift) for p in hypotheses])
+        return jax.nn.logsumexp(totals)
+
+    def log_scale(self, space: Space, values: dict[str, Array]) -> Number:
+        """The log of the kernel's variance over that of the data, if the overall scale is free."""
+        sizes = [
+            (values[name] / space.axes[name].starts[1]).mean()
+            for name in self.scaled
+            if name.startswith("kernel.")
+        ]
+        return jnp.log(sum(sizes)) if sizes else 0.0
+
+
+def scale_names(space: Space, data: Data) -> tuple[str, ...]:
+    """The parameters that together scale the whole covariance, if nothing holds that scale."""
+    model, declared = space.model, parameters(space.model)
+    parts = {
+        part: getattr(model, part).scale_parameter_names() for part in ("kernel", "likelihood")
+    }
+    names = tuple(f"{part}.{name}" for part, own in parts.items() for name in own or ())
+    free = all(name in space.axes and declared[name].spec.prior is None for name in names)
+    return names if free and data.y_std is None and None not in parts.values() else ()
+
+
+def _log_density(prior: DefaultPrior, axis: Axis, value: Array, shift: Number) -> Scalar:
+    """The entries of a parameter share one offset from their centres, and each adds its own."""
+    offsets = (axis.coordinate(value) - axis.coordinate(prior.centre)) - shift / axis.step.ravel()
+    if prior.spread is None or offsets.size == 1:
+        return _student(offsets, prior.width, _TAILS).sum() - offsets.size * math.log(prior.width)
+    common, tails = offsets.mean(), _TAILS if prior.spread <= 1 else 1.0
+    volume = _OCCAM_POWER * (offsets.size - 1) * math.log(prior.spread / _USUAL_SPREAD)
+    own = _student(offsets - common, prior.spread, tails).sum() - volume
+    return _student(common, prior.width, _TAILS) - math.log(prior.width) + own
+
+
+def _student(offset: Array, width: float, tails: float) -> Array:
+    return -(tails + 1) / 2 * jnp.log1p((offset / width) ** 2 / tails)
+
+
+def prior_widths(space: Space, values: dict[str, Array]) -> dict[str, Array]:
+    """How far each fitted parameter could have been from its value, before the data were seen.
+
+    Each is a standard deviation in the parameter's own units, for a posterior that is linearised
+    there. Network weights and inducing points have none, and neither have the parameters of a
+    likelihood that is not Gaussian.
+    """
+    model, declared, widths = space.model, parameters(space.model), {}
+    parts = ("mean.", "kernel.", "likelihood.") if model.is_gaussian else ("mean.", "kernel.")
+    for name, axis in space.axes.items():
+        if axis.weight or not name.startswith(parts):
+            continue
+        value, steps = values[name], _WIDTH
+        if name.startswith("mean."):
+            steps = _MEAN_WIDTH if model.is_gaussian else _LATENT_MEAN_WIDTH
+        elif name.endswith("lengthscale") and axis.prior is not None:
+            # Predictions move with 1 / lengthscale², so a long one has to go far to matter.
+            length = jnp.maximum(value / axis.prior.centre, 1)
+            steps = _LENGTHSCALE_WIDTH * length**_LENGTHSCALE_POWER
+        width = steps * axis.step * (value if axis.positive else 1)
+        if (prior := declared[name].spec.prior) is not None:
+            slope = jax.grad(lambda v, p=prior: jnp.sum(p.distribution.log_prob(v)))
+            curvature = jnp.abs(jax.jvp(slope, (value,), (jnp.ones_like(value),))[1])
+            width = (width**-2 + jnp.nan_to_num(curvature)) ** -0.5
+        lower, upper = declared[name].limits
+        widths[name] = jnp.minimum(width, (upper - lower) / 12**0.5)
+    return widths
