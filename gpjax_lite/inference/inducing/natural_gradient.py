@@ -1,36 +1,16 @@
 """Maximise the variational bound over q with natural gradients, and differentiate the result."""
 
-from collections.abc import Callable
-from typing import NamedTuple
-
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array
 
 from gpjax_lite._typing import Scalar
 from gpjax_lite.inference.inducing.elbo import ELBO, NaturalParameters, VariationalGaussian
-from gpjax_lite.linalg.products import matmul
-from gpjax_lite.linalg.rounding import epsilon
-from gpjax_lite.runtime.trees import jvp_with_zeros, select, stop_gradient
+from gpjax_lite.linalg.anderson import Pass, anderson_ascent, solve_linear
+from gpjax_lite.runtime.trees import jvp_with_zeros, stop_gradient
 
 _MAX_PASSES = 300
-_MEMORY = 5  # iterates that Anderson mixing combines
-_PATIENCE = 6  # It stops after this many passes that change the bound only by rounding error.
-
-
-class _Ascent(NamedTuple):
-    """The last few accepted iterates, newest first, and what to try next."""
-
-    points: Float[Array, "memory latents m m+1"]
-    slopes: Float[Array, "memory latents m m+1"]  # their natural gradients
-    value: Scalar
-    gap: Scalar  # the predicted gain of a full step
-    trial: NaturalParameters
-    rate: Scalar
-    mixed: Array  # whether the trial draws on more than the newest iterate
-    idle: Int[Array, ""]
-    passes: Int[Array, ""]
 
 
 def ascend(
@@ -38,57 +18,17 @@ def ascend(
 ) -> tuple[NaturalParameters, Scalar]:
     """The best q within `limit` passes over the rows, and what a further step would gain.
 
-    Plain steps converge slowly if latent functions are coupled, so Anderson mixing extrapolates
-    from the last few. A step that lowers the bound is retried without mixing, and then shortened.
+    Plain steps converge slowly if latent functions are coupled, so they are accelerated.
     """
     bound, start = stop_gradient((bound, start))
-    eps, rows = epsilon(start.dtype), bound.data.count
 
-    def advance(now: _Ascent) -> _Ascent:
-        q = VariationalGaussian.of(now.trial)
+    def evaluate(natural: NaturalParameters, _: None) -> Pass[None]:
+        q = VariationalGaussian.of(natural)
         value, target = bound.evaluate(q)
-        rounding = 8 * eps * (jnp.abs(value) + rows)
-        accepted = jnp.isfinite(value + target.sum()) & (value >= now.value - rounding)
-        points, slopes = (
-            jnp.concatenate([new[None], jnp.where(now.passes > 0, old[:-1], new[None])])
-            for new, old in ((now.trial, now.points), (target - now.trial, now.slopes))
-        )
-        white = jax.vmap(q.whiten)(slopes)
-        rate = jnp.minimum(2 * now.rate, 1)
-        trial = jnp.tensordot(_mixture(white), points + rate * slopes, 1, precision="highest")
-        onward = _Ascent(points, slopes, value, (white[0] ** 2).sum() / 2, trial, rate, *now[-3:])
+        step = target - natural
+        return Pass(value, step, (q.whiten(step) ** 2).sum() / 2, q.whiten, None)
 
-        rate = jnp.where(now.mixed, now.rate, now.rate / 4)
-        points, slopes = (jnp.broadcast_to(v[:1], v.shape) for v in (now.points, now.slopes))
-        trial = points[0] + rate * slopes[0]
-        back = now._replace(points=points, slopes=slopes, trial=trial, rate=rate)
-        idle = (jnp.abs(value - now.value) <= rounding) | (rate < eps**2)
-        return select(accepted, onward, back)._replace(
-            mixed=accepted & (now.passes > 0),
-            idle=jnp.where(idle, now.idle + 1, 0),
-            passes=now.passes + 1,
-        )
-
-    def unfinished(now: _Ascent) -> Array:
-        finite = (now.passes == 0) | jnp.isfinite(now.value)
-        improving = (now.gap > 1e-11 + eps * rows / 10) & (now.idle < _PATIENCE)
-        return finite & improving & (now.passes < limit)
-
-    points, zero = jnp.broadcast_to(start, (_MEMORY, *start.shape)), jnp.zeros((), int)
-    inf, one = jnp.full((), jnp.inf, start.dtype), jnp.ones((), start.dtype)
-    first = _Ascent(points, jnp.zeros_like(points), -inf, inf, start, one, zero > 0, zero, zero)
-    last = jax.lax.while_loop(unfinished, advance, first)
-    return last.points[0], last.gap
-
-
-def _mixture(slopes: Float[Array, "memory size"]) -> Float[Array, " memory"]:
-    """Anderson's coefficients: they sum to 1, and minimise the norm of the combined gradient."""
-    changes = slopes[1:] - slopes[:1]
-    normal = matmul(changes, changes.T)
-    info = jnp.finfo(slopes.dtype)
-    ridge = jnp.diag(info.eps**0.5 * jnp.diagonal(normal) + info.tiny**0.5)
-    shares = -jnp.linalg.solve(normal + ridge, matmul(changes, slopes[0]))
-    return jnp.concatenate([1 - shares.sum(keepdims=True), shares])
+    return anderson_ascent(evaluate, start, None, bound.data.count, 1e-11, limit)[:2]
 
 
 def blend(q: NaturalParameters, target: NaturalParameters, rate: Scalar) -> NaturalParameters:
@@ -119,16 +59,8 @@ def _optimal_q_jvp(
     def net(change: NaturalParameters) -> NaturalParameters:
         return change - jax.jvp(lambda q: target(*primals, q), (q,), (change,))[1]
 
-    def solve(
-        operator: Callable[[NaturalParameters], NaturalParameters], rhs: NaturalParameters
-    ) -> NaturalParameters:
-        tolerance = epsilon(q.dtype) ** (2 / 3)
-        return jax.scipy.sparse.linalg.gmres(
-            operator, rhs, tol=tolerance, restart=30, maxiter=10, solve_method="incremental"
-        )[0]
-
     _, direct = jvp_with_zeros(lambda bound: target(bound, q), primals, tangents)
-    return (q, gap), (jax.lax.custom_linear_solve(net, direct, solve, solve), jnp.zeros_like(gap))
+    return (q, gap), (solve_linear(net, direct), jnp.zeros_like(gap))
 
 
 @eqx.filter_custom_jvp

@@ -2,6 +2,7 @@
 
 from typing import ClassVar, Self, final
 
+import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
@@ -10,8 +11,9 @@ from gpjax_lite.data.dataset import Data
 from gpjax_lite.inference.base import AbstractInference, AbstractTrainer, Stateless
 from gpjax_lite.inference.evidence import Evidence
 from gpjax_lite.inference.exact import Exact
+from gpjax_lite.inference.laplace.correction import Correction, corrected_evidence, find_correction
 from gpjax_lite.inference.laplace.newton import Mode
-from gpjax_lite.inference.laplace.objective import Observations, TiledPrior, locate
+from gpjax_lite.inference.laplace.objective import Observations, TiledPrior, laplace_evidence, locate
 from gpjax_lite.inference.laplace.sites import LatentValues, Sites, map_latents
 from gpjax_lite.inference.latent_state import (
     AbstractLatentState,
@@ -27,6 +29,11 @@ from gpjax_lite.linalg.products import matmul
 from gpjax_lite.model.distributions import AbstractPrediction, Normal
 from gpjax_lite.runtime.chunking import map_rows, rows_at_once
 from gpjax_lite.runtime.memory import require_memory
+from gpjax_lite.runtime.trees import with_fields
+
+# How far the corrected evidence may fall short in a step of a fit, and when starts are ranked.
+_STEP_GAP = 1e-7
+_SCREENING_GAP = 0.1
 
 
 class LaplaceState(AbstractLatentState):
@@ -76,14 +83,37 @@ class _WarmStart(AbstractTrainer):
     mode: LatentValues
 
     def step(self, model: Model, data: Data, profile_mean: bool) -> tuple[Evidence, Self]:
-        evidence, mode = _evidence(model, data, self.mode)
+        evidence, mode = laplace_evidence(*_parts(model, data), self.mode)
         return evidence, type(self)(mode.f)
 
 
+class _CorrectedWarmStart(AbstractTrainer):
+    """Starts each search for the shifts from the last ones."""
+
+    last: Correction
+
+    def step(self, model: Model, data: Data, profile_mean: bool) -> tuple[Evidence, Self]:
+        evidence, found = corrected_evidence(*_parts(model, data), self.last, tolerance=_STEP_GAP)
+        return evidence, type(self)(found)
+
+    def screen(self, model: Model, data: Data, profile_mean: bool) -> Evidence:
+        return corrected_evidence(*_parts(model, data), self.last, tolerance=_SCREENING_GAP)[0]
+
+
 class Laplace(AbstractInference):
-    """Laplace's approximation: any smooth likelihood, in O(n³) time for each latent function."""
+    """Laplace's approximation: any smooth likelihood, in O(n³) time for each latent function.
+
+    With `corrected`, which the default fit turns on, a log-concave likelihood gets the variational
+    Gaussian instead of the one at the mode. That is calibrated for rare classes and small counts
+    too, and its evidence is a lower bound.
+    """
 
     accepts_padding: ClassVar[bool] = True
+
+    corrected: bool = eqx.field(static=True, default=False, kw_only=True)
+
+    def for_default_fit(self) -> Self:
+        return with_fields(self, corrected=True)
 
     def resolve(self, model: Model, data: Data) -> AbstractInference:
         if model.is_gaussian:  # The approximation is then exact.
@@ -96,30 +126,35 @@ class Laplace(AbstractInference):
 
     @final
     def condition(self, model: Model, data: Data) -> LaplaceState:
-        prior = TiledPrior.of(model, data)
-        rows, mode = locate(Observations.of(model, data), prior, None)
+        rows, prior = _parts(model, data)
+        found = Correction.none(rows.means)
+        if self._corrects(model):
+            found = find_correction(rows, prior, found)
+        rows, mode = locate(rows.shifted(found.shifts), prior, found.mode)
         sites = Sites.of(prior.dense(), rows.curvature(mode.f), model.likelihood.shift_invariant)
-        evidence = rows.evidence(mode, sites.log_determinant)
+        evidence = found.bound(rows.evidence(mode, sites.log_determinant), mode)
         return LaplaceState(mode=mode, sites=sites, evidence=evidence, jitter=sites.jitter)
 
     def evidence(self, model: Model, data: Data, profile_mean: bool = False) -> Evidence:
-        return _evidence(model, data, None)[0]
+        rows, prior = _parts(model, data)
+        if self._corrects(model):
+            return corrected_evidence(rows, prior, Correction.none(rows.means))[0]
+        return laplace_evidence(rows, prior, None)[0]
 
     def trainer(
         self, model: Model, data: Data, batch_size: int | None, key: PRNGKeyArray
     ) -> AbstractTrainer:
         if not model.likelihood.log_concave:  # A warm start could lead to another mode.
             return Stateless()
-        return _WarmStart(jnp.zeros((model.likelihood.latent_count, len(data.y)), data.y.dtype))
+        zeros = jnp.zeros((model.likelihood.latent_count, len(data.y)), data.y.dtype)
+        return _CorrectedWarmStart(Correction.none(zeros)) if self.corrected else _WarmStart(zeros)
+
+    def _corrects(self, model: Model) -> bool:
+        return self.corrected and model.likelihood.log_concave
 
 
-def _evidence(model: Model, data: Data, start: LatentValues | None) -> tuple[Evidence, Mode]:
-    prior = TiledPrior.of(model, data)
-    rows, mode = locate(Observations.of(model, data), prior, start)
-    precisions = rows.curvature(mode.f)
-    if model.likelihood.shift_invariant:
-        return rows.evidence(mode, Sites.of(prior.dense(), precisions, True).log_determinant), mode
-    return rows.evidence(mode, prior.log_determinant(precisions)), mode
+def _parts(model: Model, data: Data) -> tuple[Observations, TiledPrior]:
+    return Observations.of(model, data), TiledPrior.of(model, data)
 
 
 def _grams(model: Model, x1: Inputs, x2: Inputs) -> Float[Array, "#latents n m"]:

@@ -21,6 +21,7 @@ from gpjax_lite.inference.laplace.newton import (
 from gpjax_lite.inference.laplace.sites import (
     LatentMatrices,
     LatentValues,
+    Sites,
     map_latents,
     residual_share,
     site_noise,
@@ -74,6 +75,17 @@ class Observations(NamedTuple):
         precisions = precisions.reshape(f.shape[::-1]).T
         return jnp.where(self.observed[None], jnp.maximum(precisions, self.least), 1 / len(f))
 
+    def shifted(self, shifts: LatentValues) -> "Observations":
+        return self._replace(means=self.means + shifts)
+
+    def variance_shifts(
+        self, f: LatentValues, covariances: Float[Array, "n latents latents"]
+    ) -> LatentValues:
+        """Each row's `variance_shift`, given the posterior covariance of its latent values."""
+        covariances = covariances[:, 0, 0] if len(f) == 1 else covariances
+        shifts = self._each(self.likelihood.variance_shift, f, covariances)
+        return jnp.where(self.observed[None], shifts.reshape(f.shape[::-1]).T, 0)
+
     def log_posterior(self, covariances: LatentMatrices) -> LogPosterior:
         def log_probs(f: LatentValues) -> Array:
             values = self._each(self.likelihood.mode_objective, f, self.leverage)
@@ -88,7 +100,7 @@ class Observations(NamedTuple):
         diagnosis = unless(mode.converged, Status.MISSED_MODE)
         return Evidence(quadratic, log_determinant, count, correction, diagnosis=diagnosis)
 
-    def _each(self, function: Callable[..., Array], f: LatentValues, *more: Vector) -> Array:
+    def _each(self, function: Callable[..., Array], f: LatentValues, *more: Array) -> Array:
         values = self.means + f
         return jax.vmap(function)(self.y, values[0] if len(f) == 1 else values.T, *more)
 
@@ -137,6 +149,17 @@ class TiledPrior(NamedTuple):
             tiles = add_to_tiles(tiles, noise)
             total += gaussian_terms(tiles, scale, jnp.zeros_like(noise)[..., None], None)[0]
         return total
+
+
+def laplace_evidence(
+    rows: Observations, prior: TiledPrior, start: LatentValues | None
+) -> tuple[Evidence, Mode]:
+    """The evidence at the mode, which is sought from `start`."""
+    rows, mode = locate(rows, prior, start)
+    precisions = rows.curvature(mode.f)
+    if rows.likelihood.shift_invariant:
+        return rows.evidence(mode, Sites.of(prior.dense(), precisions, True).log_determinant), mode
+    return rows.evidence(mode, prior.log_determinant(precisions)), mode
 
 
 def locate(

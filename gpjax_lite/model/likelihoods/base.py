@@ -75,6 +75,15 @@ class AbstractLikelihood(Parametrised):
         second = jnp.diagonal(jax.hessian(self.log_prob, 1)(y, f).reshape(f.size, f.size))
         return jnp.maximum(-second, 0).reshape(f.shape)
 
+    def variance_shift(self, y: Scalar, f: Latents, covariance: Array) -> Latents:
+        """The change in `f` that alters the slope of `log_prob` as averaging over `covariance` does.
+
+        To first order, that is half the variance times the slope of the log curvature.
+        `Laplace(corrected=True)` uses it if the likelihood is `log_concave`.
+        """
+        least = jnp.finfo(f.dtype).tiny ** 0.25
+        return covariance / 2 * jax.grad(lambda f: jnp.log(self.curvature(y, f) + least))(f)
+
     def mode_objective(self, y: Scalar, f: Latents, leverage: Scalar) -> Scalar:
         """What one row adds to the log density whose mode `Laplace` finds.
 

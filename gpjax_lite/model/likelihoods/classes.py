@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from gpjax_lite._typing import Number, Scalar
+from gpjax_lite._typing import Matrix, Number, Scalar
 from gpjax_lite.data.dataset import Data
 from gpjax_lite.data.reading import read_count
 from gpjax_lite.linalg.cholesky import cholesky
@@ -45,6 +45,9 @@ class Bernoulli(AbstractDiscrete):
 
     def curvature(self, y: Scalar, f: Scalar) -> Scalar:
         return jax.nn.sigmoid(f) * jax.nn.sigmoid(-f)
+
+    def variance_shift(self, y: Scalar, f: Scalar, covariance: Scalar) -> Scalar:
+        return -covariance / 2 * jnp.tanh(f / 2)
 
     def predictive_log_prob(self, y: Scalar, latent: Normal) -> Scalar:
         value = log_expectation(lambda f: self.log_prob(y, f), latent.mean, latent.variance, 0)
@@ -123,6 +126,12 @@ class Categorical(AbstractDiscrete):
     def curvature(self, y: Scalar, f: Logits) -> Logits:
         """The probabilities p. The Hessian is `p pᵀ - diag(p)`, as `shift_invariant` implies."""
         return jax.nn.softmax(self._shifted(f))
+
+    def variance_shift(self, y: Scalar, f: Logits, covariance: Matrix) -> Logits:
+        """Half the variance of each score's distance from their average under the probabilities."""
+        chances = self.curvature(y, f)
+        with_average = matmul(covariance, chances)
+        return (jnp.diagonal(covariance) + (chances * with_average).sum()) / 2 - with_average
 
     def predictive_log_prob(self, y: Scalar, latent: Normal) -> Scalar:
         return self._pick(y, self._log_probabilities(latent))

@@ -39,6 +39,9 @@ class Poisson(AbstractDiscrete):
     def curvature(self, y: Scalar, f: Scalar) -> Scalar:
         return jnp.exp(f)
 
+    def variance_shift(self, y: Scalar, f: Scalar, covariance: Scalar) -> Scalar:
+        return covariance / 2
+
     def expected_log_prob(self, y: Scalar, mean: Scalar, variance: Scalar) -> Scalar:
         return self.log_prob(y, mean + variance / 2) - y * variance / 2
 
