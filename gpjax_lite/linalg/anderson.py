@@ -13,6 +13,7 @@ from gpjax_lite.linalg.rounding import epsilon
 from gpjax_lite.runtime.trees import select
 
 _MEMORY = 5  # iterates that the mixing combines
+_NEAR = 1e-4  # Below this gap, a gain is hard to measure, and a smaller gap is proof enough.
 _PATIENCE = 6  # It stops after this many passes that change the value only by rounding error.
 
 
@@ -59,12 +60,13 @@ def anderson_ascent[T](
     def advance(now: _Ascent[T]) -> _Ascent[T]:
         value, step, gap, whiten, extra = evaluate(now.trial, now.extra)
         rounding = 8 * eps * (jnp.abs(value) + terms)
-        accepted = jnp.isfinite(value + step.sum()) & (value >= now.value - rounding)
+        closer = (gap < now.gap) & (now.gap < _NEAR)
+        accepted = jnp.isfinite(value + step.sum()) & ((value >= now.value - rounding) | closer)
         points, steps = (
             jnp.concatenate([new[None], jnp.where(now.passes > 0, old[:-1], new[None])])
             for new, old in ((now.trial, now.points), (step, now.steps))
         )
-        rate, shares = jnp.minimum(2 * now.rate, 1), _mixture(jax.vmap(whiten)(steps))
+        rate, shares = jnp.minimum(2 * now.rate, 1), _mixture(steps, whiten)
         trial = jnp.tensordot(shares, points + rate * steps, 1, precision="highest")
         onward = _Ascent(points, steps, value, gap, extra, trial, rate, *now[-3:])
 
@@ -91,13 +93,15 @@ def anderson_ascent[T](
     return last.points[0], last.gap, last.extra
 
 
-def _mixture(steps: Float[Array, "memory size"]) -> Float[Array, " memory"]:
+def _mixture(
+    steps: Float[Array, "memory ..."], whiten: Callable[[Array], Vector]
+) -> Float[Array, " memory"]:
     """Anderson's coefficients: they sum to 1, and minimise the norm of the combined step."""
-    changes = steps[1:] - steps[:1]
+    changes = jax.vmap(whiten)(steps[1:] - steps[:1])  # Repeated steps have to give exactly 0.
     normal = matmul(changes, changes.T)
     info = jnp.finfo(steps.dtype)
     ridge = jnp.diag(info.eps**0.5 * jnp.diagonal(normal) + info.tiny**0.5)
-    shares = -jnp.linalg.solve(normal + ridge, matmul(changes, steps[0]))
+    shares = -jnp.linalg.solve(normal + ridge, matmul(changes, whiten(steps[0])))
     return jnp.concatenate([1 - shares.sum(keepdims=True), shares])
 
 

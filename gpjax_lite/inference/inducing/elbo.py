@@ -78,6 +78,17 @@ class ELBO(NamedTuple):
         points = self.bases[0].points
         return standard_normal(self.model.likelihood.latent_count, len(points), points.dtype)
 
+    @property
+    def start(self) -> NaturalParameters:
+        """The prior, narrowed to unit variance if the latent values are logs of rates or odds.
+
+        Under a wide prior, an expected rate overflows.
+        """
+        if not self.model.likelihood.log_concave:
+            return self.prior
+        variance = jnp.stack([(basis.factor**2).sum(1).max() for basis in self.bases]).max()
+        return self.prior * jnp.maximum(variance, 1)
+
     def value(self, q: VariationalGaussian) -> Scalar:
         return self.evaluate(q, False)[0]
 

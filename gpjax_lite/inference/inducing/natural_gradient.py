@@ -43,8 +43,8 @@ def blend(q: NaturalParameters, target: NaturalParameters, rate: Scalar) -> Natu
 
 @eqx.filter_custom_jvp
 def optimal_q(bound: ELBO) -> tuple[NaturalParameters, Scalar]:
-    """`ascend` from the prior, with the derivatives of the fixed point and not of the loop."""
-    return ascend(bound, bound.prior)
+    """`ascend` afresh, with the derivatives of the fixed point and not of the loop."""
+    return ascend(bound, bound.start)
 
 
 @optimal_q.def_jvp

@@ -16,7 +16,6 @@ from gpjax_lite.inference.inducing.elbo import (
     ELBO,
     VariationalGaussian,
     elbo_evidence,
-    standard_normal,
 )
 from gpjax_lite.inference.inducing.natural_gradient import optimal_elbo, optimal_q
 from gpjax_lite.inference.inducing.trainers import FullBatchTrainer, MinibatchTrainer
@@ -97,7 +96,7 @@ class SVGP(AbstractInducing):
     def trainer(
         self, model: Model, data: Data, batch_size: int | None, key: PRNGKeyArray
     ) -> AbstractTrainer:
-        q = standard_normal(model.likelihood.latent_count, len(self.points), data.y.dtype)
+        q = ELBO.of(model, data, self.points).start
         if batch_size is not None:
             return MinibatchTrainer.of(q, data, batch_size, key)
         return Stateless() if model.is_gaussian else FullBatchTrainer(q)

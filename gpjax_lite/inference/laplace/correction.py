@@ -25,6 +25,7 @@ from gpjax_lite.linalg.anderson import Pass, anderson_ascent, solve_linear
 from gpjax_lite.runtime.trees import jvp_with_zeros, stop_gradient
 
 _MAX_PASSES = 100
+_DAMPING = 0.7  # A full step overshoots: larger shifts raise the curvature, which shrinks them.
 _TOLERANCE = 1e-11
 _LARGEST_GAP = 0.01  # in log likelihood, between a converged bound and the optimum
 
@@ -42,11 +43,11 @@ class Correction(NamedTuple):
 
     def bound(self, evidence: Evidence, mode: Mode) -> Evidence:
         """The variational bound, from Laplace's evidence under these shifts."""
-        converged = mode.converged & (self.gap < _LARGEST_GAP)
-        return evidence._replace(
-            correction=evidence.correction - (mode.weights * self.shifts).sum() - self.gap,
-            diagnosis=unless(converged, Status.MISSED_MODE),
-        )
+        settled = self.gap < _LARGEST_GAP
+        # Away from the right shifts the dual is too high, and would attract a fit.
+        excess = (mode.weights * self.shifts).sum() + jnp.where(settled, 0, self.gap)
+        diagnosis = unless(mode.converged & settled, Status.MISSED_MODE)
+        return evidence._replace(correction=evidence.correction - excess, diagnosis=diagnosis)
 
 
 def find_correction(
@@ -93,25 +94,32 @@ def _evidence_at(correction: Correction, rows: Observations, prior: TiledPrior) 
     return correction.bound(*laplace_evidence(shifted, prior, correction.mode))
 
 
+class _LastPass(NamedTuple):
+    point: LatentValues  # where the likelihood was evaluated: the mode plus the shifts
+    sites: Sites
+
+
 def _search(
     rows: Observations, covariances: LatentMatrices, start: Correction, tolerance: float
 ) -> Correction:
-    def evaluate(shifts: LatentValues, last: LatentValues) -> Pass[LatentValues]:
-        """`last` is where the likelihood was evaluated before: the mode plus its shifts."""
+    def evaluate(shifts: LatentValues, last: _LastPass) -> Pass[_LastPass]:
         shifted = rows.shifted(shifts)
         log_posterior = shifted.log_posterior(covariances)
-        mode, _ = find_mode(log_posterior, last - shifts)
+        mode, _ = find_mode(log_posterior, last.point - shifts, last.sites)
         target, sites = _next_shifts(shifted, covariances, mode.f)
         step, root = target - shifts, jnp.sqrt(sites.precisions)
         dual = shifted.evidence(mode, sites.log_determinant).total() - (mode.weights * shifts).sum()
         # The gap is a Bregman divergence, which this exceeds and computes without cancellation.
         gradient = log_posterior.gradient
         gap = jnp.abs((step * (gradient(mode.f) - gradient(mode.f + step))).sum())
-        return Pass(-dual, step, gap, lambda change: (root * change).ravel(), mode.f + shifts)
+        gap = jnp.where(jnp.isnan(gap), jnp.inf, gap)  # A long step overflows a rate.
+        onward = _LastPass(mode.f + shifts, sites)
+        return Pass(-dual, _DAMPING * step, gap, lambda change: (root * change).ravel(), onward)
 
-    count, last = rows.observed.sum(dtype=rows.y.dtype), start.mode + start.shifts
-    shifts, gap, last = anderson_ascent(evaluate, start.shifts, last, count, tolerance, _MAX_PASSES)
-    return Correction(shifts, last - shifts, gap)
+    blank = Sites.blank(covariances, start.mode, rows.likelihood.shift_invariant)
+    first, count = _LastPass(start.mode + start.shifts, blank), rows.observed.sum(dtype=rows.y.dtype)
+    shifts, gap, last = anderson_ascent(evaluate, start.shifts, first, count, tolerance, _MAX_PASSES)
+    return Correction(shifts, last.point - shifts, gap)
 
 
 def _next_shifts(

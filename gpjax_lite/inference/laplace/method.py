@@ -32,7 +32,7 @@ from gpjax_lite.runtime.memory import require_memory
 from gpjax_lite.runtime.trees import with_fields
 
 # How far the corrected evidence may fall short in a step of a fit, and when starts are ranked.
-_STEP_GAP = 1e-7
+_STEP_GAP = 1e-5
 _SCREENING_GAP = 0.1
 
 

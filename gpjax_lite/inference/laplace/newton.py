@@ -53,33 +53,39 @@ class _NewtonState(NamedTuple):
     steps: Int[Array, ""]
 
 
-def find_mode(log_posterior: LogPosterior, start: LatentValues) -> tuple[Mode, Sites]:
-    """The mode, and a factorisation near it. Nothing here may carry a derivative."""
-    variances = jnp.diagonal(log_posterior.covariances, axis1=1, axis2=2)
+def find_mode(
+    log_posterior: LogPosterior, start: LatentValues, sites: Sites | None = None
+) -> tuple[Mode, Sites]:
+    """The mode, and a factorisation near it. Nothing here may carry a derivative.
+
+    `sites`, of the same covariances, save a factorisation if their curvature is near `start`'s.
+    """
+    variances, reuse = jnp.diagonal(log_posterior.covariances, axis1=1, axis2=2), sites is not None
 
     def unfinished(newton: _NewtonState) -> Array:
         return ~newton.done & (newton.steps < MAX_STEPS)
 
+    def serves(sites: Sites, newton: _NewtonState) -> Array:
+        curvatures = log_posterior.curvature(newton.anchor), sites.precisions
+        now, then = (w * variances + 0.1 for w in curvatures)
+        return ~(jnp.abs(jnp.log(now / then)) > _STALE).any()
+
     def stage(state: tuple[_NewtonState, Sites]) -> tuple[_NewtonState, Sites]:
-        precisions = log_posterior.curvature(state[0].anchor)
-        sites = Sites.of(log_posterior.covariances, precisions, log_posterior.coupled)
+        newton, old = state
 
-        def still_valid(newton: _NewtonState) -> Array:
-            now, then = (
-                w * variances + 0.1 for w in (log_posterior.curvature(newton.anchor), precisions)
-            )
-            return unfinished(newton) & ~(jnp.abs(jnp.log(now / then)) > _STALE).any()
+        def factorise() -> Sites:
+            precisions = log_posterior.curvature(newton.anchor)
+            return Sites.of(log_posterior.covariances, precisions, log_posterior.coupled)
 
+        usable = old.precisions.any() & serves(old, newton)
+        sites = jax.lax.cond(usable, lambda: old, factorise) if reuse else factorise()
         step = functools.partial(_step, log_posterior, sites)
-        return jax.lax.while_loop(still_valid, step, state[0]), sites
+        return jax.lax.while_loop(lambda s: unfinished(s) & serves(sites, s), step, newton), sites
 
     zero, infinity = jnp.zeros_like(start), jnp.full((), jnp.inf, start.dtype)
     newton = _NewtonState(zero, zero, start, infinity, jnp.zeros((), bool), jnp.zeros((), int))
-    shapes = jax.eval_shape(
-        lambda: Sites.of(log_posterior.covariances, start, log_posterior.coupled)
-    )
-    blank = jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), shapes)
-    newton, sites = jax.lax.while_loop(lambda state: unfinished(state[0]), stage, (newton, blank))
+    first = newton, sites or Sites.blank(log_posterior.covariances, start, log_posterior.coupled)
+    newton, sites = jax.lax.while_loop(lambda state: unfinished(state[0]), stage, first)
     weights = jnp.where(
         jnp.isfinite(log_posterior.log_probs(newton.f)).all(), newton.weights, jnp.nan
     )

@@ -65,6 +65,12 @@ class Sites(NamedTuple):
             total_log += more - jnp.log(precisions.sum(0)).sum()
         return Sites(precisions, uppers, coupling, total_log, jitters.max())
 
+    @staticmethod
+    def blank(covariances: LatentMatrices, precisions: LatentValues, coupled: bool) -> "Sites":
+        """Zeros in the shapes that `of` would give, to start a loop."""
+        shapes = jax.eval_shape(lambda: Sites.of(covariances, precisions, coupled))
+        return jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), shapes)
+
     def solve(self, rhs: LatentValues) -> LatentValues:
         """`(I + W K)⁻¹ rhs`. If coupled, `rhs` must sum to 0 over the latent functions."""
         solved = map_latents(_solve, self.uppers, rhs / self.precisions)
