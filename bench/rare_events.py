@@ -1,4 +1,4 @@
-"""Default fits to rare classes and small counts, beside scikit-learn: `python -m bench.rare_events`.
+"""Fits to rare classes and small counts, beside scikit-learn: `python -m bench.rare_events`.
 
 Arguments choose among the tables: binary, classes, counts and real.
 """
@@ -14,7 +14,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 import gpjax_lite as gpl
-from bench.harness import Absent, public_table
+from bench.harness import Absent, load_table
 
 REPEATS = {30: 30, 100: 15, 300: 6, 1000: 3}  # data sets for each number of rows
 PREVALENCES = (0.01, 0.03, 0.1, 0.5)
@@ -119,7 +119,7 @@ def real_sets():
     yield "diabetes: top 5%", x, y > np.quantile(y, 0.95)
     for name in ("pima", "banana_400"):
         try:
-            table = public_table(name)
+            table = load_table(name)
         except Absent:
             continue
         yield name, table[:, :-1], table[:, -1]

@@ -72,7 +72,9 @@ def anderson_ascent[T](
 
         rate = jnp.where(now.mixed, now.rate, now.rate / 4)
         points, steps = (jnp.broadcast_to(v[:1], v.shape) for v in (now.points, now.steps))
-        back = now._replace(points=points, steps=steps, trial=points[0] + rate * steps[0], rate=rate)
+        back = now._replace(
+            points=points, steps=steps, trial=points[0] + rate * steps[0], rate=rate
+        )
         idle = (jnp.abs(value - now.value) <= rounding) | (rate < eps**2)
         return select(accepted, onward, back)._replace(
             mixed=accepted & (now.passes > 0),

@@ -18,7 +18,12 @@ import jax.numpy as jnp
 from gpjax_lite._typing import Scalar
 from gpjax_lite.inference.evidence import Evidence
 from gpjax_lite.inference.laplace.newton import Mode, find_mode
-from gpjax_lite.inference.laplace.objective import Observations, TiledPrior, laplace_evidence, locate
+from gpjax_lite.inference.laplace.objective import (
+    Observations,
+    TiledPrior,
+    laplace_evidence,
+    locate,
+)
 from gpjax_lite.inference.laplace.sites import LatentMatrices, LatentValues, Sites
 from gpjax_lite.inference.status import Status, unless
 from gpjax_lite.linalg.anderson import Pass, anderson_ascent, solve_linear
@@ -117,8 +122,13 @@ def _search(
         return Pass(-dual, _DAMPING * step, gap, lambda change: (root * change).ravel(), onward)
 
     blank = Sites.blank(covariances, start.mode, rows.likelihood.shift_invariant)
-    first, count = _LastPass(start.mode + start.shifts, blank), rows.observed.sum(dtype=rows.y.dtype)
-    shifts, gap, last = anderson_ascent(evaluate, start.shifts, first, count, tolerance, _MAX_PASSES)
+    first, count = (
+        _LastPass(start.mode + start.shifts, blank),
+        rows.observed.sum(dtype=rows.y.dtype),
+    )
+    shifts, gap, last = anderson_ascent(
+        evaluate, start.shifts, first, count, tolerance, _MAX_PASSES
+    )
     return Correction(shifts, last.point - shifts, gap)
 
 

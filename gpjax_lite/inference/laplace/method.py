@@ -13,7 +13,12 @@ from gpjax_lite.inference.evidence import Evidence
 from gpjax_lite.inference.exact import Exact
 from gpjax_lite.inference.laplace.correction import Correction, corrected_evidence, find_correction
 from gpjax_lite.inference.laplace.newton import Mode
-from gpjax_lite.inference.laplace.objective import Observations, TiledPrior, laplace_evidence, locate
+from gpjax_lite.inference.laplace.objective import (
+    Observations,
+    TiledPrior,
+    laplace_evidence,
+    locate,
+)
 from gpjax_lite.inference.laplace.sites import LatentValues, Sites, map_latents
 from gpjax_lite.inference.latent_state import (
     AbstractLatentState,

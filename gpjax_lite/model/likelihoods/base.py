@@ -76,10 +76,10 @@ class AbstractLikelihood(Parametrised):
         return jnp.maximum(-second, 0).reshape(f.shape)
 
     def variance_shift(self, y: Scalar, f: Latents, covariance: Array) -> Latents:
-        """The change in `f` that alters the slope of `log_prob` as averaging over `covariance` does.
+        """The change in `f` that moves the slope of `log_prob` as averaging over it would.
 
-        To first order, that is half the variance times the slope of the log curvature.
-        `Laplace(corrected=True)` uses it if the likelihood is `log_concave`.
+        `covariance` is that of `f`. To first order, the change is half the variance times the
+        slope of the log curvature. `Laplace(corrected=True)` uses it if `log_concave`.
         """
         least = jnp.finfo(f.dtype).tiny ** 0.25
         return covariance / 2 * jax.grad(lambda f: jnp.log(self.curvature(y, f) + least))(f)
