@@ -65,6 +65,8 @@ from gpjax_lite.model.likelihoods.heteroscedastic import Heteroscedastic
 from gpjax_lite.model.likelihoods.poisson import Poisson
 from gpjax_lite.model.likelihoods.student_t import StudentT
 from gpjax_lite.model.means import AbstractMean, ConstantMean, LinearMean, ZeroMean
+from gpjax_lite.model.student import Student
+from gpjax_lite.model.transforms import BoxCox, Log
 from gpjax_lite.parameters.bijectors import unconstrain
 from gpjax_lite.parameters.declare import each, fixed, param
 from gpjax_lite.parameters.search_ranges import DataScales, DefaultPrior, SearchRange
@@ -74,18 +76,18 @@ from gpjax_lite.storage import load, save
 __all__ = [
     "AbstractInference", "AbstractKernel", "AbstractLatentState", "AbstractLikelihood",
     "AbstractMean", "AbstractProjectionState", "AbstractSolverState", "AbstractState",
-    "AbstractStationary", "AbstractTrainer", "BasisFunctions", "Bernoulli", "Brownian",
+    "AbstractStationary", "AbstractTrainer", "BasisFunctions", "Bernoulli", "BoxCox", "Brownian",
     "Categorical", "Comparison", "Constant", "ConstantMean", "ConvergenceWarning", "Coregion",
     "Data", "DataScales", "Datasets", "DefaultPrior", "Diagnosis", "Evidence", "Exact", "FITC",
     "Fit", "Fits", "Functions", "GP", "Gaussian", "Heteroscedastic", "Iterative", "KISS",
-    "Kronecker", "Laplace", "Linear", "LinearMean", "LinearPosterior", "Matern12", "Matern32",
-    "Matern52", "Model", "Normal", "Periodic", "Poisson", "Polynomial", "Posterior",
+    "Kronecker", "Laplace", "Linear", "LinearMean", "LinearPosterior", "Log", "Matern12",
+    "Matern32", "Matern52", "Model", "Normal", "Periodic", "Poisson", "Polynomial", "Posterior",
     "PoweredExponential", "RBF", "RandomFeatures", "RationalQuadratic", "SGPR", "SVGP",
-    "SearchRange", "SpectralMixture", "StateSpace", "StateSpaceForm", "Status", "StudentT",
-    "Unsupported", "Warped", "White", "WithGradients", "ZeroMean", "acquisition", "average",
-    "compare", "diagnose", "each", "fit", "fit_many", "fixed", "init", "linear_regression", "load",
-    "log_density", "metrics", "output_rows", "param", "sample_spectrum", "save", "uncertainty",
-    "unconstrain",
+    "SearchRange", "SpectralMixture", "StateSpace", "StateSpaceForm", "Status", "Student",
+    "StudentT", "Unsupported", "Warped", "White", "WithGradients", "ZeroMean", "acquisition",
+    "average", "compare", "diagnose", "each", "fit", "fit_many", "fixed", "init",
+    "linear_regression", "load", "log_density", "metrics", "output_rows", "param",
+    "sample_spectrum", "save", "uncertainty", "unconstrain",
 ]  # fmt: skip
 
 if "JAX_ENABLE_X64" not in os.environ:

@@ -28,6 +28,7 @@ from gpjax_lite.model.likelihoods.base import AbstractLikelihood
 from gpjax_lite.model.likelihoods.classes import Bernoulli, Categorical
 from gpjax_lite.model.likelihoods.gaussian import Gaussian
 from gpjax_lite.model.means import ConstantMean, Mean
+from gpjax_lite.model.student import Student
 
 RandomState = int | np.random.RandomState | None
 
@@ -231,9 +232,9 @@ class GPClassifier(ClassifierMixin, _Estimator):
         return self.classes_[chances.argmax(axis=1)]
 
 
-def _joint(prediction: AbstractPrediction) -> Normal:
-    """A prediction made with `full_cov`, which only a Gaussian one accepts."""
-    return cast(Normal, prediction)
+def _joint(prediction: AbstractPrediction) -> Normal | Student:
+    """A prediction made with `full_cov`, which only Gaussian noise allows."""
+    return cast(Normal | Student, prediction)
 
 
 def _key(random_state: RandomState) -> PRNGKeyArray:

@@ -24,7 +24,7 @@ from gpjax_lite.runtime.tables import Table, Tabular, number
 PerModel = Float[np.ndarray, " models"]
 
 _SCORES = ("parameters", "log_marginal_likelihood", "evidence", "loo", "probability")
-_PARTS = ("kernel", "mean", "likelihood", "inference")
+_PARTS = ("kernel", "mean", "likelihood", "inference", "transform")
 
 
 class Comparison(Tabular):

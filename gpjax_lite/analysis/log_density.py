@@ -12,17 +12,21 @@ from gpjax_lite.data.reading import read_data
 from gpjax_lite.fitting.coordinates import Space
 from gpjax_lite.fitting.fit import init
 from gpjax_lite.fitting.options import as_fitted, read_model
+from gpjax_lite.fitting.priors import DefaultPriors
 from gpjax_lite.gp.gp import GP
+from gpjax_lite.gp.operations import evidence_of
 from gpjax_lite.gp.prepare import prepare, require_single
 from gpjax_lite.inference.model import AbstractModel, Model
 from gpjax_lite.parameters.bijectors import Bijector, Free, unconstrain
 from gpjax_lite.parameters.declare import fixed
 from gpjax_lite.parameters.module import log_prior, parameters
 from gpjax_lite.runtime.jit import compiled
-from gpjax_lite.runtime.trees import cast, with_fields
+from gpjax_lite.runtime.trees import with_fields
 
 Plateaus = dict[str, tuple[Array, Array, Array]]  # each flat interval's ends, and its step size
+Defaults = tuple[Space, DefaultPriors]
 
+_SCALES = 10.0  # the standard deviation of the log of a free overall scale
 _REACH = 100.0  # how far beyond the range of fit's starts a missing prior stays flat
 _FALL = 0.5  # the standard deviation of its Gaussian tails, in steps of the search
 
@@ -32,13 +36,15 @@ def log_density(
 ) -> tuple[Callable[[Free], Scalar], Free, Callable[[Free], GP]]:
     """The hyperparameters' log posterior on unconstrained arrays, a start, and the map to a model.
 
-    The function adds the log marginal likelihood, the priors and the log Jacobian. A parameter
-    without a prior has one that is flat in its own units, and falls off far beyond the data's
-    scales so that it can be sampled.
+    The function adds the log marginal likelihood, the priors and the log Jacobian. A left-out value
+    has the default prior of `fit`. Any other parameter without a prior has one that is flat in its
+    own units, and falls off far beyond the data's scales so that it can be sampled.
     """
     model, data = starting_point(gp, x, y, y_std)
     start, rebuild = unconstrain(as_fitted(read_model(gp), model))
-    function = functools.partial(_log_density, model, data, _plateaus(model, data))
+    defaults = _defaults(holding_inference(prepare(read_model(gp), data)), data)
+    plateaus = {k: v for k, v in _plateaus(model, data).items() if k not in defaults[1].names}
+    function = functools.partial(_log_density, model, data, plateaus, defaults)
     return function, start, functools.partial(rebuild)  # Samplers hash the functions they take.
 
 
@@ -60,8 +66,13 @@ def holding_inference[T: AbstractModel](gp: T) -> T:
 
 def log_joint(prepared: Model, data: Data) -> Scalar:
     """What `fit` maximises: the evidence and the priors."""
-    working = cast(prepared, data.y.dtype)
-    return working.inference.evidence(working, data).total() + log_prior(prepared)
+    return evidence_of(prepared, data).total() + log_prior(prepared)
+
+
+@compiled
+def _defaults(unfilled: Model, data: Data) -> Defaults:
+    space = Space.of(unfilled, data)
+    return space, DefaultPriors.of(space, data)
 
 
 @compiled
@@ -88,7 +99,9 @@ def _plateaus(prepared: Model, data: Data) -> Plateaus:
 
 
 @compiled
-def _log_density(prepared: Model, data: Data, plateaus: Plateaus, free: Free) -> Scalar:
+def _log_density(
+    prepared: Model, data: Data, plateaus: Plateaus, defaults: Defaults, free: Free
+) -> Scalar:
     start, rebuild = unconstrain(prepared)
     shapes = ({name: jnp.shape(z) for name, z in tree.items()} for tree in (free, start))
     if (found := next(shapes)) != (expected := next(shapes)):
@@ -96,6 +109,13 @@ def _log_density(prepared: Model, data: Data, plateaus: Plateaus, free: Free) ->
     model = rebuild(free)
     declared, total = parameters(model), log_joint(model, data)
     total += sum(Bijector(*declared[name].limits).log_jacobian(z).sum() for name, z in free.items())
+    space, priors = defaults
+    values = {name: declared[name].value for name in space.axes}
+    # The default priors are densities of logs. With few rows, a flat overall scale is improper.
+    total += priors.log_prob(space, values)
+    if set(priors.scaled) & set(priors.names):
+        total -= (priors.log_scale(space, values) / _SCALES) ** 2 / 2
+    total -= sum(jnp.log(values[name]).sum() for name in priors.names if space.axes[name].positive)
     for name, (low, high, step) in plateaus.items():
         value = declared[name].value
         if declared[name].spec.positive:

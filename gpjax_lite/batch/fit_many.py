@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+import jax
 import numpy as np
 import optax
 from jaxtyping import Array, PRNGKeyArray
@@ -89,6 +90,7 @@ def fit_many(
         np.asarray(result.evidence),
         np.asarray(outcome.history) if history else None,
         {name: np.asarray(flags) for name, flags in outcome.on_bound.items()},
+        jax.tree.map(np.asarray, outcome.widths),
     )
 
 

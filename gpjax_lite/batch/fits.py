@@ -10,7 +10,7 @@ import jax
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
-from gpjax_lite._typing import AnyArray, CheckedArray, Inputs, Vector
+from gpjax_lite._typing import AnyArray, CheckedArray, Vector
 from gpjax_lite.batch.datasets import Datasets, Indices, PerDataset, position_of
 from gpjax_lite.batch.execute import Batch, Item, Items, collect, execute, workers
 from gpjax_lite.batch.queries import Query, read_query
@@ -22,10 +22,12 @@ from gpjax_lite.fitting.result import Fit, as_fit
 from gpjax_lite.fitting.search import Outcome
 from gpjax_lite.gp.display import describe
 from gpjax_lite.gp.gp import GP, Posterior, condition
+from gpjax_lite.gp.linearisation import Widths
 from gpjax_lite.gp.prepare import match_parts, prepare, require_std
 from gpjax_lite.inference.status import Status, is_converged, is_failed
 from gpjax_lite.model.distributions import AbstractPrediction, Normal, take_points
 from gpjax_lite.model.kernels.base import bind
+from gpjax_lite.model.student import Student
 from gpjax_lite.parameters.module import parameters
 from gpjax_lite.runtime.tables import Table, Tabular
 from gpjax_lite.runtime.trees import with_fields
@@ -45,6 +47,8 @@ class Fits(Tabular):
     log_marginal_likelihood: Float[np.ndarray, " datasets"]
     history: Float[np.ndarray, "datasets steps"] | None  # if it was asked for
     at_bound: dict[str, Bool[np.ndarray, " datasets"]]
+    # After a default fit: each parameter's prior width, from which predictions get its uncertainty.
+    widths: dict[str, Float[np.ndarray, "datasets ..."]] | None = None
 
     @property
     def ids(self) -> np.ndarray:
@@ -74,7 +78,7 @@ class Fits(Tabular):
         fields: tuple[CheckedArray, ...] = self.status[i], self.steps[i], history, on_bound, np.nan
         # A failed dataset's inputs would not pass the checks on values.
         model = match_parts(gp, Points(data.x[:0], data.columns))
-        return as_fit(gp, Outcome(model, *fields), data)
+        return as_fit(gp, Outcome(model, *fields, self._widths_of(i)), data)
 
     def by_id(self, id: Hashable) -> Fit:
         """The fit of one dataset, by its id."""
@@ -94,7 +98,7 @@ class Fits(Tabular):
                 columns[f"{name}{list(index) or ''}"] = parameter.value[:, *index]
         return columns
 
-    def predict_f(self, x: PerDataset | Datasets, full_cov: bool = False) -> Normal:
+    def predict_f(self, x: PerDataset | Datasets, full_cov: bool = False) -> Normal | Student:
         """Each latent function, at common inputs or at each dataset's own."""
         return self._ask(_predict_f, bool(full_cov), read_query(x, None, self.data), full_cov)
 
@@ -117,7 +121,14 @@ class Fits(Tabular):
     def loo(self) -> AbstractPrediction:
         """The prediction of each training row from the other rows of its dataset."""
         valid = self._valid_points(self.data.lengths)
-        return self._run(_loo, None, Batch(self.model, self.data, valid), 0)
+
+        def own(indices: Indices) -> _Request:
+            return _Request(None, None, valid(indices), indices, self._widths_of(indices))
+
+        return self._run(_loo, None, Batch(self.model, self.data, own), 0)
+
+    def _widths_of(self, indices: Indices | int) -> Widths | None:
+        return jax.tree.map(lambda width: width[indices], self.widths)
 
     def _ask[O, R](
         self, job: Callable[[Items, O], R], options: O, query: Query, joint: bool, draws: int = 1
@@ -127,7 +138,7 @@ class Fits(Tabular):
         entries = size * (draws + size * joint + min(int(self.data.lengths.max()), 2**20 // 512))
 
         def own(indices: Indices) -> _Request:
-            return _Request(*query.at(indices), valid(indices), indices)
+            return _Request(*query.at(indices), valid(indices), indices, self._widths_of(indices))
 
         return self._run(job, options, Batch(self.model, self.data, own), entries)
 
@@ -149,22 +160,23 @@ class Fits(Tabular):
 
 
 class _Request(NamedTuple):
-    """Where one dataset is asked for a prediction. There is always at least one row of `x`."""
+    """Where one dataset is asked for a prediction. `x` has at least one row; `loo` has none."""
 
-    x: Inputs
+    x: CheckedArray
     y_std: Vector | None
     valid: Bool[AnyArray, " m"]
     position: Int[AnyArray, ""]
+    widths: Widths | None
 
     def trim[T: AbstractPrediction](self, prediction: T) -> T:
         return prediction.select_points(np.arange(len(self.valid)), self.valid)
 
 
 def _posterior(item: Item) -> Posterior:
-    return condition(prepare(item.gp, item.data), item.data)
+    return condition(prepare(item.gp, item.data), item.data, item.own.widths)
 
 
-def _predict_f(items: Items, full_cov: bool) -> Normal:
+def _predict_f(items: Items, full_cov: bool) -> Normal | Student:
     return items.map(lambda item: item.own.trim(_posterior(item).predict_f(item.own.x, full_cov)))
 
 
@@ -179,7 +191,7 @@ def _sample(items: Items, options: tuple[PRNGKeyArray, int]) -> Array:
     key, count = options
 
     def sample(item: Item) -> Array:
-        x, _, valid, position = item.own
+        x, _, valid, position, _ = item.own
         draws = _posterior(item).sample(jax.random.fold_in(key, position), x, count)
         return take_points(draws, np.arange(len(valid)), valid, axis=1)
 
@@ -188,7 +200,7 @@ def _sample(items: Items, options: tuple[PRNGKeyArray, int]) -> Array:
 
 def _loo(items: Items, _: None) -> AbstractPrediction:
     def predict(item: Item) -> AbstractPrediction:
-        index = repeat_last(len(item.data.x), len(item.own))
-        return _posterior(item).loo().select_points(index, item.own)
+        index = repeat_last(len(item.data.x), len(item.own.valid))
+        return _posterior(item).loo().select_points(index, item.own.valid)
 
     return items.map(predict)

@@ -15,11 +15,12 @@ from gpjax_lite.data.dataset import Data
 from gpjax_lite.fitting.loop import Search, Settings
 from gpjax_lite.fitting.objective import Objective, Problem
 from gpjax_lite.fitting.search import UNLIMITED, Outcome, advance, begin, finish
+from gpjax_lite.gp.operations import evidence_of
 from gpjax_lite.gp.prepare import prepare
 from gpjax_lite.inference.model import Model
 from gpjax_lite.inference.status import Status, diagnosed, is_failed
 from gpjax_lite.parameters.module import with_values
-from gpjax_lite.runtime.trees import cast, with_fields
+from gpjax_lite.runtime.trees import with_fields
 
 
 class Task(NamedTuple):
@@ -112,8 +113,7 @@ def fit_items(items: Items, task: Task) -> Result:
 
 def score_of(model: Model, data: Data, objective: Objective | None) -> tuple[Scalar, Number]:
     """The objective without priors, or else the evidence, and its diagnosis."""
-    model = cast(model, data.y.dtype)
     if objective is not None:
         return objective(model, data)
-    evidence = model.inference.evidence(model, data)
+    evidence = evidence_of(model, data)
     return evidence.total(), evidence.diagnosis

@@ -106,7 +106,18 @@ class Space(eqx.Module):
 
 def _ranges(model: Model, data: Data) -> dict[str, SearchRange]:
     """The mean's ranges come from the targets, and the other parts' from the residuals."""
-    model = cast(model, data.y.dtype)
+    own = {}
+    if model.transform is not None:  # The other parts see y as the transform's middle start has it.
+        found = cast(model.transform, data.y.dtype).search_ranges(DataScales.of(data))
+        own = nested("transform", found)
+        declared = parameters(model)
+        middles = {
+            name: jnp.asarray((where.start_min + where.start_max) / 2)
+            for name, where in own.items()
+            if declared[name].spec.left_out
+        }
+        model = with_values(model, middles)
+    model, data, _ = model.working(data)
     scales = model.likelihood.latent_scales(DataScales.of(data))
     mean, ranges, has_intercept = model.mean, {}, False
     if isinstance(mean, AbstractMean):
@@ -120,7 +131,7 @@ def _ranges(model: Model, data: Data) -> dict[str, SearchRange]:
         scales = scales.with_targets(scales.data.y - mean_at(mean, data.x))
     if not has_intercept:  # The kernel has to explain the offset too.
         scales = scales._replace(variance=scales.variance + scales.y_centre**2)
-    ranges = nested("mean", ranges)
+    ranges = own | nested("mean", ranges)
     for part in ("kernel", "likelihood", "inference"):
         ranges |= nested(part, getattr(model, part).search_ranges(scales))
     return model.inference.restrict_ranges(ranges)

@@ -29,8 +29,9 @@ Objective = Callable[[Model, Data], tuple[Scalar, Number]]  # a score, and its d
 
 def _leave_one_out(model: Model, data: Data) -> tuple[Scalar, Number]:
     state = conditioned_state(model, data)
+    model, data, jacobian = model.working(data)
     scores = state.leave_one_out(model, data).log_prob(filled_targets(data))
-    return data.masked(scores).sum(), state.evidence.diagnosis
+    return data.masked(scores).sum() + jacobian, state.evidence.diagnosis
 
 
 class Goal(NamedTuple):
@@ -107,8 +108,8 @@ class Problem(eqx.Module):
         return jax.lax.switch((last >= np.array(self.sizes)).sum(), branches)
 
     def trainer(self, batch_size: int | None, key: PRNGKeyArray) -> AbstractTrainer:
-        model = cast(self.space.model, self.data.y.dtype)
-        return model.inference.trainer(model, self.data, batch_size, key)
+        model, data, _ = self.space.model.working(self.data)
+        return model.inference.trainer(model, data, batch_size, key)
 
     def loss(
         self, z: Vector, trainer: AbstractTrainer, screening: bool = False
@@ -116,12 +117,13 @@ class Problem(eqx.Module):
         """Minus the objective and the log priors; infinite where they have no value."""
         values = self.space.values(z)
         model = with_values(self.space.model, values)
-        arguments = cast(model, self.data.y.dtype), self.data
         if self.objective is None:
+            model, data, jacobian = model.working(self.data)
             if screening:
-                evidence = trainer.screen(*arguments, bool(self.intercept))
+                evidence = trainer.screen(model, data, bool(self.intercept))
             else:
-                evidence, trainer = trainer.step(*arguments, bool(self.intercept))
+                evidence, trainer = trainer.step(model, data, bool(self.intercept))
+            evidence = evidence.plus(jacobian)
             scale = self._best_scale(evidence, values)
             if self.intercept:  # The mean explains a constant y, whose evidence has no maximum.
                 held = jax.lax.stop_gradient(evidence)
@@ -129,7 +131,7 @@ class Problem(eqx.Module):
             score = evidence.total(scale)
             solution = Solution(scale, evidence.intercept, evidence.error, evidence.diagnosis)
         else:
-            score, diagnosis = self.objective(*arguments)
+            score, diagnosis = self.objective(model, self.data)
             solution = Solution(diagnosis=diagnosis)
         loss, solution = cast((-score - self.log_prior(values), solution), z.dtype)
         return jnp.where(jnp.isfinite(loss), loss, jnp.inf), (solution, trainer)

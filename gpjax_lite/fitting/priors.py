@@ -17,7 +17,6 @@ from gpjax_lite.data.dataset import Data
 from gpjax_lite.fitting.coordinates import Axis, Space
 from gpjax_lite.parameters.module import parameters
 from gpjax_lite.parameters.search_ranges import DefaultPrior
-from gpjax_lite.runtime.trees import cast
 
 _TAILS = 4.0  # the degrees of freedom of each Student-t density
 _NOISE_FREE = 1e-6  # Fixed noise below this share of the variance of y marks a simulator.
@@ -41,7 +40,7 @@ class DefaultPriors(eqx.Module):
     @staticmethod
     def of(space: Space, data: Data) -> "DefaultPriors":
         """With Gaussian noise, the mean's prior is flat."""
-        model, declared = cast(space.model, data.y.dtype), parameters(space.model)
+        (model, data, _), declared = space.model.working(data), parameters(space.model)
         names = tuple(
             name
             for name, axis in space.axes.items()

@@ -3,9 +3,9 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
-from gpjax_lite._typing import AnyArray
+from gpjax_lite._typing import AnyArray, UserArray
 from gpjax_lite.data.dataset import Data
 from gpjax_lite.fitting.options import as_fitted
 from gpjax_lite.fitting.search import Outcome
@@ -13,6 +13,8 @@ from gpjax_lite.gp.display import describe
 from gpjax_lite.gp.gp import GP, Posterior, condition
 from gpjax_lite.inference.evidence import Evidence
 from gpjax_lite.inference.status import Status, as_status, diagnosed, is_converged, is_failed
+from gpjax_lite.model.distributions import AbstractPrediction, Normal
+from gpjax_lite.model.student import Student
 from gpjax_lite.runtime.jit import compiled
 from gpjax_lite.runtime.tables import Table, Tabular
 from gpjax_lite.runtime.trees import is_concrete
@@ -23,7 +25,8 @@ class Fit(Tabular):
 
     Attributes:
         model: The model with its fitted values.
-        posterior: That model conditioned on the data.
+        posterior: That model conditioned on the data. After a default fit, it also carries the
+            uncertainty of the fitted values.
         code: `status` as an integer array.
         steps: How many steps the winning run took.
         history: The objective, priors included, at that run's start and after each step.
@@ -58,6 +61,22 @@ class Fit(Tabular):
         """The names of the parameters that ended on a bound."""
         return [name for name, flag in self.at_bound.items() if np.any(flag)]
 
+    def predict_f(self, x: UserArray, full_cov: bool = False) -> Normal | Student:
+        """The latent function at `x`, without noise: `posterior.predict_f`."""
+        return self.posterior.predict_f(x, full_cov)
+
+    def predict_y(
+        self, x: UserArray, y_std: UserArray | None = None, full_cov: bool = False
+    ) -> AbstractPrediction:
+        """A new observation at each `x`, with all its noise: `posterior.predict_y`."""
+        return self.posterior.predict_y(x, y_std, full_cov)
+
+    def sample(
+        self, key: PRNGKeyArray, x: UserArray, num_samples: int = 1
+    ) -> Float[Array, "samples m"]:
+        """Joint draws of the latent function at `x`: `posterior.sample`."""
+        return self.posterior.sample(key, x, num_samples)
+
     def _table(self) -> Table:
         single = isinstance(self.status, Status)
         on_bound = self.on_bound if single else ()
@@ -75,7 +94,7 @@ def _reported(code: Array, evidence: Evidence) -> Array:
 
 def as_fit(gp: GP, outcome: Outcome, data: Data) -> Fit:
     """Condition the outcome of a search for `gp` on its data, and add that diagnosis."""
-    history, posterior = outcome.history, condition(outcome.model, data)
+    history, posterior = outcome.history, condition(outcome.model, data, outcome.widths)
     if is_concrete(outcome.steps):
         history = jax.device_put(np.asarray(history)[: int(outcome.steps) + 1])
     code = jax.device_put(diagnosed(outcome.status, posterior.state.evidence.diagnosis))

@@ -90,7 +90,7 @@ def finish(problem: Problem, search: Search) -> Outcome:
     status = jnp.where(data.constant & (status == Status.CONVERGED), Status.CONSTANT, status)
     status = jnp.where(data.count == 0, Status.EMPTY, status)
     status = jnp.where(jnp.isfinite(best.loss), status, Status.FAILED)
-    status = jnp.where(data.valid, status, Status.BAD_DATA)
+    status = jnp.where(problem.space.model.working(data)[1].valid, status, Status.BAD_DATA)
     on_bound = {name: problem.space.axes[name].on_bound(value) for name, value in values.items()}
     values = {name: jnp.where(is_failed(status), jnp.nan, value) for name, value in values.items()}
     model, history = with_values(problem.space.model, values), search.history[best.start]

@@ -17,7 +17,8 @@ def describe(
     dated: bool = False,
 ) -> Table:
     """The table of a model's parameters."""
-    lines = [f"{title}: {', '.join(map(short_name, model.parts))}"]
+    parts = [*model.parts] + [model.transform] * (model.transform is not None)
+    lines = [f"{title}: {', '.join(map(short_name, parts))}"]
     if evidence is not None:
         lines.append(f"log marginal likelihood {number(evidence, digits=7)}")
     if dated:

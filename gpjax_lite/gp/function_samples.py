@@ -6,15 +6,35 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from gpjax_lite._typing import ColumnNames, UserArray
 from gpjax_lite.data.dataset import Data, Points
 from gpjax_lite.data.reading import read_points
+from gpjax_lite.gp.linearisation import Linearisation
+from gpjax_lite.gp.predictions import draw_parameters
 from gpjax_lite.inference.model import Model
 from gpjax_lite.inference.pathwise import FeatureSums
+from gpjax_lite.inference.smoothers import AbstractSmoother
 from gpjax_lite.inference.state import AbstractState
 from gpjax_lite.linalg.products import matmul
 from gpjax_lite.model.kernels.base import AbstractKernel, bind
 from gpjax_lite.model.means import Mean, mean_at
 from gpjax_lite.runtime.chunking import map_rows, rows_at_once
 from gpjax_lite.runtime.jit import compiled
-from gpjax_lite.runtime.trees import cast
+
+
+class FitDraws(eqx.Module):
+    """Draws of what a default fit left uncertain, for each function."""
+
+    model: Model
+    data: Data
+    fit: Linearisation
+    centre: AbstractSmoother | None  # the posterior mean, about which `scales` act
+    normals: Float[Array, "samples p"]
+    scales: Float[Array, "samples 1"]
+
+    def __call__(self, x: Array, values: Float[Array, "samples m"]) -> Float[Array, "samples m"]:
+        """From draws at the fitted values, less their prior mean."""
+        centre = 0 if self.centre is None else self.centre(self.model, self.data, x).T
+        change, factor = self.fit.at(self.model, self.data, x)
+        deviations = values - centre + matmul(self.normals, factor.T)
+        return centre + change[None] + self.scales * deviations
 
 
 class Functions(eqx.Module):
@@ -26,6 +46,7 @@ class Functions(eqx.Module):
     support: Float[Array, "n d"]
     weights: Float[Array, "n samples"] | None
     columns: ColumnNames = eqx.field(static=True)
+    fit: FitDraws | None = None
 
     __hash__ = object.__hash__  # so that `jax.jit(f)` takes it as it would any function
 
@@ -44,14 +65,25 @@ def _evaluate(functions: Functions, x: Array) -> Array:
         values += map_rows(
             lambda x: matmul(kernel.evaluate_matrix(x, support), weights), x, size=size
         )
-    return mean_at(functions.mean, x)[None] + values.T
+    values = values.T if functions.fit is None else functions.fit(x, values.T)
+    return mean_at(functions.mean, x)[None] + values
 
 
 @compiled
 def draw_functions(
-    model: Model, data: Data, state: AbstractState, key: PRNGKeyArray, count: int, num_features: int
+    model: Model,
+    data: Data,
+    state: AbstractState,
+    fit: Linearisation | None,
+    key: PRNGKeyArray,
+    count: int,
+    num_features: int,
 ) -> Functions:
-    model = cast(model, data.y.dtype)
+    model, data, _ = model.working(data)
     model.require_one_function("sample_functions")
     draws = state.draw_functions(model, data, key, count, num_features)
-    return Functions(model.kernel, model.mean, *draws, data.columns)
+    if fit is None:
+        return Functions(model.kernel, model.mean, *draws, data.columns)
+    centre = fit.tails and state.smooth(model, data, model.residual(data)[:, None])[0]
+    more = FitDraws(model, data, fit, centre, *draw_parameters(fit, key, count))
+    return Functions(model.kernel, model.mean, *draws, data.columns, more)

@@ -10,21 +10,22 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 from gpjax_lite._typing import AnyArray, Inputs, Scalar, UserArray, Vector
 from gpjax_lite.data.dataset import Data
 from gpjax_lite.data.reading import read_count, read_data, read_points, read_std
+from gpjax_lite.gp import predictions
 from gpjax_lite.gp.display import describe
 from gpjax_lite.gp.function_samples import Functions, draw_functions
+from gpjax_lite.gp.linearisation import Linearisation, Widths
 from gpjax_lite.gp.operations import (
     ask,
     compiled_evidence,
     conditioned_state,
-    leave_one_out,
-    predict_gradients,
-    predict_terms,
+    linearised,
     sample_prior,
     total_evidence,
     total_with_status,
 )
 from gpjax_lite.gp.prepare import (
     check_parts,
+    check_targets,
     checked,
     match_parts,
     prepare,
@@ -46,13 +47,15 @@ from gpjax_lite.model.likelihoods.base import AbstractLikelihood
 from gpjax_lite.model.likelihoods.gaussian import Gaussian
 from gpjax_lite.model.means import ConstantMean, Mean, as_mean
 from gpjax_lite.model.multioutput import without_outputs
+from gpjax_lite.model.student import Student
+from gpjax_lite.model.transforms import AbstractTransform
 from gpjax_lite.runtime.memory import require_memory
 from gpjax_lite.runtime.tables import Table, Tabular
-from gpjax_lite.runtime.trees import assemble, is_concrete
+from gpjax_lite.runtime.trees import assemble, is_concrete, with_fields
 
 
 class GP(Tabular, AbstractModel):
-    """A Gaussian-process model: four independent parts in one immutable pytree.
+    """A Gaussian-process model: independent parts in one immutable pytree.
 
     It only holds the parts. They are matched to one another when the model meets data, so swapping
     one with `eqx.tree_at` or `dataclasses.replace` is the same as building the model anew.
@@ -62,6 +65,7 @@ class GP(Tabular, AbstractModel):
     mean: Mean = eqx.field(default_factory=ConstantMean, converter=as_mean)
     likelihood: AbstractLikelihood = eqx.field(default_factory=Gaussian)
     inference: AbstractInference = eqx.field(default_factory=Exact)
+    transform: AbstractTransform | None = None
 
     def __check_init__(self) -> None:
         check_parts(self)
@@ -101,18 +105,22 @@ class GP(Tabular, AbstractModel):
 
 
 class Posterior(Tabular):
-    """What `GP.condition` returns. The work on the training data is done once, and kept here."""
+    """What `GP.condition` returns. The work on the training data is done once, and kept here.
+
+    That of a default fit also has a `linearisation`, which adds the uncertainty of the fitted
+    parameters to its predictions, draws, `update`, `loo` and `predict_gradient`.
+    """
 
     prepared: Model
     data: Data
     state: AbstractState
+    linearisation: Linearisation | None = None
 
     @property
     def model(self) -> GP:
         """The model that was conditioned. It selects columns by position."""
-        kernel, mean, likelihood, inference = self.prepared.parts
-        mean, likelihood = without_outputs(mean, likelihood)
-        return assemble(GP, kernel=kernel, mean=mean, likelihood=likelihood, inference=inference)
+        mean, likelihood = without_outputs(self.prepared.mean, self.prepared.likelihood)
+        return assemble(GP, **vars(self.prepared) | {"mean": mean, "likelihood": likelihood})
 
     @property
     def log_marginal_likelihood(self) -> Scalar:
@@ -134,9 +142,10 @@ class Posterior(Tabular):
         """The variance added to the diagonal to factorise it: 0 unless that was needed."""
         return self.state.jitter
 
-    def predict_f(self, x: UserArray, full_cov: bool = False) -> Normal:
-        """The latent function at `x`, without noise."""
-        return self._ask(type(self.state).predict_f, self._read(x, full_cov), bool(full_cov))
+    def predict_f(self, x: UserArray, full_cov: bool = False) -> Normal | Student:
+        """The latent function at `x`, without noise, on the scale of any transform."""
+        x = self._read(x, full_cov)
+        return self._ask(predictions.predict_f, self.linearisation, x, bool(full_cov))
 
     def predict_y(
         self, x: UserArray, y_std: UserArray | None = None, full_cov: bool = False
@@ -145,14 +154,14 @@ class Posterior(Tabular):
         x = self._read(x, full_cov)
         require_std(self.data, y_std)
         std = None if y_std is None else read_std(y_std, len(x), x.dtype)
-        return self._ask(type(self.state).predict_y, x, std, bool(full_cov))
+        return self._ask(predictions.predict_y, self.linearisation, x, std, bool(full_cov))
 
     def sample(
         self, key: PRNGKeyArray, x: UserArray, num_samples: int = 1
     ) -> Float[Array, "samples m"]:
         """Joint draws of the latent function at `x`."""
         x, count = self._read(x, joint=True), read_count(num_samples)
-        draws = self._ask(type(self.state).sample, key, x, count)
+        draws = self._ask(predictions.sample, self.linearisation, key, x, count)
         return checked(draws) if is_concrete(draws) and self._is_usable else draws
 
     def sample_functions(
@@ -160,7 +169,9 @@ class Posterior(Tabular):
     ) -> Functions:
         """Draws of the latent function that can be evaluated and differentiated anywhere."""
         counts = read_count(num_samples), read_count(num_features, "num_features", least=1)
-        return draw_functions(self.prepared, self.data, self.state, key, *counts)
+        return draw_functions(
+            self.prepared, self.data, self.state, self.linearisation, key, *counts
+        )
 
     def update(
         self, x: UserArray, y: UserArray, y_std: UserArray | None = None, *, in_place: bool = False
@@ -174,15 +185,15 @@ class Posterior(Tabular):
         new = read_rows(self.data, x, y, y_std)
         if new is None:
             return self
-        return _verified(
-            Posterior(*updated(self.prepared, self.data, self.state, new, bool(in_place)))
-        )
+        check_targets(self.prepared, new)
+        model, data, state = updated(self.prepared, self.data, self.state, new, bool(in_place))
+        fit = self.linearisation and linearised(state, model, data, self.linearisation)
+        return _verified(Posterior(model, data, state, fit))
 
     def loo(self) -> AbstractPrediction:
         """Each training row's `y`, with all its noise, predicted from the other rows."""
-        return self._ask(
-            leave_one_out, not is_concrete(self.data.y) or bool(self.data.missing.any())
-        )
+        gaps = not is_concrete(self.data.y) or bool(self.data.missing.any())
+        return self._ask(predictions.leave_one_out, self.linearisation, gaps)
 
     @property
     def evidence_parts(self) -> EvidenceParts:
@@ -207,13 +218,13 @@ class Posterior(Tabular):
 
     def terms(self, x: UserArray, full_cov: bool = False) -> tuple[Normal, ...]:
         """Each term of a sum kernel at `x`. With the prior mean, they add up to the function."""
-        return self._ask(predict_terms, self._read(x, full_cov), bool(full_cov))
+        return self._ask(predictions.predict_terms, self._read(x, full_cov), bool(full_cov))
 
     def predict_gradient(self, x: UserArray) -> Normal:
         """The latent function's gradient: a mean `(m, d)`, and a covariance `(m, d, d)`."""
         x = self._read(x, joint=False)
         require_gradient(self.prepared.kernel)
-        return self._ask(predict_gradients, x)
+        return self._ask(predictions.predict_gradients, self.linearisation, x)
 
     @property
     def _is_usable(self) -> bool:
@@ -237,9 +248,20 @@ class Posterior(Tabular):
         return describe("Posterior", self.model, self.log_marginal_likelihood, dated=dated)
 
 
-def condition(model: Model, data: Data) -> Posterior:
-    """The posterior of a prepared model, with no check on the result."""
-    return Posterior(model, data, conditioned_state(model, data))
+def condition(model: Model, data: Data, widths: Widths | None = None) -> Posterior:
+    """The posterior of a prepared model, with no check on the result.
+
+    With the prior `widths` of a default fit, it carries the uncertainty of the fitted values.
+    """
+    if widths is None:
+        return Posterior(model, data, conditioned_state(model, data))
+    model = for_default_fit(model)
+    state = conditioned_state(model, data)
+    return Posterior(model, data, state, linearised(state, model, data, widths))
+
+
+def for_default_fit(model: Model) -> Model:
+    return with_fields(model, inference=model.inference.for_default_fit())
 
 
 def _verified(posterior: Posterior) -> Posterior:

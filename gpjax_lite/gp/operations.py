@@ -2,32 +2,28 @@
 
 from collections.abc import Callable
 
-import jax
 import jax.numpy as jnp
 from jaxtyping import Array, PRNGKeyArray
 
-from gpjax_lite._typing import Inputs, Point, Scalar
+from gpjax_lite._typing import Inputs, Scalar
 from gpjax_lite.data.dataset import Data
+from gpjax_lite.gp.linearisation import Linearisation, Widths
 from gpjax_lite.gp.prepare import require_single
 from gpjax_lite.inference.evidence import Evidence
 from gpjax_lite.inference.model import Model
-from gpjax_lite.inference.solver_state import points_at_once
 from gpjax_lite.inference.state import AbstractState
-from gpjax_lite.model.distributions import AbstractPrediction, Normal
-from gpjax_lite.model.kernels.derivatives import gradient_rows, observe
 from gpjax_lite.model.means import mean_at
 from gpjax_lite.model.sampling import draw
-from gpjax_lite.runtime.chunking import map_rows
 from gpjax_lite.runtime.jit import compiled
-from gpjax_lite.runtime.trees import cast, select
+from gpjax_lite.runtime.trees import cast, with_fields
 
 total_evidence = compiled(Evidence.total)
 
 
 def evidence_of(model: Model, data: Data) -> Evidence:
     require_single(model)
-    model = cast(model, data.y.dtype)
-    return model.inference.evidence(model, data)
+    model, data, jacobian = model.working(data)
+    return model.inference.evidence(model, data).plus(jacobian)
 
 
 compiled_evidence = compiled(evidence_of)
@@ -43,8 +39,9 @@ def total_with_status(model: Model, data: Data) -> tuple[Scalar, Array]:
 @compiled
 def conditioned_state(model: Model, data: Data) -> AbstractState:
     require_single(model)
-    model = cast(model, data.y.dtype)
-    return cast(model.inference.condition(model, data), data.y.dtype)
+    model, data, jacobian = model.working(data)
+    state = model.inference.condition(model, data)
+    return cast(with_fields(state, evidence=state.evidence.plus(jacobian)), data.y.dtype)
 
 
 @compiled
@@ -58,37 +55,16 @@ def sample_prior(model: Model, key: PRNGKeyArray, x: Inputs, count: int) -> Arra
 def ask[T](
     method: Callable[..., T], state: AbstractState, model: Model, data: Data, *args: object
 ) -> T:
-    """`method(state, model, data, *args)`, with the model in the dtype of the data."""
-    return method(state, cast(model, data.y.dtype), data, *args)
+    """`method(state, model, data, *args)`, on the model and the data as the state saw them."""
+    return method(state, *model.working(data)[:2], *args)
 
 
-def leave_one_out(state: AbstractState, model: Model, data: Data, gaps: bool) -> AbstractPrediction:
-    """With `gaps` and Gaussian noise, each unobserved row is predicted from all the others."""
-    held_out = state.leave_one_out(model, data)
-    if not (gaps and model.is_gaussian):
-        return held_out
-
-    def filled() -> AbstractPrediction:
-        std = None if data.y_std is None else jnp.nan_to_num(data.y_std, posinf=0)
-        return select(data.observed, held_out, state.predict_y(model, data, data.x, std, False))
-
-    return jax.lax.cond(data.observed.all(), lambda: held_out, filled)
-
-
-def predict_terms(
-    state: AbstractState, model: Model, data: Data, x: Inputs, full_cov: bool
-) -> tuple[Normal, ...]:
-    model.require_one_function("terms")
-    indices = range(len(model.kernel.split_terms()))
-    return tuple(Normal.of(*state.predict_term(model, data, i, x, full_cov)) for i in indices)
-
-
-def predict_gradients(state: AbstractState, model: Model, data: Data, x: Inputs) -> Normal:
-    model.require_one_function("predict_gradient")
-
-    def at_point(point: Point) -> Normal:
-        change, covariance = state.predict_gradient(model, data, point)
-        prior = observe(lambda x: mean_at(model.mean, x), gradient_rows(point), axis=0)
-        return Normal.of(prior + change, covariance)
-
-    return map_rows(jax.vmap(at_point), x, size=max(points_at_once(data) // x.shape[1], 1))
+@compiled
+def linearised(
+    state: AbstractState, model: Model, data: Data, source: Widths | Linearisation
+) -> Linearisation | None:
+    """The uncertainty of a fit, from its parameters' prior widths or from before an update."""
+    model, data, _ = model.working(data)
+    if isinstance(source, Linearisation):
+        return source.updated(state, model, data)
+    return cast(Linearisation.of(state, model, data, source), data.y.dtype)

@@ -17,9 +17,11 @@ from gpjax_lite.inference.model import AbstractModel, Model
 from gpjax_lite.inference.status import ConvergenceWarning, Status, is_converged, is_failed
 from gpjax_lite.model.kernels.base import AbstractKernel, bind, nested_kernels
 from gpjax_lite.model.kernels.derivatives import WithGradients
-from gpjax_lite.model.likelihoods.base import AbstractLikelihood
+from gpjax_lite.model.likelihoods.base import AbstractDiscrete, AbstractLikelihood
 from gpjax_lite.model.multioutput import match_outputs
+from gpjax_lite.model.transforms import AbstractTransform
 from gpjax_lite.parameters.module import parameters
+from gpjax_lite.runtime.errors import Unsupported
 from gpjax_lite.runtime.memory import require_memory
 from gpjax_lite.runtime.trees import assemble, is_concrete, with_fields
 
@@ -34,6 +36,7 @@ def check_parts(gp: AbstractModel) -> None:
         ("mean", callable(gp.mean) and not isinstance(gp.mean, type), "ConstantMean(0.5)"),
         ("likelihood", isinstance(gp.likelihood, AbstractLikelihood), "Gaussian(0.1)"),
         ("inference", isinstance(gp.inference, AbstractInference), "Exact()"),
+        ("transform", isinstance(gp.transform, AbstractTransform | None), "Log()"),
     ):
         if not valid:
             raise TypeError(f"{name} is {getattr(gp, name)!r}. Pass one such as {example}.")
@@ -50,7 +53,7 @@ def match_parts(gp: AbstractModel, inputs: Data | Points) -> Model:
     check_parts(gp)
     kernel, mean, likelihood = bind((gp.kernel, gp.mean, gp.likelihood), inputs)
     mean, likelihood = match_outputs(kernel, mean, likelihood, inputs.x.shape[-1])
-    return assemble(Model, kernel=kernel, mean=mean, likelihood=likelihood, inference=gp.inference)
+    return assemble(Model, **vars(gp) | {"kernel": kernel, "mean": mean, "likelihood": likelihood})
 
 
 def prepare(gp: AbstractModel, data: Data) -> Model:
@@ -59,13 +62,37 @@ def prepare(gp: AbstractModel, data: Data) -> Model:
     # run. So hooks are called through their classes, here and in the helpers.
     model = match_parts(gp, data)
     likelihood, method = type(model.likelihood).resolve(model.likelihood, data), model.inference
-    if is_concrete(data.y):
-        type(likelihood).check_targets(likelihood, np.asarray(data.y))
     model = with_fields(model, likelihood=likelihood)
+    check_targets(model, data)
     try:
         return with_fields(model, inference=type(method).resolve(method, model, data))
     except MemoryError as error:
         raise MemoryError(f"{error}{alternatives(model, data)}") from None
+
+
+def check_targets(model: Model, data: Data) -> None:
+    """Refuse targets that the likelihood, or any transform, cannot take."""
+    if model.transform is not None:
+        return _check_transformed(model, data)
+    if is_concrete(data.y):
+        type(model.likelihood).check_targets(model.likelihood, np.asarray(data.y))
+    return None
+
+
+def _check_transformed(model: Model, data: Data) -> None:
+    name = f"transform={type(model.transform).__name__}()"
+    if isinstance(model.likelihood, AbstractDiscrete) or isinstance(model.kernel, WithGradients):
+        raise Unsupported(f"{name} is for measured values, not labels, counts or slopes. Drop it.")
+    if data.y_std is not None:
+        raise Unsupported(
+            f"{name} takes no y_std. Transform y yourself, and pass errors on that scale: for "
+            "log(y), they are y_std / y."
+        )
+    if is_concrete(data.y) and (bad := np.asarray(data.y) <= 0).any():
+        raise ValueError(
+            f"y holds {np.asarray(data.y)[bad][0]:g} ({bad.sum()} bad in all), but {name} needs "
+            "positive values. Add a constant to y, or use NaN for a value that was not observed."
+        )
 
 
 def require_single(gp: AbstractModel) -> None:

@@ -39,7 +39,7 @@ def updated(
         _require_room(data, new)
     elif _is_empty(data):
         return _conditioned(model, new)
-    if not state.can_extend:
+    if not state.can_extend or model.transform is not None:
         return _conditioned(model, _joined(data, new, in_place)[0])
     if not is_concrete(model, data, state, new):
         return model, *_extended_or_refactored(model, data, state, new, in_place)

@@ -41,6 +41,10 @@ class Evidence(NamedTuple):
         constant = self.num_observed * jnp.log(2 * math.pi * scale)
         return self.correction - (self.quadratic / scale + self.log_determinant + constant) / 2
 
+    def plus(self, term: Number) -> "Evidence":
+        """With a further term in its `correction`."""
+        return self._replace(correction=self.correction + term)
+
     @property
     def status(self) -> Status | Int[AnyArray, "*batch"]:
         """`CONVERGED`, or what the method missed. Under a JAX transform, an integer array."""

@@ -6,12 +6,13 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from gpjax_lite._typing import Inputs, Number, Scalar
+from gpjax_lite._typing import Inputs, Matrix, Number, Scalar, Vector
 from gpjax_lite.data.dataset import Data
 from gpjax_lite.inference.base import AbstractInference
 from gpjax_lite.inference.dense import covariance_tiles, mask_unobserved
 from gpjax_lite.inference.evidence import Evidence
 from gpjax_lite.inference.model import Model
+from gpjax_lite.inference.smoothers import AbstractSmoother, KernelExpansion
 from gpjax_lite.inference.solver_state import AbstractSolverState
 from gpjax_lite.inference.state import AbstractProjectionState, Prediction
 from gpjax_lite.linalg.cholesky import (
@@ -61,6 +62,13 @@ class ExactState(AbstractProjectionState, AbstractSolverState):
             lambda _, v: solve_both(factor, v),
             symmetric=True,
         )
+
+    def smooth(self, model: Model, data: Data, targets: Matrix) -> tuple[AbstractSmoother, Matrix]:
+        solved = self.solve(model, data, targets)
+        return KernelExpansion(solved), solved
+
+    def representer_weights(self, model: Model, data: Data) -> Vector:
+        return self.weights
 
     def inverse_diagonal(self, model: Model, data: Data) -> Float[Array, " n"]:
         """The diagonal of `K⁻¹`."""

@@ -16,7 +16,7 @@ from gpjax_lite.inference.state import (
     unsupported,
 )
 from gpjax_lite.linalg.cholesky import add_diagonal
-from gpjax_lite.model.distributions import AbstractPrediction, Normal
+from gpjax_lite.model.distributions import Normal
 from gpjax_lite.model.kernels.base import AbstractKernel
 from gpjax_lite.model.likelihoods.base import Latent
 from gpjax_lite.model.likelihoods.predictive import no_joint_prediction
@@ -88,11 +88,11 @@ class AbstractLatentState(AbstractProjectionState):
         draws = draw(key, mean, covariance.reshape(mean.size, mean.size), scale, count)
         return draws.reshape(count, *change.shape)
 
-    def predict_y(
+    def predict_row_latents(
         self, model: Model, data: Data, x: Inputs, y_std: Array | None, full_cov: bool
-    ) -> AbstractPrediction:
+    ) -> Normal:
         if model.likelihood.latent_count == 1:
-            return AbstractState.predict_y(self, model, data, x, y_std, full_cov)
+            return AbstractState.predict_row_latents(self, model, data, x, y_std, full_cov)
         if full_cov:
             raise no_joint_prediction(model.likelihood)
         change, covariance = self.predict_latents(model, data, x, False)
@@ -100,8 +100,7 @@ class AbstractLatentState(AbstractProjectionState):
             covariance, row_variances(model, x, 0 if y_std is None else y_std**2)
         )
         variance = jnp.maximum(jnp.einsum("icc->ic", covariance), 0)
-        latent = Normal(prior_means(model, x) + change, variance, covariance)
-        return model.likelihood.predict(latent, x)
+        return Normal(prior_means(model, x) + change, variance, covariance)
 
     def representer_weights(self, model: Model, data: Data) -> Vector:
         raise unsupported(model, "weights")

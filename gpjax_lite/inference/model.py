@@ -4,27 +4,29 @@ from typing import TYPE_CHECKING, Self
 
 import equinox as eqx
 
-from gpjax_lite._typing import Vector
+from gpjax_lite._typing import Number, Vector
 from gpjax_lite.data.dataset import Data
 from gpjax_lite.model.kernels.base import AbstractKernel
 from gpjax_lite.model.likelihoods.base import AbstractLikelihood
 from gpjax_lite.model.likelihoods.gaussian import AbstractGaussian
 from gpjax_lite.model.means import Mean, map_mean_parameters, mean_at
+from gpjax_lite.model.transforms import AbstractTransform
 from gpjax_lite.parameters.module import HasParameters, Visitor
 from gpjax_lite.runtime.errors import Unsupported
-from gpjax_lite.runtime.trees import with_fields
+from gpjax_lite.runtime.trees import cast, with_fields
 
 if TYPE_CHECKING:  # A method is a part of the model, and is also given the model.
     from gpjax_lite.inference.base import AbstractInference
 
 
 class AbstractModel(HasParameters):
-    """Four parts. Each keeps its own declarations, so any of them can be swapped."""
+    """The parts of a model. Each keeps its own declarations, so any of them can be swapped."""
 
     kernel: eqx.AbstractVar[AbstractKernel]
     mean: eqx.AbstractVar[Mean]
     likelihood: eqx.AbstractVar[AbstractLikelihood]
     inference: eqx.AbstractVar["AbstractInference"]
+    transform: eqx.AbstractVar[AbstractTransform | None]
 
     def map_parameters(self, function: Visitor, path: str = "") -> Self:
         return with_fields(
@@ -33,6 +35,8 @@ class AbstractModel(HasParameters):
             mean=map_mean_parameters(self.mean, function, f"{path}mean."),
             likelihood=self.likelihood.map_parameters(function, f"{path}likelihood."),
             inference=self.inference.map_parameters(function, f"{path}inference."),
+            transform=self.transform
+            and self.transform.map_parameters(function, f"{path}transform."),
         )
 
     @property
@@ -51,6 +55,15 @@ class Model(AbstractModel):
     mean: Mean
     likelihood: AbstractLikelihood
     inference: "AbstractInference"
+    transform: AbstractTransform | None = None
+
+    def working(self, data: Data) -> tuple["Model", Data, Number]:
+        """What a method is given: the model in the data's dtype, and the transformed targets.
+
+        The last result is the transform's log Jacobian, which the evidence has to gain.
+        """
+        model = cast(self, data.y.dtype)
+        return model, *((data, 0.0) if model.transform is None else model.transform.apply(data))
 
     @property
     def is_gaussian(self) -> bool:

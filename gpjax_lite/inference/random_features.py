@@ -31,6 +31,8 @@ from gpjax_lite.runtime.memory import require_memory
 class FeatureState(AbstractState):
     """The features, and the posterior of their weights."""
 
+    shared_fields: ClassVar[tuple[str, ...]] = ("features",)
+
     features: FeatureMap
     weights: Weights
     evidence: Evidence

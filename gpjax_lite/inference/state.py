@@ -13,6 +13,7 @@ from gpjax_lite.data.dataset import Data
 from gpjax_lite.inference.evidence import Evidence
 from gpjax_lite.inference.model import Model
 from gpjax_lite.inference.pathwise import PathwiseDraws, draw_prior, move_onto
+from gpjax_lite.inference.smoothers import AbstractSmoother, Reconditioned
 from gpjax_lite.model.distributions import AbstractPrediction, Normal
 from gpjax_lite.model.kernels.base import map_kernels
 from gpjax_lite.model.kernels.derivatives import DerivativeCross, gradient_rows
@@ -36,6 +37,7 @@ class AbstractState(eqx.Module):
     jitter: eqx.AbstractVar[Scalar]  # the variance that had to be added to a diagonal
 
     can_extend: ClassVar[bool] = False  # whether it defines `extend`
+    shared_fields: ClassVar[tuple[str, ...]] = ()  # any that do not depend on the targets
 
     @abc.abstractmethod
     def predict(self, model: Model, data: Data, x: Inputs, full_cov: bool) -> Prediction:
@@ -45,12 +47,20 @@ class AbstractState(eqx.Module):
         change, covariance = self.predict(model, data, x, full_cov)
         return Normal.of(mean_at(model.mean, x) + change, covariance)
 
+    def predict_row_latents(
+        self, model: Model, data: Data, x: Inputs, y_std: Vector | None, full_cov: bool
+    ) -> Normal:
+        """What the likelihood is given in new rows: the function, plus white and known noise."""
+        noise = model.kernel.evaluate_white(x) + (0 if y_std is None else y_std**2)
+        latent = self.predict_f(with_fields(model, kernel=model.observed_kernel), data, x, full_cov)
+        return latent.with_noise(noise)
+
     def predict_y(
         self, model: Model, data: Data, x: Inputs, y_std: Vector | None, full_cov: bool
     ) -> AbstractPrediction:
-        noise = model.kernel.evaluate_white(x) + (0 if y_std is None else y_std**2)
-        latent = self.predict_f(with_fields(model, kernel=model.observed_kernel), data, x, full_cov)
-        return model.likelihood.predict(latent.with_noise(noise), x)
+        return model.likelihood.predict(
+            self.predict_row_latents(model, data, x, y_std, full_cov), x
+        )
 
     def sample(self, model: Model, data: Data, key: PRNGKeyArray, x: Inputs, count: int) -> Array:
         """Joint draws of the latent function, with the draws along the first axis."""
@@ -87,6 +97,10 @@ class AbstractState(eqx.Module):
         return jax.jacrev(lambda y: _given(model, data, y).predict(model, data, x, False)[0])(
             data.y
         )
+
+    def smooth(self, model: Model, data: Data, targets: Matrix) -> tuple[AbstractSmoother, Matrix]:
+        """The posterior means for other columns of targets, and `K⁻¹ targets`."""
+        return Reconditioned.of(self, model, data, targets)
 
     def degrees_of_freedom(self, model: Model, data: Data) -> Scalar:
         """The trace of `smoother_weights` at the training inputs."""

@@ -117,6 +117,11 @@ class Normal(AbstractPrediction):
         covariance = None if self.covariance is None else add_diagonal(self.covariance, variance)
         return Normal(self.mean, self.variance + variance, covariance)
 
+    def scaled(self, factor: Array) -> "Normal":
+        """The distribution with the same mean, and `factor` times the covariance."""
+        covariance = None if self.covariance is None else factor * self.covariance
+        return Normal(self.mean, factor * self.variance, covariance)
+
     def quantile(self, probability: UserArray) -> Values:
         return _quantile(self, as_numbers(probability, "probability"))
 
@@ -138,6 +143,12 @@ class Normal(AbstractPrediction):
 
     def condition(self, indices: Positions, values: UserArray) -> "Normal":
         """The other components, in their order, given that those at `indices` equal `values`."""
+        return self.condition_with_fit(indices, values)[0]
+
+    def condition_with_fit(
+        self, indices: Positions, values: UserArray
+    ) -> tuple["Normal", Array, Array]:
+        """`condition`, with the squared Mahalanobis norm of the known values, and their number."""
         seen = self._joint("condition")._positions(indices)
         if len(set(seen)) < len(seen):
             raise ValueError(f"indices is {indices!r}, which repeats a component. Give each once.")
@@ -221,7 +232,9 @@ def _log_prob(normal: Normal, y: Array) -> Values:
 
 
 @compiled
-def _condition(joint: Normal, seen: AnyArray, rest: AnyArray, values: Array) -> Normal:
+def _condition(
+    joint: Normal, seen: AnyArray, rest: AnyArray, values: Array
+) -> tuple[Normal, Array, Array]:
     assert joint.covariance is not None
     known, rows = ~jnp.isnan(values), joint.covariance[seen]
     rows = jnp.where(known[:, None], rows, 0)
@@ -229,9 +242,10 @@ def _condition(joint: Normal, seen: AnyArray, rest: AnyArray, values: Array) -> 
     factor = square_root(own, jnp.where(known, joint.variance[seen], 0))
     residual = jnp.where(known, values.astype(rows.dtype) - joint.mean[seen], 0)
     prior, cross = joint.covariance[jnp.ix_(rest, rest)], rows[:, rest]
-    weights = solve_observed(factor, residual).weights
-    change, covariance = conditional(prior, cross, solve_lower(factor, cross), weights)
-    return Normal.of(joint.mean[rest] + change, covariance)
+    solved = solve_observed(factor, residual)
+    change, covariance = conditional(prior, cross, solve_lower(factor, cross), solved.weights)
+    count = known.sum(dtype=rows.dtype)
+    return Normal.of(joint.mean[rest] + change, covariance), solved.quadratic, count
 
 
 _draw = compiled(draw)

@@ -41,7 +41,8 @@ def param(
     Args:
         value: Its starting point, or None to choose one from the data.
         bounds: `(lower, upper)` in the user's units; either may be None.
-        prior: Any object with `log_prob`, in the user's units. Makes `fit` a MAP fit.
+        prior: Any object with `log_prob`, in the user's units. It replaces the default prior, and
+            its support bounds the parameter.
         shared: In `fit_many`, fit one value to all datasets. `value` may then be a whole module.
     """
     if bounds is not None and (not hasattr(bounds, "__len__") or len(bounds) != 2):

@@ -14,6 +14,7 @@ from jaxtyping import Array
 
 from gpjax_lite._typing import CheckedArray, FieldValue, UserArray
 from gpjax_lite.data.conversion import as_numbers
+from gpjax_lite.parameters.support import support
 from gpjax_lite.runtime.trees import is_concrete
 
 
@@ -141,6 +142,8 @@ def completed(parameter: Parameter, key: str, label: str) -> Parameter:
     """Settle a declaration's domain, bounds and default, and check its value against them."""
     spec, bounds = parameter.spec, None
     domain = spec.domain or _BY_NAME.get(key, REAL)
+    if spec.prior is not None and is_concrete(parameter.value, parameter.bounds):
+        parameter = _within_support(parameter, spec.prior, domain, label)
     if parameter.bounds is not None:
         lower, upper = (
             _floats(end if bound is None else bound, f"The bounds of {label}")
@@ -161,6 +164,21 @@ def completed(parameter: Parameter, key: str, label: str) -> Parameter:
         _check(value, domain, bounds, label)
     spec = dataclasses.replace(spec, domain=domain, default=default)
     return Parameter(jnp.asarray(value, jax.dtypes.canonicalize_dtype(value.dtype)), bounds, spec)
+
+
+def _within_support(parameter: Parameter, prior: Prior, domain: Domain, label: str) -> Parameter:
+    """The parameter, bounded wherever its prior ends inside its domain."""
+    start = np.ones(1) if parameter.value is None else _floats(parameter.value, label)
+    found = support(prior.distribution.log_prob, np.asarray(start))
+    if found[0] <= domain.lower and found[1] >= domain.upper:
+        return parameter
+    # A start on the very edge of the support stays valid.
+    lower = min(found[0], start.min()) if np.isclose(found[0], start.min()) else found[0]
+    upper = max(found[1], start.max()) if np.isclose(found[1], start.max()) else found[1]
+    ends = zip(parameter.bounds or (None, None), domain[:2], strict=True)
+    own = [_floats(end if bound is None else bound, label) for bound, end in ends]
+    bounds = np.maximum(own[0], lower), np.minimum(own[1], upper)
+    return dataclasses.replace(parameter, bounds=bounds)
 
 
 def _floats(value: UserArray, label: str) -> CheckedArray:

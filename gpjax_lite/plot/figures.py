@@ -26,6 +26,7 @@ from gpjax_lite.model.likelihoods.classes import Bernoulli, Categorical
 from gpjax_lite.model.likelihoods.gaussian import AbstractGaussian
 from gpjax_lite.model.likelihoods.heteroscedastic import Heteroscedastic
 from gpjax_lite.model.likelihoods.student_t import StudentT
+from gpjax_lite.model.transforms import Transformed
 from gpjax_lite.parameters.module import parameters, with_values
 from gpjax_lite.parameters.spec import REAL
 from gpjax_lite.plot.axes import (
@@ -64,7 +65,9 @@ def posterior(
     colour = _curve(ax, posterior, line, level)
     if draws:
         key = jax.random.key(0) if key is None else key
-        curves = ax.plot(line.at, posterior.sample(key, line.x, draws).T, color=colour, lw=0.6)
+        curves = ax.plot(
+            line.at, _as_y(posterior, posterior.sample(key, line.x, draws)).T, color=colour, lw=0.6
+        )
         curves[0].set_label("draws")
     line.axis_spec.mark(ax.xaxis)
     ax.legend(fontsize="small")
@@ -86,7 +89,7 @@ def surface(
     mesh = np.meshgrid(*(extent(within, column, 80) for column in (0, 1)))
     grid, axis_specs = np.stack(mesh, -1).reshape(-1, 2), [AxisSpec.of(i, data, x) for i in (0, 1)]
     if _in_units_of_y(posterior):
-        latent = posterior.predict_f(grid)
+        latent = _function(posterior, grid)
         fields = {"mean": latent.mean, "standard deviation": latent.std}
     elif (mean := np.asarray(_new_y(posterior, grid).mean)).ndim == 2:
         fields = {"likeliest class": mean.argmax(1), "probability of another": 1 - mean.max(1)}
@@ -273,7 +276,9 @@ def datasets(
         data = jax.tree.map(lambda leaf, row=row: leaf[row], padded)
         line, status = Line.of(x, data), Status(fits.status[i])
         if not is_failed(status):
-            _curve(ax, condition(prepare(take(fits.model, int(i)), data), data), line, level)
+            model = prepare(take(fits.model, int(i)), data)
+            widths = jax.tree.map(lambda width, i=i: width[i], fits.widths)
+            _curve(ax, condition(model, data, widths), line, level)
         else:
             scatter(ax, line, data)
         note = "" if fits.converged[i] else f" ({status.name})"
@@ -294,6 +299,17 @@ def _in_units_of_y(posterior: Posterior) -> bool:
     return isinstance(posterior.prepared.likelihood, AbstractGaussian | StudentT | Heteroscedastic)
 
 
+def _function(posterior: Posterior, x: np.ndarray) -> AbstractPrediction:
+    """The latent function, in the units of y."""
+    latent, transform = posterior.predict_f(x), posterior.prepared.transform
+    return latent if transform is None else Transformed.of(transform, latent)
+
+
+def _as_y(posterior: Posterior, draws: jax.Array) -> jax.Array:
+    transform = posterior.prepared.transform
+    return draws if transform is None else transform.inverse(draws)
+
+
 def _new_y(posterior: Posterior, x: np.ndarray) -> AbstractPrediction:
     return posterior.predict_y(x, None if posterior.data.y_std is None else 0)
 
@@ -308,7 +324,7 @@ def _curve(ax: Axes, posterior: Posterior, line: Line, level: float) -> ColorTyp
             members = line.axis_spec(x[(y == label) & line.holds(x)])
             ax.plot(members, np.ones(len(members)), "|", color=colour)
         return None
-    latent = posterior.predict_f(line.x) if _in_units_of_y(posterior) else None
+    latent = _function(posterior, line.x) if _in_units_of_y(posterior) else None
     colour = ax.plot(line.at, (latent or new).mean, label="mean")[0].get_color()
     if latent is not None:
         band(ax, line, latent.interval(level), colour, 0.3, f"{100 * level:g}% of f")

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from gpjax_lite._typing import JSON
 from gpjax_lite.storage.registry import PREFIX
 
-VERSION = 2
+VERSION = 3
 
 
 def migrate(content: JSON, version: int) -> JSON:
@@ -95,4 +95,9 @@ def _object(kind: str | None, fields: JSON, parameters: JSON = None) -> JSON:
     return node if parameters is None else node | {"parameters": parameters}
 
 
-_STEPS = [_from_version_1]
+def _from_version_2(node: JSON) -> JSON:
+    """Version 3 only adds classes, and fields whose default of None means what version 2 did."""
+    return node
+
+
+_STEPS = [_from_version_1, _from_version_2]

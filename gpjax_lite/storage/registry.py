@@ -27,8 +27,9 @@ from gpjax_lite.batch.datasets import Datasets
 from gpjax_lite.batch.fits import Fits
 from gpjax_lite.data.dataset import Data
 from gpjax_lite.fitting.result import Fit
-from gpjax_lite.gp.function_samples import Functions
+from gpjax_lite.gp.function_samples import FitDraws, Functions
 from gpjax_lite.gp.gp import GP, Posterior
+from gpjax_lite.gp.linearisation import Linearisation, Tails
 from gpjax_lite.inference.evidence import Evidence, EvidenceParts
 from gpjax_lite.inference.exact import Exact, ExactState
 from gpjax_lite.inference.inducing.base import Basis
@@ -51,6 +52,7 @@ from gpjax_lite.inference.matrix_free.preconditioners import Deflation
 from gpjax_lite.inference.model import Model
 from gpjax_lite.inference.pathwise import FeatureSums
 from gpjax_lite.inference.random_features import FeatureState, RandomFeatures
+from gpjax_lite.inference.smoothers import KernelExpansion, Reconditioned
 from gpjax_lite.inference.state_space.block_kalman import Piece
 from gpjax_lite.inference.state_space.block_smoother import Ends, Smoother
 from gpjax_lite.inference.state_space.method import StateSpace, StateSpaceState
@@ -85,6 +87,8 @@ from gpjax_lite.model.likelihoods.predictive import Predictive
 from gpjax_lite.model.likelihoods.student_t import StudentT
 from gpjax_lite.model.means import ConstantMean, DeclaredMean, LinearMean, ZeroMean
 from gpjax_lite.model.multioutput import GradientMean, OutputMean, OutputNoise, Outputs
+from gpjax_lite.model.student import Student
+from gpjax_lite.model.transforms import BoxCox, Log, Transformed
 from gpjax_lite.parameters.spec import Domain, Parameter, Spec
 
 PREFIX = "gpjax_lite."
@@ -136,6 +140,8 @@ _MODELS = {
     "FITC": FITC,
     "SVGP": SVGP,
     "Laplace": Laplace,
+    "Log": Log,
+    "BoxCox": BoxCox,
     "Parameter": Parameter,
     "Spec": Spec,
     "Domain": Domain,
@@ -150,6 +156,13 @@ _RESULTS = {
     "Evidence": Evidence,
     "EvidenceParts": EvidenceParts,
     "Normal": Normal,
+    "Student": Student,
+    "Transformed": Transformed,
+    "Linearisation": Linearisation,
+    "Tails": Tails,
+    "KernelExpansion": KernelExpansion,
+    "Reconditioned": Reconditioned,
+    "FitDraws": FitDraws,
     "Predictive": Predictive,
     "Mixture": Mixture,
     "Functions": Functions,

@@ -30,6 +30,8 @@ _Shared = tuple[AbstractKernel, Basis]
 class SparseState(AbstractProjectionState):
     """The features of the inducing points, and the posterior of their weights."""
 
+    shared_fields: ClassVar[tuple[str, ...]] = ("basis",)
+
     basis: Basis
     weights: Weights
     evidence: Evidence
@@ -44,6 +46,17 @@ class SparseState(AbstractProjectionState):
 
     def degrees_of_freedom(self, model: Model, data: Data) -> Scalar:
         return self.weights.degrees_of_freedom
+
+    def representer_weights(self, model: Model, data: Data) -> Array:
+        """Each row's residual from the posterior mean, divided by its noise variance."""
+
+        def weights(x: Inputs, residual: Array, noise: Array) -> Array:
+            features = self.basis.features(model.kernel, x)
+            noise += self.inflated * unexplained(model.kernel, x, features)
+            return (residual - matmul(features, self.weights.mean)) / noise
+
+        size = rows_at_once(len(self.basis.points))
+        return data.masked(map_rows(weights, *RegressionRows.of(model, data), size=size))
 
     def leave_one_out(self, model: Model, data: Data) -> Normal:
         """What conditioning without each row would predict, with the same inducing points."""

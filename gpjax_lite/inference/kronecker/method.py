@@ -41,6 +41,8 @@ _OTHERWISE = "inference=Iterative()"
 class KroneckerState(AbstractSolverState):
     """The factorised covariance of the grid, and `K⁻¹ (y - mean)` on it."""
 
+    shared_fields: ClassVar[tuple[str, ...]] = ("matrix", "rows")
+
     matrix: KroneckerMatrix
     weights: Grid
     rows: Int[Array, "*grid"]  # the row of the data at each node

@@ -72,6 +72,8 @@ class AbstractMatrixFreeState[C: AbstractCovariance](AbstractState):
         evidence: Its `error` is the standard error of the log marginal likelihood.
     """
 
+    shared_fields: ClassVar[tuple[str, ...]] = ("covariance", "order")
+
     covariance: C
     order: Int[Array, " n"]  # the rows of the data, as the covariance has them
     ordered_weights: Float[Array, " n"]
@@ -86,6 +88,9 @@ class AbstractMatrixFreeState[C: AbstractCovariance](AbstractState):
 
     def predict(self, model: Model, data: Data, x: Inputs, full_cov: bool) -> Prediction:
         return self.covariance.predict(model.kernel, self.ordered_weights, x, full_cov)
+
+    def representer_weights(self, model: Model, data: Data) -> Float[Array, " n"]:
+        return self.ordered_weights[jnp.argsort(self.order)]
 
 
 class Whitened(NamedTuple):

@@ -26,6 +26,7 @@ from gpjax_lite.inference.matrix_free.preconditioners import (
     vecchia_factor,
 )
 from gpjax_lite.inference.model import Model
+from gpjax_lite.inference.smoothers import AbstractSmoother, KernelExpansion
 from gpjax_lite.inference.solver_state import AbstractSolverState
 from gpjax_lite.inference.state import AbstractProjectionState, Prediction
 from gpjax_lite.linalg.cg import posterior_covariance, solve
@@ -79,6 +80,10 @@ class IterativeState(
         """`K⁻¹ rhs`, and zero in rows that were not observed."""
         solution = solve(self.covariance, rhs[self.order], self.covariance.tolerance)
         return solution[jnp.argsort(self.order)]
+
+    def smooth(self, model: Model, data: Data, targets: Matrix) -> tuple[AbstractSmoother, Matrix]:
+        solved = self.solve(model, data, targets)
+        return KernelExpansion(solved), solved
 
     def inverse_diagonal(self, model: Model, data: Data) -> Float[Array, " n"]:
         """The diagonal of `K⁻¹`, at the cost of one solve for each row."""
