@@ -63,8 +63,8 @@ class Space(eqx.Module):
     axes: dict[str, Axis]
 
     @staticmethod
-    def of(model: Model, data: Data) -> "Space":
-        ranges = _ranges(model, data)
+    def of(model: Model, data: Data, has_priors: bool = False) -> "Space":
+        ranges = _ranges(model, data, has_priors)
         axes = {}
 
         def visit(name: str, parameter: Parameter) -> Parameter:
@@ -104,7 +104,7 @@ class Space(eqx.Module):
         return {name: axis.value(part) for (name, axis), part in parts}
 
 
-def _ranges(model: Model, data: Data) -> dict[str, SearchRange]:
+def _ranges(model: Model, data: Data, has_priors: bool) -> dict[str, SearchRange]:
     """The mean's ranges come from the targets, and the other parts' from the residuals."""
     own = {}
     if model.transform is not None:  # The other parts see y as the transform's middle start has it.
@@ -119,6 +119,10 @@ def _ranges(model: Model, data: Data) -> dict[str, SearchRange]:
         model = with_values(model, middles)
     model, data, _ = model.working(data)
     scales = model.likelihood.latent_scales(DataScales.of(data))
+    if has_priors:  # They do the job of a likelihood's cap on the variance.
+        scales = scales._replace(
+            max_variance_ratio=DataScales._field_defaults["max_variance_ratio"]
+        )
     mean, ranges, has_intercept = model.mean, {}, False
     if isinstance(mean, AbstractMean):
         declared, ranges = parameters(mean), mean.search_ranges(scales)

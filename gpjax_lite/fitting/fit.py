@@ -19,7 +19,7 @@ from gpjax_lite.fitting.progress import progress_bar
 from gpjax_lite.fitting.result import Fit, as_fit
 from gpjax_lite.fitting.search import UNLIMITED, advance, begin, finish
 from gpjax_lite.fitting.starts import choose_starts
-from gpjax_lite.gp.gp import GP, for_default_fit
+from gpjax_lite.gp.gp import GP
 from gpjax_lite.gp.operations import conditioned_state, linearised
 from gpjax_lite.gp.prepare import prepare, warn_unless_converged
 from gpjax_lite.inference.model import Model
@@ -128,10 +128,9 @@ def _precompile(
     problem, search = _begin.precompile(pool, model, searched, key, settings)
     _advance.precompile(pool, problem, search, UNLIMITED, settings)
     outcome = _finish.precompile(pool, problem, search)
-    model = outcome.model if outcome.widths is None else for_default_fit(outcome.model)
-    state = conditioned_state.precompile(pool, model, data)
-    if outcome.widths is not None:
-        linearised.precompile(pool, state, model, data, outcome.widths)
+    state = conditioned_state.precompile(pool, outcome.model, data)
+    if outcome.widths:
+        linearised.precompile(pool, state, outcome.model, data, outcome.widths)
 
 
 @compiled

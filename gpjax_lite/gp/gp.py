@@ -51,7 +51,7 @@ from gpjax_lite.model.student import Student
 from gpjax_lite.model.transforms import AbstractTransform
 from gpjax_lite.runtime.memory import require_memory
 from gpjax_lite.runtime.tables import Table, Tabular
-from gpjax_lite.runtime.trees import assemble, is_concrete, with_fields
+from gpjax_lite.runtime.trees import assemble, is_concrete
 
 
 class GP(Tabular, AbstractModel):
@@ -253,15 +253,8 @@ def condition(model: Model, data: Data, widths: Widths | None = None) -> Posteri
 
     With the prior `widths` of a default fit, it carries the uncertainty of the fitted values.
     """
-    if widths is None:
-        return Posterior(model, data, conditioned_state(model, data))
-    model = for_default_fit(model)
     state = conditioned_state(model, data)
-    return Posterior(model, data, state, linearised(state, model, data, widths))
-
-
-def for_default_fit(model: Model) -> Model:
-    return with_fields(model, inference=model.inference.for_default_fit())
+    return Posterior(model, data, state, linearised(state, model, data, widths) if widths else None)
 
 
 def _verified(posterior: Posterior) -> Posterior:

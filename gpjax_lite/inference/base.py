@@ -71,7 +71,7 @@ class AbstractInference(Parametrised):
         return Stateless()
 
     def for_default_fit(self) -> Self:
-        """The method for the posterior of a default fit, which may refine its approximation."""
+        """The method that a default fit uses, and leaves in its model. It may be more accurate."""
         return self
 
     def search_ranges(self, scales: DataScales) -> dict[str, SearchRange]:
