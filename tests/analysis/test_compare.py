@@ -14,7 +14,12 @@ from gpjax_lite.storage import load, save
 
 @pytest.fixture(scope="module")
 def comparison():
-    return compare([gpl.GP(gpl.Constant(gpl.fixed(1e-6))), gpl.GP(gpl.RBF())], X, Y)
+    return compare(
+        [gpl.GP(gpl.Constant(gpl.fixed(1e-6))), gpl.GP(gpl.RBF())],
+        X,
+        Y,
+        objective="marginal_likelihood",
+    )
 
 
 def test_compare_ranks_by_corrected_evidence(comparison):

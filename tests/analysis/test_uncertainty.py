@@ -11,7 +11,7 @@ from gpjax_lite.analysis.uncertainty import uncertainty
 
 @pytest.fixture(scope="module")
 def fit():
-    return gpl.fit(gpl.GP(gpl.RBF()), X, Y)
+    return gpl.fit(gpl.GP(gpl.RBF()), X, Y, objective="marginal_likelihood")
 
 
 def test_uncertainty_inverts_the_hessian(fit):
@@ -47,7 +47,9 @@ def test_uncertainty_inverts_the_hessian(fit):
 
 def test_uncertainty_follows_the_units(fit):
     std = uncertainty(fit).std
-    scaled = uncertainty(gpl.fit(gpl.GP(gpl.RBF()), 1e4 * X + 1e6, 1e-5 * Y)).std
+    scaled = uncertainty(
+        gpl.fit(gpl.GP(gpl.RBF()), 1e4 * X + 1e6, 1e-5 * Y, objective="marginal_likelihood")
+    ).std
     for name, unit in zip(std, (1e4, 1e-10, 1e-10, 1e-5), strict=True):
         np.testing.assert_allclose(scaled[name], unit * std[name], rtol=1e-2)
 
@@ -61,7 +63,7 @@ def test_uncertainty_marks_a_bound():
 @pytest.mark.slow
 def test_uncertainty_marks_what_the_data_cannot_tell_apart():
     gp = gpl.GP(gpl.RBF(variance=2.0) * gpl.Constant(1.0))
-    std = uncertainty(gpl.fit(gp, X, Y)).std
+    std = uncertainty(gpl.fit(gp, X, Y, objective="marginal_likelihood")).std
     assert [name for name in std if np.isinf(std[name])] == [n for n in std if "].variance" in n]
     with pytest.warns(gpl.ConvergenceWarning):
         early = gpl.fit(gpl.GP(gpl.RBF(0.3, 0.3)), X, Y, max_steps=0, restarts=0)

@@ -54,6 +54,12 @@ def whole():
     return run(None)
 
 
+@pytest.fixture(scope="module")
+def whole_without_priors():
+    """The same by maximum likelihood, as version 1 fitted."""
+    return run(None, objective="marginal_likelihood")
+
+
 class Watch:
     """The datasets that have been fitted. Fitting is interrupted once, after `stop` of them."""
 
@@ -245,14 +251,15 @@ def version_1(tmp_path):
     return shutil.copytree(FIXTURES / "checkpoint_1", tmp_path / "run")
 
 
-def test_version_1_is_resumed_beside_its_files(version_1, whole, watch):
+def test_version_1_is_resumed_beside_its_files(version_1, whole_without_priors, watch):
     before = contents(version_1)
-    fits = run(version_1)
-    assert_same_fits(run(version_1), fits)
+    fits = run(version_1, objective="marginal_likelihood")
+    assert_same_fits(run(version_1, objective="marginal_likelihood"), fits)
     assert watch.fitted == [3] and fits.converged.all()
     after = contents(version_1)
     assert {name: v for name, v in after.items() if not name.startswith("version-2")} == before
-    assert_allclose(fits.log_marginal_likelihood, whole.log_marginal_likelihood, atol=1e-4)
+    best = whole_without_priors.log_marginal_likelihood
+    assert_allclose(fits.log_marginal_likelihood, best, atol=1e-4)
     for i, y in enumerate(YS):
         gp = fits[i].model
         gram = gp.kernel.variance * matern52(X, X, np.asarray(gp.kernel.lengthscale))
@@ -260,11 +267,12 @@ def test_version_1_is_resumed_beside_its_files(version_1, whole, watch):
         assert_allclose(fits.log_marginal_likelihood[i], expected, rtol=1e-7)
 
 
-def test_a_damaged_chunk_of_version_1_is_fitted_again(version_1, whole, watch):
+def test_a_damaged_chunk_of_version_1_is_fitted_again(version_1, whole_without_priors, watch):
     (version_1 / "chunk-1.npz").write_bytes(b"")
-    fits = run(version_1)
+    fits = run(version_1, objective="marginal_likelihood")
     assert sorted(watch.fitted) == [1, 3] and (version_1 / "chunk-1.npz").read_bytes() == b""
-    assert_allclose(fits.log_marginal_likelihood, whole.log_marginal_likelihood, atol=1e-4)
+    best = whole_without_priors.log_marginal_likelihood
+    assert_allclose(fits.log_marginal_likelihood, best, atol=1e-4)
 
 
 @pytest.mark.parametrize(
@@ -278,11 +286,12 @@ def test_a_damaged_chunk_of_version_1_is_fitted_again(version_1, whole, watch):
         ({"gp": gpl.GP(gpl.Matern52())}, "shapes"),
         ({"gp": SHARED}, "shared parameters"),
         ({"max_steps": 999}, "other options"),
+        ({"objective": "posterior"}, "other options"),
     ],
 )
 def test_version_1_is_refused_untouched_where_it_cannot_be_verified(change, reason, version_1):
     before = contents(version_1)
     with pytest.raises(ValueError, match=f"version 1.*{reason}.*untouched.*with save"):
-        run(version_1, **change)
+        run(version_1, **{"objective": "marginal_likelihood"} | change)
     assert contents(version_1) == before
     assert not (version_1 / "version-2").exists()

@@ -125,11 +125,15 @@ def test_many_lengths_need_few_programs(schedule, rng):
 def test_values_by_dataset_known_noise_and_a_second_batch():
     scales, stds = np.linspace(1, 2, 6), [np.full(len(x), 0.1) for x in XS]
     gp = gpl.GP(gpl.RBF(gpl.fixed(gpl.each(scales)), gpl.param(bounds=(0.01, 50))))
-    first = gpl.fit_many(gp, XS, YS, y_std=stds, history=True)
+    first = gpl.fit_many(gp, XS, YS, y_std=stds, history=True, objective="marginal_likelihood")
     assert_array_equal(first.model.kernel.lengthscale, scales)
-    alone = gpl.fit(gpl.GP(gpl.RBF(gpl.fixed(2.0))), XS[5], YS[5], y_std=0.1)
+    alone = gpl.fit(
+        gpl.GP(gpl.RBF(gpl.fixed(2.0))), XS[5], YS[5], y_std=0.1, objective="marginal_likelihood"
+    )
     assert_allclose(first[5].history[-1], alone.log_marginal_likelihood, atol=1e-4)
-    second = gpl.fit_many(first.model, XS, YS, y_std=0.1, restarts=0)
+    second = gpl.fit_many(
+        first.model, XS, YS, y_std=0.1, restarts=0, objective="marginal_likelihood"
+    )
     assert_allclose(second.log_marginal_likelihood, first.log_marginal_likelihood, atol=1e-3)
     assert second.steps.sum() < first.steps.sum() / 3
 
@@ -140,7 +144,7 @@ def test_shared_parameters_maximise_the_summed_likelihood(common, rng):
     ys = [np.sin(x + i) + i + 0.2 * rng.normal(size=len(x)) for i, x in enumerate(xs)]
     noise = gpl.param(shared=True) if common else None
     gp = gpl.GP(gpl.param(gpl.RBF(), shared=True), likelihood=gpl.Gaussian(noise))
-    fits = gpl.fit_many(gp, xs[0] if common else xs, ys)
+    fits = gpl.fit_many(gp, xs[0] if common else xs, ys, objective="marginal_likelihood")
 
     def loss(z):
         noises = np.exp(z[8:] * np.ones(6))
@@ -162,7 +166,9 @@ def test_m3_series_reach_their_best_optimum(public_file):
     starts = np.flatnonzero(table[1:, 0] != table[:-1, 0]) + 1
     series = np.split(table[:, 1:].astype(float), starts)[::6]
     xs, ys = ([rows[:, i] for rows in series] for i in range(2))
-    fits = gpl.fit_many(gpl.GP(gpl.Matern52()), xs, ys, progress=False)
+    fits = gpl.fit_many(
+        gpl.GP(gpl.Matern52()), xs, ys, progress=False, objective="marginal_likelihood"
+    )
     excess = fits.log_marginal_likelihood - list(map(best_matern52_evidence, xs, ys))
     assert len(series) == 501 and fits.converged.all()
     assert np.mean(excess > -0.1) >= 0.996

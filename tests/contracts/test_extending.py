@@ -124,7 +124,11 @@ def test_fields_named_level_amplitudes_and_variances_are_trained(route):
         return -evidence(gram, Y - z[3] * X[:, 0])
 
     gp, best = gpl.GP(Bumps(1, 1), Ramp(0)), minimize(loss, [0, 1, -4, 0], method="BFGS")
-    fit = gpl.fit(gp, X, Y) if route == "fit" else gpl.fit_many(gp, [X], [Y])[0]
+    fit = (
+        gpl.fit(gp, X, Y, objective="marginal_likelihood")
+        if route == "fit"
+        else gpl.fit_many(gp, [X], [Y], objective="marginal_likelihood")[0]
+    )
     kernel = fit.model.kernel
     assert_allclose(fit.log_marginal_likelihood, -best.fun, atol=1e-4)
     assert_allclose([kernel.amplitudes, kernel.variances], np.exp(best.x[:2]), rtol=2e-2)

@@ -39,14 +39,14 @@ def optimum(extra=lambda lengthscale: 0):
     return minimize(loss, [1, 2, 0, -4, 1], method="L-BFGS-B", tol=1e-12)
 
 
-def test_default_fit_equals_an_independent_optimum():
-    fit, best = gpl.fit(DEFAULT, X, Y), optimum()
+def test_maximum_likelihood_equals_an_independent_optimum():
+    fit, best = gpl.fit(DEFAULT, X, Y, objective="marginal_likelihood"), optimum()
     assert fit.converged and fit.status == gpl.Status.CONVERGED and fit.on_bound == []
     assert_allclose(fit.log_marginal_likelihood, -best.fun, atol=1e-5)
     assert_allclose(fit.model.kernel.lengthscale, np.exp(best.x[:2]), rtol=1e-2)
     assert len(fit.history) == fit.steps + 1 and (np.diff(fit.history) >= 0).all()
     assert_allclose(fit.history[-1], fit.model.log_marginal_likelihood(X, Y))
-    assert_array_equal(gpl.fit(DEFAULT, X, Y).history, fit.history)
+    assert_array_equal(gpl.fit(DEFAULT, X, Y, objective="marginal_likelihood").history, fit.history)
     assert "converged" in repr(fit) and "kernel.lengthscale" in repr(fit)
 
 
@@ -96,14 +96,16 @@ def test_an_interrupted_fit_keeps_its_best_point(monkeypatch, capsys):
 
     monkeypatch.setattr(single, "_advance", interrupt_second_round)
     with pytest.warns(gpl.ConvergenceWarning, match="interrupted"):
-        fit = gpl.fit(DEFAULT, X, Y, progress=True)
+        fit = gpl.fit(DEFAULT, X, Y, progress=True, objective="marginal_likelihood")
     assert not fit.converged and "Fitting" in capsys.readouterr().err
     assert_allclose(fit.log_marginal_likelihood, fit.history[-1])
 
 
 def test_fixed_values_bounds_and_priors():
     prior = LogNormal(0.0, 0.3)
-    fit = gpl.fit(gpl.GP(gpl.Matern52(gpl.param(prior=prior))), X, Y)
+    fit = gpl.fit(
+        gpl.GP(gpl.Matern52(gpl.param(prior=prior))), X, Y, objective="marginal_likelihood"
+    )
     best = optimum(lambda lengthscale: prior.log_prob(lengthscale).sum())
     assert_allclose(fit.model.kernel.lengthscale, np.exp(best.x[:2]), rtol=1e-3)
     assert_allclose(fit.log_marginal_likelihood, fit.model.log_marginal_likelihood(X, Y))
@@ -115,7 +117,7 @@ def test_fixed_values_bounds_and_priors():
 
 
 def test_any_optax_optimiser_and_a_step_limit():
-    adam = gpl.fit(DEFAULT, X, Y, optimizer=optax.adam(0.1))
+    adam = gpl.fit(DEFAULT, X, Y, optimizer=optax.adam(0.1), objective="marginal_likelihood")
     assert_allclose(adam.log_marginal_likelihood, -optimum().fun, atol=1e-3)
     with pytest.warns(gpl.ConvergenceWarning, match="max_steps"):
         short = gpl.fit(DEFAULT, X, Y, max_steps=2, restarts=0)
@@ -126,7 +128,8 @@ def test_under_vmap_a_failure_is_a_status():
     ys = np.stack([Y, np.where(np.arange(30) == 3, np.inf, Y)])
     fits = jax.jit(jax.vmap(lambda y: gpl.fit(DEFAULT, X, y)))(ys)
     assert fits.status.tolist() == [gpl.Status.CONVERGED, gpl.Status.BAD_DATA]
-    assert_allclose(fits.log_marginal_likelihood, [-optimum().fun, np.nan], atol=1e-5)
+    alone = gpl.fit(DEFAULT, X, Y).log_marginal_likelihood
+    assert_allclose(fits.log_marginal_likelihood, [alone, np.nan], atol=1e-5)
     means = jax.vmap(lambda posterior: posterior.predict_f(X).mean)(fits.posterior)
     assert np.isfinite(means[0]).all() and np.isnan(means[1]).all()
 
@@ -167,11 +170,15 @@ def test_own_kernel_and_network_mean_train():
         def evaluate(self, x1, x2):
             return self.size * jnp.exp(-jnp.sum((x1 - x2) ** 2) / (2 * self.width**2))
 
-    own, built_in = (gpl.fit(gpl.GP(kernel), X, Y) for kernel in (Own(), gpl.RBF(1)))
+    own, built_in = (
+        gpl.fit(gpl.GP(kernel), X, Y, objective="marginal_likelihood")
+        for kernel in (Own(), gpl.RBF(1))
+    )
     assert_allclose(own.log_marginal_likelihood, built_in.log_marginal_likelihood, atol=1e-4)
     network = eqx.nn.Linear(2, "scalar", key=jax.random.key(0))
     trained, linear = (
-        gpl.fit(gpl.GP(gpl.RBF(), mean), X, Y) for mean in (network, gpl.LinearMean())
+        gpl.fit(gpl.GP(gpl.RBF(), mean), X, Y, objective="marginal_likelihood")
+        for mean in (network, gpl.LinearMean())
     )
     assert_allclose(trained.log_marginal_likelihood, linear.log_marginal_likelihood, atol=1e-3)
 
@@ -215,13 +222,20 @@ def test_mauna_loa_forecast():
     ],
 )
 def test_best_known_optima_in_raw_units(name, best, public_data):
-    assert gpl.fit(DEFAULT, *public_data(name)).log_marginal_likelihood > best - 0.5
+    assert (
+        gpl.fit(
+            DEFAULT, *public_data(name), objective="marginal_likelihood"
+        ).log_marginal_likelihood
+        > best - 0.5
+    )
 
 
 @slow
 def test_published_snelson_optimum(public_data):
     x, y = public_data("snelson")
-    fit = gpl.fit(gpl.GP(gpl.RBF(), gpl.ZeroMean()), x, y - y.mean())
+    fit = gpl.fit(
+        gpl.GP(gpl.RBF(), gpl.ZeroMean()), x, y - y.mean(), objective="marginal_likelihood"
+    )
     kernel, noise = fit.model.kernel, fit.model.likelihood.variance
     assert_allclose(fit.log_marginal_likelihood, -55.5647, atol=1e-4)
     assert_allclose(

@@ -222,4 +222,7 @@ def test_published_mauna_loa_evidence(public_data):
     )
     gp = gpl.GP(kernel, gpl.ZeroMean(), gpl.Gaussian(0.19**2))
     assert_allclose(gp.log_marginal_likelihood(x, y - y.mean()), -108.6330, atol=1e-4)
-    assert gpl.fit(gp, x, y - y.mean()).log_marginal_likelihood > -108.55
+    assert (
+        gpl.fit(gp, x, y - y.mean(), objective="marginal_likelihood").log_marginal_likelihood
+        > -108.55
+    )

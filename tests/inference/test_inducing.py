@@ -184,10 +184,13 @@ def test_what_cannot_be_served_is_refused():
         gpl.GP(gpl.RBF(), inference=SGPR(500_000)).condition(*wave(500_000))
 
 
-def test_the_default_fit_reaches_titsias_s_bound_in_any_units(public_data):
+def test_a_fit_reaches_titsias_s_bound_in_any_units(public_data):
     x, y = public_data("snelson")
     gp, y = gpl.GP(gpl.RBF(), gpl.ZeroMean(), inference=SGPR(15)), y - y.mean()
-    fit, other = gpl.fit(gp, x, y), gpl.fit(gp, 5e4 + 300 * x, y * 1e4)
+    fit, other = (
+        gpl.fit(gp, x, y, objective="marginal_likelihood"),
+        gpl.fit(gp, 5e4 + 300 * x, y * 1e4, objective="marginal_likelihood"),
+    )
     np.testing.assert_allclose(fit.log_marginal_likelihood, -55.5708, atol=1e-4)
     np.testing.assert_allclose(
         other.log_marginal_likelihood + 200 * np.log(1e4), -55.5708, atol=1e-4
@@ -212,7 +215,9 @@ def test_fixed_points_stay_and_a_fixed_count_is_only_chosen():
 @pytest.mark.slow
 def test_points_on_kinks_do_not_keep_the_kernel_from_its_optimum():
     x, y = wave(100)
-    fitted = gpl.fit(gpl.GP(gpl.Matern12(), inference=SGPR(12)), x, y).model
+    fitted = gpl.fit(
+        gpl.GP(gpl.Matern12(), inference=SGPR(12)), x, y, objective="marginal_likelihood"
+    ).model
     slope = jax.grad(lambda gp: gp.log_marginal_likelihood(x, y))(fitted)
     assert abs(slope.kernel.lengthscale * fitted.kernel.lengthscale) < 0.01
 

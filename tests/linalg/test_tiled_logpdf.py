@@ -119,7 +119,7 @@ def test_a_fit_ends_where_the_dense_gradient_vanishes():
     """A fit also solves for the scale and the mean, which the plain gradient does not."""
     x, y = wave(np.random.default_rng(0), LARGE, 2)
     y += np.cos(x[:, 1])
-    fit = gpl.fit(gpl.GP(gpl.RBF()), x, y, progress=False)
+    fit = gpl.fit(gpl.GP(gpl.RBF()), x, y, progress=False, objective="marginal_likelihood")
     kernel, mean, noise = jax.tree.map(
         np.asarray, (fit.model.kernel, fit.model.mean.value, fit.model.likelihood.variance)
     )
