@@ -286,7 +286,7 @@ def test_a_damaged_chunk_of_version_1_is_fitted_again(version_1, whole_without_p
         ({"gp": gpl.GP(gpl.Matern52())}, "shapes"),
         ({"gp": SHARED}, "shared parameters"),
         ({"max_steps": 999}, "other options"),
-        ({"objective": "posterior"}, "other options"),
+        ({"objective": "posterior"}, "no default priors"),
     ],
 )
 def test_version_1_is_refused_untouched_where_it_cannot_be_verified(change, reason, version_1):

@@ -1,4 +1,4 @@
-"""Files of format version 1 open, and answer as they did."""
+"""Files of earlier format versions open, and answer as they did."""
 
 import datetime
 import json
@@ -7,6 +7,7 @@ import zipfile
 
 import numpy as np
 import pytest
+from fixtures import write_version_2
 from fixtures.write_version_1_tools import QUESTIONS, answer
 from saving import FIXTURES, again, edit
 
@@ -57,8 +58,9 @@ def version_of(path):
 
 def test_the_fixtures_are_older_than_what_is_written(path):
     save(path, 1)
-    assert version_of(path) == VERSION > 1
+    assert version_of(path) == VERSION > 2
     assert [version_of(file) for file in FIXTURES.glob("version_1*.gpl")] == [1, 1]
+    assert version_of(FIXTURES / "version_2.gpl") == 2
 
 
 @pytest.fixture(scope="module")
@@ -80,3 +82,11 @@ def test_every_kind_of_result_answers_as_it_did(name, tools, path, request):
     found = answer(name, obj)
     np.testing.assert_allclose(found, expected, rtol=1e-6, atol=1e-10)
     np.testing.assert_allclose(answer(name, again(path, obj)), found, rtol=1e-12)
+
+
+@pytest.mark.parametrize("name", write_version_2.QUESTIONS)
+def test_version_2_answers_as_it_did(name, path):
+    obj, expected = load(FIXTURES / "version_2.gpl")[name]
+    found = write_version_2.answer(name, obj)
+    np.testing.assert_allclose(found, expected, rtol=1e-6)
+    np.testing.assert_allclose(write_version_2.answer(name, again(path, obj)), found, rtol=1e-12)
