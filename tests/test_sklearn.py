@@ -29,7 +29,8 @@ def regressor():
 
 
 @pytest.mark.parametrize("include_noise", [True, False])
-def test_predictions_equal_scikit_learns(regressor, include_noise):
+def test_predictions_equal_scikit_learns(include_noise):
+    regressor = GPRegressor(objective="marginal_likelihood").fit(X, Y)
     model = regressor.fit_.model
     noise, level = float(model.likelihood.variance), float(model.mean.value)
     kernel = float(model.kernel.variance) * kernels.Matern(

@@ -35,7 +35,8 @@ def test_log_density_adds_priors_and_the_jacobian(rng):
 
 
 def test_log_density_without_priors_does_not_run_away():
-    function, start, rebuild = log_density(gpl.GP(gpl.Matern32()), X, Y)
+    given = gpl.init(gpl.GP(gpl.Matern32()), X, Y)  # Only left-out values have default priors.
+    function, start, rebuild = log_density(given, X, Y)
     assert 0.3 < rebuild(start).kernel.lengthscale < 30
 
     def along_the_spline_limit(distance):

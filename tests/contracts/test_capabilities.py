@@ -136,7 +136,7 @@ def test_the_inputs_of_an_unobserved_row_have_no_effect(name):
 def test_a_users_method_fits_as_exact_does():
     y = Y + 0.2 * np.cos(40 * X)
     own, exact = (gpl.GP(gpl.RBF(), inference=METHODS[n].inference) for n in ("own", "Exact"))
-    assert_allclose(*(gpl.fit(gp, X, y).log_marginal_likelihood for gp in (own, exact)), atol=1e-4)
+    assert_allclose(*(gpl.fit(gp, X, y).history[-1] for gp in (own, exact)), atol=1e-4)
 
 
 @pytest.mark.slow

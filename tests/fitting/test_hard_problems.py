@@ -1,6 +1,7 @@
 """Problems that are hard on arithmetic end in results that are right to within rounding."""
 
 import collections
+import dataclasses
 import warnings
 
 import jax
@@ -117,7 +118,10 @@ def outcome(seed, oracle, dtype):
     expected = dense_results(oracle, fit.posterior, x, y, new)
     if expected is None:
         return "finite"
-    for value, (dense, bound) in zip(found, expected, strict=True):
+    # The dense variance is that at the fitted values, to which their uncertainty can only add.
+    variance = dataclasses.replace(fit.posterior, linearisation=None).predict_y(new).variance
+    assert np.all(band.variance >= variance - expected[2][1]), seed
+    for value, (dense, bound) in zip((*found[:2], variance), expected, strict=True):
         assert np.all(np.abs(np.asarray(value, float) - dense) <= bound), (seed, value, dense)
     return "right" if expected[0][1] < 0.1 else "roughly right"
 
