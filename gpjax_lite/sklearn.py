@@ -42,6 +42,7 @@ class _Estimator(BaseEstimator):
     optimizer: optax.GradientTransformation | None
     max_steps: int
     restarts: int | None
+    objective: str
     random_state: RandomState
 
     def _fit(
@@ -70,6 +71,7 @@ class _Estimator(BaseEstimator):
             optimizer=self.optimizer,
             max_steps=self.max_steps,
             restarts=self.restarts,
+            objective=self.objective,
             key=None if self.random_state is None else _key(self.random_state),
             progress=False,
         )
@@ -89,7 +91,7 @@ class GPRegressor(MultiOutputMixin, RegressorMixin, _Estimator):
         inference: By default `Exact()`, or `Laplace()` for a likelihood that is not Gaussian.
         include_noise: Whether `return_std`, `return_cov` and `sample_y` describe new
             observations, as with scikit-learn's `WhiteKernel`, or the function without noise.
-        optimizer: As in `fit`, and so are `max_steps` and `restarts`.
+        optimizer: As in `fit`, and so are `max_steps`, `restarts` and `objective`.
         random_state: Varies the starts. With None, the fit is deterministic.
 
     Attributes:
@@ -109,6 +111,7 @@ class GPRegressor(MultiOutputMixin, RegressorMixin, _Estimator):
         optimizer: optax.GradientTransformation | None = None,
         max_steps: int = 1000,
         restarts: int | None = None,
+        objective: str = "posterior",
         random_state: RandomState = None,
     ):
         self.kernel = kernel
@@ -119,6 +122,7 @@ class GPRegressor(MultiOutputMixin, RegressorMixin, _Estimator):
         self.optimizer = optimizer
         self.max_steps = max_steps
         self.restarts = restarts
+        self.objective = objective
         self.random_state = random_state
 
     def fit(self, X: UserArray, y: UserArray, y_std: UserArray | None = None) -> Self:
@@ -196,6 +200,7 @@ class GPClassifier(ClassifierMixin, _Estimator):
         optimizer: optax.GradientTransformation | None = None,
         max_steps: int = 1000,
         restarts: int | None = None,
+        objective: str = "posterior",
         random_state: RandomState = None,
     ):
         self.kernel = kernel
@@ -204,6 +209,7 @@ class GPClassifier(ClassifierMixin, _Estimator):
         self.optimizer = optimizer
         self.max_steps = max_steps
         self.restarts = restarts
+        self.objective = objective
         self.random_state = random_state
 
     def fit(self, X: UserArray, y: UserArray) -> Self:

@@ -14,7 +14,7 @@ SEEDS = 6
 
 
 def splits(n, tables):
-    """For each table and seed, n training rows and up to 100 test rows, with y in its deviations."""
+    """For each table and seed: n training rows and up to 100 test rows. y has variance 1."""
     for table in map(load_table, tables):
         x, y = table[:, :-1], table[:, -1] / table[:, -1].std()
         for seed in range(SEEDS):

@@ -12,6 +12,7 @@ from gpjax_lite._typing import Scalar, Vector
 from gpjax_lite.analysis.log_density import holding_inference, log_joint
 from gpjax_lite.data.dataset import Data
 from gpjax_lite.fitting.coordinates import Space
+from gpjax_lite.fitting.priors import DefaultPriors
 from gpjax_lite.fitting.result import Fit
 from gpjax_lite.gp.gp import GP
 from gpjax_lite.inference.model import Model
@@ -76,10 +77,10 @@ def uncertainty(fit: Fit) -> Uncertainty:
     size = sum(np.size(p.value) for p in parameters(model).values() if not p.spec.fixed)
     task, advice = f"The Hessian of {size:,} parameters", "Wrap any network in fixed(...)."
     require_memory(4 * size**2, float, task, advice)
-    std, covariance, gain = _curvature(model, data, fit.at_bound)
+    std, covariance, gain = _curvature(model, data, fit.at_bound, fit.defaulted)
     if is_concrete(gain) and float(gain) > 0.5:
         warnings.warn(
-            f"The fit is about {float(gain):.3g} below an optimum of the marginal likelihood, so "
+            f"The fit is about {float(gain):.3g} below an optimum of its objective, so "
             "the curvature there may mislead. Fit its model again with the default options.",
             stacklevel=2,
         )
@@ -88,16 +89,20 @@ def uncertainty(fit: Fit) -> Uncertainty:
 
 @compiled
 def _curvature(
-    model: Model, data: Data, at_bound: dict[str, Array]
+    model: Model, data: Data, at_bound: dict[str, Array], defaulted: tuple[str, ...]
 ) -> tuple[dict[str, Array], Array, Scalar]:
     """Works in the search's coordinates, where the Hessian is well scaled whatever the units."""
-    space, declared = Space.of(model, data), parameters(model)
+    declared = parameters(model)
+    unfilled = model.map_parameters(lambda k, p: p.replace(default=1.0) if k in defaulted else p)
+    space = Space.of(unfilled, data, bool(defaulted))
+    priors = DefaultPriors.of(space, data)
     z = space.vector({name: declared[name].value for name in space.axes})
     if not len(z):
         return {}, jnp.zeros((0, 0)), jnp.zeros(())
 
     def loss(z: Vector) -> Scalar:
-        return -log_joint(with_values(model, space.values(z)), data)
+        values = space.values(z)
+        return -log_joint(with_values(model, values), data) - priors.log_prob(space, values)
 
     def column(direction: Vector) -> tuple[Vector, Vector]:
         """One column of the Hessian at a time needs only the memory of a gradient."""

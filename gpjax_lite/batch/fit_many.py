@@ -24,7 +24,7 @@ from gpjax_lite.batch.jobs import Result, Task, fit_items
 from gpjax_lite.batch.schedule import Chunk, plan
 from gpjax_lite.batch.shared import fit_shared, holding, pooled_space, shared_axes, shared_names
 from gpjax_lite.batch.stacking import as_each, stack
-from gpjax_lite.fitting.options import as_fitted, read_model, read_settings
+from gpjax_lite.fitting.options import as_fitted, defaulted_names, read_model, read_settings
 from gpjax_lite.fitting.progress import progress_bar
 from gpjax_lite.fitting.tolerances import resolution
 from gpjax_lite.gp.gp import GP
@@ -91,6 +91,7 @@ def fit_many(
         np.asarray(outcome.history) if history else None,
         {name: np.asarray(flags) for name, flags in outcome.on_bound.items()},
         jax.tree.map(np.asarray, outcome.widths),
+        defaulted_names(gp, settings),
     )
 
 

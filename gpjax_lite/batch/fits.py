@@ -49,6 +49,7 @@ class Fits(Tabular):
     at_bound: dict[str, Bool[np.ndarray, " datasets"]]
     # After a default fit: each parameter's prior width, from which predictions get its uncertainty.
     widths: dict[str, Float[np.ndarray, "datasets ..."]] | None = None
+    defaulted: tuple[str, ...] = eqx.field(static=True, default=())
 
     @property
     def ids(self) -> np.ndarray:
@@ -78,7 +79,7 @@ class Fits(Tabular):
         fields: tuple[CheckedArray, ...] = self.status[i], self.steps[i], history, on_bound, np.nan
         # A failed dataset's inputs would not pass the checks on values.
         model = match_parts(gp, Points(data.x[:0], data.columns))
-        return as_fit(gp, Outcome(model, *fields, self._widths_of(i)), data)
+        return as_fit(gp, Outcome(model, *fields, self._widths_of(i)), data, self.defaulted)
 
     def by_id(self, id: Hashable) -> Fit:
         """The fit of one dataset, by its id."""

@@ -14,7 +14,7 @@ from gpjax_lite.data.padding import padded_size
 from gpjax_lite.data.reading import read_data
 from gpjax_lite.fitting.loop import Search, Settings
 from gpjax_lite.fitting.objective import OBJECTIVES, Problem
-from gpjax_lite.fitting.options import as_fitted, read_model, read_settings
+from gpjax_lite.fitting.options import as_fitted, defaulted_names, read_model, read_settings
 from gpjax_lite.fitting.progress import progress_bar
 from gpjax_lite.fitting.result import Fit, as_fit
 from gpjax_lite.fitting.search import UNLIMITED, advance, begin, finish
@@ -82,7 +82,7 @@ def fit(
     else:
         search = _advance(problem, search, UNLIMITED, settings)
     outcome = _finish(problem, search)
-    result = as_fit(gp, outcome, data)
+    result = as_fit(gp, outcome, data, defaulted_names(prepared, settings))
     if isinstance(status := result.status, Status) and is_failed(status):
         raise FloatingPointError(f"The fit {status.message}.")
     if isinstance(status, Status):  # A search that stopped early may also have a poor posterior.

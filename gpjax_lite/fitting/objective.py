@@ -143,7 +143,10 @@ class Problem(eqx.Module):
     def log_prior(self, values: dict[str, Array]) -> Number:
         """The user's priors and any default ones."""
         own = log_prior(with_values(self.space.model, values))
-        return own if self.priors is None else own + self.priors.log_prob(self.space, values)
+        if self.priors is None:
+            return own
+        unused = self.data.constant & bool(self.intercept)  # See `loss`: nothing is searched for.
+        return own + jnp.where(unused, 0, self.priors.log_prob(self.space, values))
 
     def values(self, z: Vector, solution: Solution) -> dict[str, Array]:
         """Each trained parameter in the user's units."""

@@ -64,6 +64,12 @@ def as_fitted(gp: GP, model: Model) -> GP:
     return resolved.map_parameters(lambda name, _: values[name])
 
 
+def defaulted_names(gp: AbstractModel, settings: Settings) -> tuple[str, ...]:
+    """The parameters that get default priors, where they have any."""
+    left_out = (name for name, p in parameters(gp).items() if p.spec.left_out)
+    return tuple(left_out) if settings.goal.bayesian else ()
+
+
 def read_settings(
     gp: AbstractModel,
     rows: int,

@@ -1,5 +1,6 @@
 """The result of a fit."""
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -32,6 +33,7 @@ class Fit(Tabular):
         history: The objective, priors included, at that run's start and after each step.
             Under a JAX transform it is padded with NaN to `max_steps + 1`.
         at_bound: For each trained parameter, whether any entry ended on a bound.
+        defaulted: The parameters that were left out, if they had default priors.
     """
 
     model: GP
@@ -40,6 +42,7 @@ class Fit(Tabular):
     steps: Int[Array, ""]
     history: Float[Array, " steps"]
     at_bound: dict[str, Bool[Array, ""]]
+    defaulted: tuple[str, ...] = eqx.field(static=True, default=())
 
     @property
     def log_marginal_likelihood(self) -> Float[Array, ""]:
@@ -92,12 +95,18 @@ def _reported(code: Array, evidence: Evidence) -> Array:
     return jnp.where(is_failed(code), np.nan, evidence.total())
 
 
-def as_fit(gp: GP, outcome: Outcome, data: Data) -> Fit:
+def as_fit(gp: GP, outcome: Outcome, data: Data, defaulted: tuple[str, ...]) -> Fit:
     """Condition the outcome of a search for `gp` on its data, and add that diagnosis."""
     history, posterior = outcome.history, condition(outcome.model, data, outcome.widths)
     if is_concrete(outcome.steps):
         history = jax.device_put(np.asarray(history)[: int(outcome.steps) + 1])
     code = jax.device_put(diagnosed(outcome.status, posterior.state.evidence.diagnosis))
     return Fit(
-        as_fitted(gp, outcome.model), posterior, code, outcome.steps, history, outcome.on_bound
+        as_fitted(gp, outcome.model),
+        posterior,
+        code,
+        outcome.steps,
+        history,
+        outcome.on_bound,
+        defaulted,
     )

@@ -13,6 +13,9 @@ from gpjax_lite.fitting.objective import Problem, Solution
 from gpjax_lite.fitting.tolerances import APART, RESTART_ROWS, START_MARGIN, START_MARGIN_PER_ROW
 from gpjax_lite.inference.base import AbstractTrainer
 from gpjax_lite.linalg.sequences import additive_sequence
+from gpjax_lite.runtime.trees import with_fields
+
+_NOISE_FREE = 3  # candidates
 
 
 class Starts(NamedTuple):
@@ -31,10 +34,16 @@ class Candidates(NamedTuple):
     with_given: int  # how many, from the first, hold all the given values
     starts: int
     simple: bool  # whether the points cover the space densely
+    noise_free: int = 0  # how many, at the end, have next to no noise
 
     @staticmethod
-    def of(space: Space, restarts: int | None, key: PRNGKeyArray | None) -> "Candidates":
-        """For `restarts + 1` starts, or by default as many as the model warrants."""
+    def of(
+        space: Space, restarts: int | None, key: PRNGKeyArray | None, has_priors: bool = False
+    ) -> "Candidates":
+        """For `restarts + 1` starts, or by default as many as the model warrants.
+
+        The default priors have a second mode for data without noise, which needs its own starts.
+        """
         varied = [axis for axis in space.axes.values() if axis.varies]
         left_out = [axis for axis in varied if axis.given is None]
         simple = sum(axis.typical.size for axis in varied) <= 2 and not _choices(varied)
@@ -45,9 +54,17 @@ class Candidates(NamedTuple):
             groups.append(
                 _candidates_over_ranges(space, _candidate_count(varied, starts), False, key)
             )
+        noise = space.axes.get("likelihood.variance")
+        noise_free = _NOISE_FREE * (
+            has_priors and starts > 1 and noise is not None and noise.given is None
+        )
+        if noise_free:
+            groups.append(
+                _candidates_over_ranges(_without_noise(space, simple), noise_free, True, key)
+            )
         z, place = (jnp.concatenate(parts) for parts in zip(*groups, strict=True))
         z = jnp.clip(z, *(bound[None] for bound in space.bounds))
-        return Candidates(z, place, len(groups[0][0]), starts, simple)
+        return Candidates(z, place, len(groups[0][0]), starts, simple, noise_free)
 
     def pick(
         self, loss: Float[Array, " count"], solutions: Solution, rows: Number | None
@@ -57,7 +74,12 @@ class Candidates(NamedTuple):
         # A candidate with a better neighbour probably leads where that neighbour does.
         near = jnp.abs(self.place[:, None] - self.place[None]).max(-1, initial=0) < APART
         dominated = (near & (loss[None] < loss[:, None])).any(1)
-        chosen = jnp.lexsort((loss, dominated, jnp.arange(len(loss)) != first))[: self.starts]
+        index = jnp.arange(len(loss))
+        rank = jnp.where(index == first, 0, 2)
+        if self.noise_free and not self.simple:  # Screening cannot tell whether that mode is good.
+            best = jnp.argmin(jnp.where(index >= len(loss) - self.noise_free, loss, jnp.inf))
+            rank = jnp.where(index == best, jnp.minimum(rank, 1), rank)
+        chosen = jnp.lexsort((loss, dominated, rank))[: self.starts]
         wanted = jnp.isfinite(loss[chosen])
         if rows is not None and self.simple:
             wanted &= ~dominated[chosen] & (
@@ -74,7 +96,7 @@ def choose_starts(
     problem: Problem, trainer: AbstractTrainer, restarts: int | None, key: PRNGKeyArray | None
 ) -> Starts:
     """Screen a problem's candidates."""
-    candidates = Candidates.of(problem.space, restarts, key)
+    candidates = Candidates.of(problem.space, restarts, key, problem.priors is not None)
 
     def screen(problem: Problem) -> tuple[Array, Solution]:
         loss, (solutions, _) = jax.lax.map(
@@ -84,6 +106,25 @@ def choose_starts(
 
     rows = problem.data.count if restarts is None else None
     return candidates.pick(*problem.trimmed(screen), rows)
+
+
+def _without_noise(space: Space, simple: bool) -> Space:
+    """The space whose noise starts a hundred times above its lower bound.
+
+    Unless it is `simple`, the other parameters start at the centres of their priors: without noise,
+    screening favours short lengthscales, from which a search returns to the noisy mode.
+    """
+
+    def moved(name: str, axis: Axis) -> Axis:
+        if name == "likelihood.variance":
+            return with_fields(
+                axis, starts=(jnp.minimum(100 * axis.bounds[0], axis.starts[0]),) * 2
+            )
+        if simple or axis.prior is None:
+            return axis
+        return with_fields(axis, starts=(axis.prior.centre,) * 2)
+
+    return with_fields(space, axes={name: moved(name, axis) for name, axis in space.axes.items()})
 
 
 def _choices(axes: list[Axis]) -> int:

@@ -98,6 +98,8 @@ class Linearisation(eqx.Module):
         of_mean = _flat({k: jnp.full_like(w, _in_mean(k)) for k, w in widths.items()}, data)
         others = (learned * (1 - of_mean)).sum() if weights is not None else sizes
         tails = Tails.of(data.count, (learned * of_mean).sum(), jnp.asarray(others, data.y.dtype))
+        # Targets that are all alike show no scale, and keep the one that the fit assumed.
+        tails = tails._replace(inflation=jnp.where(data.constant, 1, tails.inflation))
         return with_fields(found, tails=tails)
 
     def updated(self, state: AbstractState, model: Model, data: Data) -> "Linearisation":

@@ -23,6 +23,9 @@ from gpjax_lite.runtime.chunking import map_rows
 from gpjax_lite.runtime.errors import Unsupported
 
 _LEAST_KEPT = 1e-4  # of a row's leave-one-out precision, once the parameters are free
+# The mean is linear in its parameters. In the kernel's, a row of high leverage would move its own
+# prediction far beyond where the linearisation holds, so its error grows by at most this factor.
+_MOST_GROWTH = 6.0
 
 
 def predict_f(
@@ -173,7 +176,8 @@ def _refitted(
         """The change in the mean, and the new variance, of a Gaussian observation."""
         kept = jnp.maximum(1 - variance * leverage, _LEAST_KEPT)
         error = data.masked(y - mean)
-        return error - (error - variance * matmul(fit.solved, fit.shift)) / kept, variance / kept
+        growth = 1 / kept if fit.weights is None else jnp.minimum(1 / kept, _MOST_GROWTH)
+        return error - (error - variance * matmul(fit.solved, fit.shift)) * growth, variance / kept
 
     if isinstance(held_out, Predictive):
         working, latent = working_targets(state, model, data)[0], held_out.latent
