@@ -47,7 +47,7 @@ def fit_items(items: Items, task: Task) -> Result:
 
     def conclude(problem: Problem, search: Search) -> Result:
         outcome = finish(problem, search)
-        evidence = outcome.objective - problem.log_prior(problem.space.values(search.winner.z))
+        evidence = outcome.objective - search.winner.solution.log_prior
         diagnosis = search.winner.solution.diagnosis
         if settings.goal.score is not None or search.trainer.is_rough:
             evidence, diagnosis = score_of(outcome.model, problem.data, None)

@@ -75,13 +75,15 @@ class Search(NamedTuple):
     run: Run
     best: Run  # of the finished runs
     history: Float[Array, "starts steps"]
+    noise_free: Int[Array, ""]  # as in `Starts`
 
     @staticmethod
     def of(starts: Starts, trainer: AbstractTrainer, settings: Settings) -> "Search":
         z, length = starts.z[0], settings.max_steps + 1 if settings.history else 0
         run = Run.at(z, cast(starts.solution, z.dtype), jnp.zeros((), int))
         memory, history = settings.optimizer.start(z), jnp.full((len(starts.z), length), jnp.nan)
-        return Search(starts.z, starts.wanted, z, memory, trainer, run, run, history)
+        noise_free = jnp.asarray(starts.noise_free)
+        return Search(starts.z, starts.wanted, z, memory, trainer, run, run, history, noise_free)
 
     @property
     def finished(self) -> Bool[Array, ""]:

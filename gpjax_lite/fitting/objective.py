@@ -56,6 +56,7 @@ class Solution(NamedTuple):
     intercept: Number = 0.0  # profiled: it is added to the mean
     error: Number = 0.0  # the standard error of the loss, if it is an estimate
     diagnosis: Number = 0.0  # as in `Evidence`
+    log_prior: Number = 0.0
 
 
 class Problem(eqx.Module):
@@ -116,9 +117,16 @@ class Problem(eqx.Module):
         return model.inference.trainer(model, data, batch_size, key)
 
     def loss(
-        self, z: Vector, trainer: AbstractTrainer, screening: bool = False
+        self,
+        z: Vector,
+        trainer: AbstractTrainer,
+        screening: bool = False,
+        noise_free: Array | bool = False,
     ) -> tuple[Scalar, tuple[Solution, AbstractTrainer]]:
-        """Minus the objective and the log priors; infinite where they have no value."""
+        """Minus the objective and the log priors; infinite where they have no value.
+
+        With `noise_free`, the default priors are those of a simulator alone.
+        """
         values = self.space.values(z)
         model = with_values(self.space.model, values)
         if self.objective is None:
@@ -137,16 +145,17 @@ class Problem(eqx.Module):
         else:
             score, diagnosis = self.objective(model, self.data)
             solution = Solution(diagnosis=diagnosis)
-        loss, solution = cast((-score - self.log_prior(values), solution), z.dtype)
+        prior = self._log_prior(values, noise_free)
+        loss, solution = cast((-score - prior, solution._replace(log_prior=prior)), z.dtype)
         return jnp.where(jnp.isfinite(loss), loss, jnp.inf), (solution, trainer)
 
-    def log_prior(self, values: dict[str, Array]) -> Number:
+    def _log_prior(self, values: dict[str, Array], noise_free: Array | bool) -> Number:
         """The user's priors and any default ones."""
         own = log_prior(with_values(self.space.model, values))
         if self.priors is None:
             return own
         unused = self.data.constant & bool(self.intercept)  # See `loss`: nothing is searched for.
-        return own + jnp.where(unused, 0, self.priors.log_prob(self.space, values))
+        return own + jnp.where(unused, 0, self.priors.log_prob(self.space, values, noise_free))
 
     def values(self, z: Vector, solution: Solution) -> dict[str, Array]:
         """Each trained parameter in the user's units."""

@@ -19,6 +19,7 @@ from gpjax_lite.parameters.module import parameters
 from gpjax_lite.parameters.search_ranges import DefaultPrior
 
 _TAILS = 4.0  # the degrees of freedom of each Student-t density
+_FLATTENING = 0.2  # A prior's `flat_side` is this many times as steep as the other.
 _NOISE_FREE = 1e-6  # Fixed noise below this share of the variance of y marks a simulator.
 # At a mode, a broad density is lower than its mass warrants wherever the data leave an entry free,
 # as they do an inert column's. So a broad `spread` pays only this power of its normalisation.
@@ -59,8 +60,14 @@ class DefaultPriors(eqx.Module):
         # A finite weight keeps NaN out of the derivatives.
         return DefaultPriors(names, (), jnp.where(jnp.stack([~simulator, simulator]), 0.0, -1e4))
 
-    def log_prob(self, space: Space, values: dict[str, Array]) -> Number:
-        """Up to a constant. It is a density of the logs of positive values."""
+    def log_prob(
+        self, space: Space, values: dict[str, Array], noise_free: Array | bool = False
+    ) -> Number:
+        """Up to a constant. It is a density of the logs of positive values.
+
+        `noise_free` keeps only the simulator's part. A search needs that to reach its mode, since
+        the other part dominates until the lengthscales have moved apart.
+        """
         if not self.names:
             return 0.0
         log_scale, totals = self.log_scale(space, values), self.log_weights
@@ -70,7 +77,7 @@ class DefaultPriors(eqx.Module):
             shift = log_scale if name in self.scaled else 0.0
             hypotheses = axis.prior, axis.prior.for_simulator or axis.prior
             totals += jnp.stack([_log_density(p, axis, values[name], shift) for p in hypotheses])
-        return jax.nn.logsumexp(totals)
+        return jnp.where(noise_free, totals[1], jax.nn.logsumexp(totals))
 
     def log_scale(self, space: Space, values: dict[str, Array]) -> Number:
         """The log of the kernel's variance over that of the data, if the overall scale is free."""
@@ -96,12 +103,16 @@ def scale_names(space: Space, data: Data) -> tuple[str, ...]:
 def _log_density(prior: DefaultPrior, axis: Axis, value: Array, shift: Number) -> Scalar:
     """The entries of a parameter share one offset from their centres, and each adds its own."""
     offsets = (axis.coordinate(value) - axis.coordinate(prior.centre)) - shift / axis.step.ravel()
+
+    def around_centre(offset: Array) -> Scalar:
+        offset = jnp.where(offset * prior.flat_side > 0, offset * _FLATTENING, offset)
+        return (_student(offset, prior.width, _TAILS) - math.log(prior.width)).sum()
+
     if prior.spread is None or offsets.size == 1:
-        return _student(offsets, prior.width, _TAILS).sum() - offsets.size * math.log(prior.width)
+        return around_centre(offsets)
     common, tails = offsets.mean(), _TAILS if prior.spread <= 1 else 1.0
     volume = _OCCAM_POWER * (offsets.size - 1) * math.log(prior.spread / _USUAL_SPREAD)
-    own = _student(offsets - common, prior.spread, tails).sum() - volume
-    return _student(common, prior.width, _TAILS) - math.log(prior.width) + own
+    return around_centre(common) + _student(offsets - common, prior.spread, tails).sum() - volume
 
 
 def _student(offset: Array, width: float, tails: float) -> Array:

@@ -12,11 +12,12 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 from gpjax_lite._typing import AnyArray, Number, Scalar
 from gpjax_lite.data.dataset import Data
 from gpjax_lite.fitting.loop import Search, Settings, Trial, minimise
-from gpjax_lite.fitting.objective import Problem
+from gpjax_lite.fitting.objective import Problem, Solution
 from gpjax_lite.fitting.optimizers import StepContext
 from gpjax_lite.fitting.priors import prior_widths
 from gpjax_lite.fitting.starts import choose_starts
 from gpjax_lite.fitting.tolerances import ESTIMATED_GAIN, ROUNDED_GAIN, resolution
+from gpjax_lite.inference.base import AbstractTrainer
 from gpjax_lite.inference.model import Model
 from gpjax_lite.inference.status import Status, is_failed
 from gpjax_lite.linalg.rounding import epsilon
@@ -63,7 +64,10 @@ def advance(problem: Problem, search: Search, evaluations: AnyArray, settings: S
     least = resolution(rows, problem.data.y.dtype)
 
     def evaluate(search: Search) -> tuple[Trial, StepContext]:
-        with_gradient = jax.value_and_grad(lambda z, cut: cut.loss(z, search.trainer), has_aux=True)
+        def loss_of(z: Array, cut: Problem) -> tuple[Scalar, tuple[Solution, AbstractTrainer]]:
+            return cut.loss(z, search.trainer, noise_free=search.run.start == search.noise_free)
+
+        with_gradient = jax.value_and_grad(loss_of, has_aux=True)
         (loss, extras), gradient = problem.trimmed(functools.partial(with_gradient, search.z))
         # Noise in an estimated gradient hides gains of about this size.
         error = jnp.where(jnp.isfinite(loss), extras[0].error, 0)
@@ -72,7 +76,7 @@ def advance(problem: Problem, search: Search, evaluations: AnyArray, settings: S
             lower,
             upper,
             resolution=jnp.maximum(jnp.maximum(least, hidden), jnp.minimum(error, ESTIMATED_GAIN)),
-            loss=lambda z: problem.loss(z, search.trainer)[0],
+            loss=lambda z: loss_of(z, problem)[0],
             effective=problem.without_scale,
             weights=problem.space.weights,
             rows=rows,

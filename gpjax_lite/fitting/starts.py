@@ -24,6 +24,7 @@ class Starts(NamedTuple):
     z: Float[Array, "starts p"]
     wanted: Int[Array, ""]  # how many of them to run
     solution: Solution  # at the first
+    noise_free: int = -1  # which of them, if any, searches under the prior of a simulator alone
 
 
 class Candidates(NamedTuple):
@@ -76,7 +77,8 @@ class Candidates(NamedTuple):
         dominated = (near & (loss[None] < loss[:, None])).any(1)
         index = jnp.arange(len(loss))
         rank = jnp.where(index == first, 0, 2)
-        if self.noise_free and not self.simple:  # Screening cannot tell whether that mode is good.
+        forced = self.noise_free > 0 and not self.simple
+        if forced:  # Screening cannot tell whether that mode is good.
             best = jnp.argmin(jnp.where(index >= len(loss) - self.noise_free, loss, jnp.inf))
             rank = jnp.where(index == best, jnp.minimum(rank, 1), rank)
         chosen = jnp.lexsort((loss, dominated, rank))[: self.starts]
@@ -89,7 +91,7 @@ class Candidates(NamedTuple):
             affordable = jnp.arange(len(chosen)) * rows < RESTART_ROWS
             wanted &= affordable | (loss[chosen] == loss.min())
         solution = jax.tree.map(lambda leaf: leaf[first], solutions)
-        return Starts(self.z[chosen], 1 + wanted[1:].sum(), solution)
+        return Starts(self.z[chosen], 1 + wanted[1:].sum(), solution, 1 if forced else -1)
 
 
 def choose_starts(

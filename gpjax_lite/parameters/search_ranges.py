@@ -21,6 +21,7 @@ class DefaultPrior(eqx.Module):
     # If given, the entries of a vector share an offset of that `width`, and differ by this much.
     spread: float | None = eqx.field(static=True, default=None)
     for_simulator: "DefaultPrior | None" = None  # what replaces it if the data have no noise
+    flat_side: int = eqx.field(static=True, default=0)  # -1 or 1: it is nearly flat below, or above
 
 
 class _RangeOptions(TypedDict, total=False):
@@ -115,7 +116,8 @@ class DataScales(NamedTuple):
         high = 8 * self.std * d**0.5
         lower = jnp.minimum(self.gap, low) / 100
         unit = self.std * d**0.5
-        prior = DefaultPrior(unit * math.e, 1.25, 0.6, DefaultPrior(unit * math.e**1.5, 2.0, 5.0))
+        simulator = DefaultPrior(unit * math.e**1.5, 2.0, 5.0, flat_side=1)
+        prior = DefaultPrior(unit * math.e, 1.25, 0.6, simulator)
         return SearchRange(low, high, lower, self.std * 1e5, per_column=per_column, prior=prior)
 
     def amplitude(self, unit: Number = 1.0) -> SearchRange:
@@ -123,14 +125,18 @@ class DataScales(NamedTuple):
         size = self.variance / unit
         fraction = self.min_variance_fraction  # A term of a sum may be far smaller than the whole.
         width = self.amplitude_width - math.log(fraction) / 5
-        prior = DefaultPrior(size * fraction**0.25, width, None, DefaultPrior(size, 4.0))
+        prior = DefaultPrior(
+            size * fraction**0.25, width, None, DefaultPrior(size, 4.0, flat_side=1)
+        )
         starts = SearchRange.relative(size, fraction, 1.0, 1e10, prior=prior)
         return starts._replace(upper=size * self.max_variance_ratio)
 
     def noise(self) -> SearchRange:
         floor = 1e-5 if self.data.y.dtype == jnp.float32 else 1e-8
         variance = self.y_variance
-        prior = DefaultPrior(variance * math.e**-3, 1.5, 1.0, DefaultPrior(variance * floor, 4.0))
+        prior = DefaultPrior(
+            variance * math.e**-3, 1.5, 1.0, DefaultPrior(variance * floor, 4.0, flat_side=-1)
+        )
         bounds = variance * floor, self.variance * 1e4
         return SearchRange(variance * 1e-3, variance * 2, *bounds, prior=prior)
 
