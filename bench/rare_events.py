@@ -129,7 +129,7 @@ def real(splits=6):
     print("data                rows   log loss: ours, sklearn")
     for name, x, y in real_sets():
         y, rng = y.astype(int), np.random.default_rng(0)
-        count = y.max() + 1
+        count = int(y.max()) + 1
         for rows in (30, 100):
             orders = (rng.permutation(len(y)) for _ in range(10 * splits))
             orders = np.array([o for o in orders if len(set(y[o[:rows]])) == count][:splits])
