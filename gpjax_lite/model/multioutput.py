@@ -18,6 +18,8 @@ from gpjax_lite.model.kernels.coregion import (
     output_averages,
     output_sizes,
     per_output,
+    pooled_sizes,
+    pooling_shares,
 )
 from gpjax_lite.model.kernels.derivatives import WithGradients, observe, value_scales
 from gpjax_lite.model.kernels.normal_form import factors_of
@@ -55,7 +57,12 @@ class Outputs(NamedTuple):
         count = self.count_in(scales.data.x)
         centre = output_averages(scales, y, index, count)
         centre = jnp.where(jnp.isnan(centre), scales.y_centre, centre)
-        return centre, output_sizes(scales.with_targets(y - centre[index]), index, count)
+        return centre, self.sizes(scales.with_targets(y - centre[index]))
+
+    def sizes(self, scales: DataScales) -> Vector:
+        """Each output's mean square. A value and its derivatives never share units."""
+        x, sizes = scales.data.x, output_sizes if self.size is None else pooled_sizes
+        return sizes(scales, self.of_rows(x), self.count_in(x))
 
 
 class OutputMean(AbstractMean):
@@ -85,9 +92,8 @@ class OutputNoise(AbstractGaussian):
         return look_up(variances, self.outputs.of_rows(x))
 
     def search_ranges(self, scales: DataScales) -> dict[str, SearchRange]:
-        x = scales.data.x
-        sizes = output_sizes(scales, self.outputs.of_rows(x), self.outputs.count_in(x))
-        own = scales._replace(y_variance=self.outputs.moments(scales)[1], variance=sizes)
+        y_variance, variance = self.outputs.moments(scales)[1], self.outputs.sizes(scales)
+        own = scales._replace(y_variance=y_variance, variance=variance)
         shared = AbstractGaussian.search_ranges(self, scales)
         return shared | {"variance": own.noise()._replace(per_column=True)}
 

@@ -5,7 +5,7 @@ from typing import ClassVar, final
 import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int, PRNGKeyArray
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from gpjax_lite._typing import AnyArray, Inputs, Matrix, UserArray, Vector
 from gpjax_lite.data.conversion import array_module
@@ -13,10 +13,12 @@ from gpjax_lite.data.reading import read_count, read_points
 from gpjax_lite.linalg.products import matmul
 from gpjax_lite.linalg.rounding import safe_sqrt
 from gpjax_lite.model.kernels.base import AbstractBlockKernel
-from gpjax_lite.parameters.search_ranges import DataScales, SearchRange
+from gpjax_lite.parameters.search_ranges import DataScales, DefaultPrior, SearchRange
 from gpjax_lite.parameters.spec import nonnegative, real
 
 _STARTS = 4  # starting points, each with its own pattern of signs in the weights
+_ENOUGH_ROWS = 11  # From this many, an output's scale and mean owe nothing to the other outputs.
+_OTHER_UNITS = 0.02  # the odds that an output has units of its own, against its likeliest size
 
 
 class Coregion(AbstractBlockKernel):
@@ -74,7 +76,7 @@ class Coregion(AbstractBlockKernel):
     def search_ranges(self, scales: DataScales) -> dict[str, SearchRange]:
         self._parts()
         index = self._index(scales.data.x)
-        size = output_sizes(scales, index, self.num_outputs)
+        size = pooled_sizes(scales, index, self.num_outputs)
         overall = scales.data.average(size[index])
         size = size * scales.variance / jnp.where(overall > 0, overall, 1)
         scale = jnp.tile(jnp.sqrt(size / self.rank)[:, None], (1, self.rank))
@@ -85,9 +87,15 @@ class Coregion(AbstractBlockKernel):
         choices = scale[None] * pattern.astype(size.dtype)
         if jnp.ndim(self.weights) == 1:
             choices, scale = choices[..., 0], scale[:, 0]
+        alike = DefaultPrior(0 * scale, 2.0, spread=0.7)
+        weights = SearchRange.around(choices[0], scale, choices=choices, prior=alike)
+        # A mean and a weight can fit a few rows exactly, so there the prior is larger and firmer.
+        share = pooling_shares(scales, index, self.num_outputs)
+        own = DefaultPrior((0.2 + 0.3 * share) * size, scales.amplitude_width, spread=1.0)
+        variance = SearchRange.relative(size, 0.2, 0.2, 1e10, prior=own)
         return {
-            "weights": SearchRange.around(choices[0], scale, choices=choices, per_column=True),
-            "variance": SearchRange.relative(size, 0.2, 0.2, 1e10, per_column=True),
+            "weights": weights._replace(per_column=True),
+            "variance": variance._replace(step=1 - 0.7 * share, per_column=True),
         }
 
     def _parts(self) -> tuple[Float[Array, "outputs rank"], Float[Array, " outputs"]]:
@@ -156,7 +164,7 @@ def output_averages(
     scales: DataScales, values: Float[Array, " n"], index: Int[Array, " n"], count: int
 ) -> Float[Array, " count"]:
     """The mean of `values` over each output's observed rows; NaN for one that has none."""
-    member = (index[:, None] == np.arange(count, dtype="i4")[None]) & scales.data.observed[:, None]
+    member = _members(scales, index, count)
     first = values[jnp.argmax(member, axis=0)]  # so that a constant comes back exactly
     total = jnp.where(member, values[:, None] - first[None], 0).sum(0)
     return first + total / member.sum(0, dtype=values.dtype)
@@ -166,3 +174,27 @@ def output_sizes(scales: DataScales, index: Int[Array, " n"], count: int) -> Flo
     """The mean square of each output's targets, or the overall variance where that is 0."""
     size = output_averages(scales, scales.data.y**2, index, count)
     return jnp.where(size > 0, size, scales.y_variance)
+
+
+def pooled_sizes(scales: DataScales, index: Int[Array, " n"], count: int) -> Float[Array, " count"]:
+    """`output_sizes`, drawn toward the overall variance for outputs with few rows.
+
+    A size that is further from it than chance explains is in other units, and is left alone.
+    """
+    size, share = output_sizes(scales, index, count), pooling_shares(scales, index, count)
+    degrees = jnp.maximum(_members(scales, index, count).sum(0, dtype=size.dtype) - 1, 1)
+    excess = jnp.log(size) - jnp.log(scales.y_variance)
+    chance = jnp.exp(degrees / 2 * (excess - jnp.expm1(excess)))  # of the log of a chi-square
+    return size * jnp.exp(-excess * share * chance / (chance + _OTHER_UNITS))
+
+
+def pooling_shares(
+    scales: DataScales, index: Int[Array, " n"], count: int
+) -> Float[Array, " count"]:
+    """How far each output relies on the others: 1 with one row or none, and 0 with enough."""
+    rows = _members(scales, index, count).sum(0, dtype=scales.data.y.dtype)
+    return jnp.clip((_ENOUGH_ROWS - rows) / (_ENOUGH_ROWS - 1), 0, 1)
+
+
+def _members(scales: DataScales, index: Int[Array, " n"], count: int) -> Bool[Array, "n count"]:
+    return (index[:, None] == np.arange(count, dtype="i4")[None]) & scales.data.observed[:, None]
