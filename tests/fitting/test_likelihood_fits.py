@@ -16,11 +16,11 @@ def model(likelihood):
     return gpl.GP(gpl.Matern52(), likelihood=likelihood, inference=gpl.Laplace())
 
 
-def fit(likelihood, x, y, rows=133):
+def fit(likelihood, x, y, rows=133, **options):
     """Padded, so that data sets of one width share a compilation."""
     x = np.reshape(x, (len(x), -1))
     x, y = np.pad(x, ((0, rows - len(x)), (0, 0))), np.r_[y, np.full(rows - len(y), np.nan)]
-    return gpl.fit(model(likelihood), x, y)
+    return gpl.fit(model(likelihood), x, y, **options)
 
 
 def log_loss(result, x, y):
@@ -32,8 +32,10 @@ def test_nearly_separable_classes_stay_calibrated(rng):
     x = rng.normal(size=(1000, 2))
     y = x[:, 0] + x[:, 1] > 0
     result = fit(gpl.Bernoulli(), x[:100], y[:100], rows=200)
-    assert result.on_bound == ["kernel.variance"]
-    assert log_loss(result, x[100:], y[100:]) < 0.12  # Unbounded, it is about 0.2.
+    plain = fit(gpl.Bernoulli(), x[:100], y[:100], rows=200, objective="marginal_likelihood")
+    assert (result.on_bound, plain.on_bound) == ([], ["kernel.variance"])
+    # Without its bound, plain Laplace gives about 0.2.
+    assert log_loss(result, x[100:], y[100:]) < log_loss(plain, x[100:], y[100:]) < 0.12
 
     moved = fit(gpl.Bernoulli(), x[:100] * [1e4, 1e-3] + 5e4, ~y[:100], rows=200)
     np.testing.assert_allclose(moved.log_marginal_likelihood, result.log_marginal_likelihood, 1e-4)
@@ -41,13 +43,52 @@ def test_nearly_separable_classes_stay_calibrated(rng):
     assert one_class.posterior.predict_y(x[100:]).mean.min() > 0.95
 
 
+@pytest.mark.parametrize(
+    "likelihood",
+    [
+        gpl.Bernoulli(),
+        pytest.param(gpl.Poisson(), marks=pytest.mark.slow),
+        pytest.param(gpl.Categorical(2), marks=pytest.mark.slow),
+    ],
+)
+def test_isolated_events_are_predicted_at_their_rate(likelihood):
+    """Jeffreys's prior on a constant rate gives (events + ½) / rows."""
+    x = np.linspace(0, 10, 60)
+    for rows in ([], [30], [10, 30], [5, 17, 30, 44, 52]):
+        result = gpl.fit(model(likelihood), x, 1.0 * np.isin(np.arange(60), rows))
+        rate = np.reshape(result.posterior.predict_y(GRID).mean, (len(GRID), -1))[:, -1]
+        assert result.converged and not result.on_bound
+        assert max(len(rows) - 0.5, 0.1) < 60 * rate.mean() < len(rows) + 1
+        assert 60 * rate.max() < 2 * (len(rows) + 0.5)
+
+
+@pytest.mark.slow
+def test_a_rare_class_is_calibrated_and_beats_scikit_learn(rng):
+    xs, new = rng.normal(size=(4, 250, 3)), rng.normal(size=(2000, 3))
+    ys = rng.uniform(size=(4, 250)) < special.expit(2 * xs[..., 0] - 5.5)
+    truth = special.expit(2 * new[:, 0] - 5.5)
+    fits = gpl.fit_many(model(gpl.Bernoulli()), list(xs), list(1.0 * ys))
+    ours = np.asarray(fits.predict_y(new).mean)
+    np.testing.assert_allclose(fits[0].posterior.predict_y(new).mean, ours[0], rtol=1e-4)
+    peer = GaussianProcessClassifier(1.0 * kernels.RBF())
+    theirs = np.array(
+        [peer.fit(x, y).predict_proba(new)[:, 1] for x, y in zip(xs, ys, strict=True)]
+    )
+    scores = [np.mean(truth * np.log(p) + (1 - truth) * np.log1p(-p)) for p in (ours, theirs)]
+    assert ours.mean() == pytest.approx(truth.mean(), rel=0.3) and scores[0] > scores[1]
+
+    more = fits[0].posterior.update(xs[1], 1.0 * ys[1]).predict_y(new).mean
+    assert more.mean() == pytest.approx(ys[:2].mean(), rel=0.3)
+
+
 def test_banana(public_data):
     x, y = public_data("banana_400")
     theirs = GaussianProcessClassifier(1.0 * kernels.Matern([1, 1], nu=2.5)).fit(x[::2], y[::2])
     chances = theirs.predict_proba(x[1::2])[range(200), y[1::2].astype(int)]
     result = fit(gpl.Bernoulli(), x[::2], y[::2], rows=200)
-    assert result.log_marginal_likelihood > theirs.log_marginal_likelihood_value_
     assert log_loss(result, x[1::2], y[1::2]) < -np.log(chances).mean() + 0.01
+    plain = fit(gpl.Bernoulli(), x[::2], y[::2], rows=200, objective="marginal_likelihood")
+    assert plain.log_marginal_likelihood > theirs.log_marginal_likelihood_value_
 
 
 @pytest.mark.slow

@@ -4,7 +4,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from scipy import linalg, special
+from scipy import linalg, optimize, special, stats
 from sklearn.gaussian_process import GaussianProcessClassifier, kernels
 
 import gpjax_lite as gpl
@@ -22,11 +22,19 @@ CASES = {
 
 
 def cases(*quick):
-    return [pytest.param(n, marks=() if n in quick else pytest.mark.slow) for n in CASES]
+    """Each name, with each way to make its model."""
+    plain = [pytest.param(n, model, marks=() if n in quick else pytest.mark.slow) for n in CASES]
+    names = "Bernoulli", "Categorical", "Poisson"
+    return plain + [pytest.param(n, corrected, marks=pytest.mark.slow) for n in names]
 
 
 def model(likelihood, lengthscale=1.2, variance=3.0, mean=0.4):
     return gpl.GP(gpl.RBF(lengthscale, variance), gpl.ConstantMean(mean), likelihood, gpl.Laplace())
+
+
+def corrected(likelihood, *values, **named):
+    plain = model(likelihood, *values, **named)
+    return gpl.GP(plain.kernel, plain.mean, likelihood, gpl.Laplace(corrected=True))
 
 
 def gram(a, b):
@@ -120,11 +128,11 @@ def test_student_t_finds_a_maximum_and_ignores_outliers():
     np.testing.assert_allclose(f, clean.predict_f(X).mean, atol=0.1)
 
 
-@pytest.mark.parametrize("name", cases())
-def test_derivatives_match_finite_differences(name, rng):
+@pytest.mark.parametrize(("name", "make"), cases())
+def test_derivatives_match_finite_differences(name, make, rng):
     likelihood, y = CASES[name]
     y = np.where(np.arange(24) == 7, np.nan, y)
-    start = model(likelihood), jnp.asarray(X)
+    start = make(likelihood), jnp.asarray(X)
     direction = jax.tree.map(lambda v: rng.normal(size=v.shape), start)
 
     def outputs(t):
@@ -137,20 +145,21 @@ def test_derivatives_match_finite_differences(name, rng):
 
 
 @pytest.mark.slow
-def test_second_derivatives():
+@pytest.mark.parametrize("make", [model, corrected])
+def test_second_derivatives(make):
     y = CASES["Poisson"][1]
 
     def evidence(lengthscale):
-        return model(gpl.Poisson(), lengthscale).log_marginal_likelihood(X, y)
+        return make(gpl.Poisson(), lengthscale).log_marginal_likelihood(X, y)
 
     both = jax.jit(lambda t: jax.jvp(jax.grad(evidence), (t,), (1.0,)))
     np.testing.assert_allclose(both(1.2)[1], (both(1.2001)[0] - both(1.1999)[0]) / 2e-4, 1e-5)
 
 
-@pytest.mark.parametrize("name", cases("Heteroscedastic"))
-def test_padding_has_no_effect_and_float32_stays_close(name):
+@pytest.mark.parametrize(("name", "make"), cases("Heteroscedastic"))
+def test_padding_has_no_effect_and_float32_stays_close(name, make):
     likelihood, y = CASES[name]
-    gp = model(likelihood)
+    gp = make(likelihood)
     padded = (np.r_[v, np.full(3, fill)].astype("f4") for v, fill in ((X, 2.0), (y, np.nan)))
     narrow, wide = gp.condition(*padded), gp.condition(X, y)
     assert {leaf.dtype.name for leaf in jax.tree.leaves(narrow.state)} == {"float32", "bool"}
@@ -161,8 +170,9 @@ def test_padding_has_no_effect_and_float32_stays_close(name):
     np.testing.assert_allclose(found.variance, expected.variance, rtol=0.02)
 
 
-def test_no_rows_give_the_prior_and_traced_bad_labels_give_nan():
-    gp, ys = model(gpl.Bernoulli()), jnp.array([[np.nan, np.nan], [1, np.nan], [1, 2]])
+@pytest.mark.parametrize("make", [model, pytest.param(corrected, marks=pytest.mark.slow)])
+def test_no_rows_give_the_prior_and_traced_bad_labels_give_nan(make):
+    gp, ys = make(gpl.Bernoulli()), jnp.array([[np.nan, np.nan], [1, np.nan], [1, 2]])
 
     def summary(y):
         posterior = gp.condition(X[:2], y)
@@ -181,11 +191,93 @@ def test_huge_counts_far_from_the_prior_mean():
 
 
 @pytest.mark.slow
-def test_the_gpu_program_has_no_callback_and_no_rough_product():
+@pytest.mark.parametrize("make", [model, corrected])
+def test_the_gpu_program_has_no_callback_and_no_rough_product(make):
     likelihood, y = CASES["Categorical"]
     x, y = X.astype("f4"), y.astype("f4")
-    gp = jax.tree.map(lambda v: v.astype("f4"), model(likelihood))
+    gp = jax.tree.map(lambda v: v.astype("f4"), make(likelihood))
     gradient = jax.jit(jax.grad(lambda gp: gp.log_marginal_likelihood(x, y)))
     text = gradient.trace(gp).lower(lowering_platforms=("cuda",)).as_text()
     assert "callback" not in text
     assert all("HIGHEST" in line for line in text.splitlines() if "dot_general" in line)
+
+
+def test_the_correction_is_the_best_gaussian_for_counts():
+    x, y = np.array([0.0, 1, 2.5, 4]), np.array([0.0, 0, 3, 0])
+    prior, lower = gram(x, x), np.tril_indices(4)
+
+    def parts(z):
+        root = np.zeros((4, 4))
+        root[lower] = z[4:]
+        return z[:4], root @ root.T
+
+    def loss(z):
+        mean, covariance = parts(z)
+        expected = y * mean - np.exp(mean + np.diag(covariance) / 2) - special.gammaln(y + 1)
+        ratio = np.linalg.solve(prior, covariance)
+        distance = (mean - 0.4) @ np.linalg.solve(prior, mean - 0.4)
+        return (np.trace(ratio) + distance - 4 - np.linalg.slogdet(ratio)[1]) / 2 - expected.sum()
+
+    best = optimize.minimize(loss, np.r_[np.zeros(4), np.eye(4)[lower]], tol=1e-9)
+    posterior = corrected(gpl.Poisson()).condition(x, y)
+    latent = posterior.predict_f(x, full_cov=True)
+    assert posterior.log_marginal_likelihood == pytest.approx(-best.fun, abs=1e-8)
+    np.testing.assert_allclose(latent.mean, parts(best.x)[0], atol=1e-5)
+    np.testing.assert_allclose(latent.covariance, parts(best.x)[1], atol=1e-5)
+
+
+class Probit(gpl.AbstractLikelihood):
+    log_concave = True
+
+    def log_prob(self, y, f):
+        return jax.scipy.special.log_ndtr((2 * y - 1) * f)
+
+
+@pytest.mark.parametrize(
+    ("likelihood", "link", "level"),
+    [
+        (gpl.Bernoulli(), special.expit, -4.0),
+        pytest.param(Probit(), special.ndtr, -3.0, marks=pytest.mark.slow),
+    ],
+)
+def test_the_correction_calibrates_a_rare_class(likelihood, link, level, rng):
+    """The exact posterior comes from weighing draws of the prior by their likelihood."""
+    y = 1.0 * (np.arange(24) == 9)
+    chances = link(rng.multivariate_normal(np.full(24, level), gram(X, X), 200_000))
+    weights = np.where(y, chances, 1 - chances).prod(1)
+    exact = (weights @ chances).mean() / weights.sum()
+    found, plain = (make(likelihood, mean=level).condition(X, y) for make in (corrected, model))
+    assert found.predict_y(X).mean.mean() == pytest.approx(exact, rel=0.1)
+    assert plain.predict_y(X).mean.mean() > 1.3 * exact
+    shortfall = np.log(weights.mean()) - found.log_marginal_likelihood
+    assert shortfall > 0
+    if isinstance(likelihood, gpl.Bernoulli):  # The shifts of others are right to first order only.
+        assert shortfall < 0.25
+
+
+def test_the_corrected_evidence_does_not_reward_a_huge_variance():
+    """With independent rows, the exact evidence is a product of integrals in one variable."""
+    y, f = 1.0 * (np.arange(24) == 9), np.linspace(-150, 150, 30_001)
+    chance = np.trapezoid(special.expit(f) * stats.norm.pdf(f, -12, 200**0.5), f)
+    exact = np.log(chance) + 23 * np.log1p(-chance)
+    values = {"lengthscale": 1e-5, "variance": 200.0, "mean": -12.0}
+    bound, plain = (
+        make(gpl.Bernoulli(), **values).condition(X, y).log_marginal_likelihood
+        for make in (corrected, model)
+    )
+    assert bound < exact < plain - 3
+
+
+@pytest.mark.slow
+def test_two_corrected_classes_are_a_bernoulli_of_twice_the_variance():
+    y = np.where(X < 0.5, np.nan, CASES["Bernoulli"][1])
+    two = corrected(gpl.Categorical(offsets=[0, 0.4]), variance=1.5).condition(X, y)
+    one = corrected(gpl.Bernoulli()).condition(X, y)
+    assert two.log_marginal_likelihood == pytest.approx(one.log_marginal_likelihood)
+    np.testing.assert_allclose(two.loo().mean[:, 1], one.loo().mean, atol=1e-3)
+
+
+def test_a_likelihood_that_is_not_log_concave_is_not_corrected():
+    likelihood, y = CASES["StudentT"]
+    found, plain = (make(likelihood).log_marginal_likelihood(X, y) for make in (corrected, model))
+    assert found == plain

@@ -164,3 +164,11 @@ def test_a_batch_equals_single_fits():
     np.testing.assert_allclose(
         fits.log_marginal_likelihood[1], single.log_marginal_likelihood, atol=1e-3
     )
+
+
+def test_huge_counts_under_a_wide_prior():
+    """Under the prior itself, the expected rate overflows."""
+    x = np.linspace(0, 10, 12)
+    y = np.round(1e8 * np.exp(np.sin(x)))
+    gp = gpl.GP(gpl.Matern52(3.0, 5e3), gpl.ConstantMean(20.0), gpl.Poisson(), gpl.SVGP(x))
+    np.testing.assert_allclose(gp.condition(x, y).predict_y(x).mean, y, rtol=1e-4)
