@@ -12,11 +12,14 @@ PICTURE = "forecast.png"
 
 
 def co2_model() -> gpl.GP:
-    """A trend, a yearly season whose shape drifts, irregularities, and noise."""
+    """A smooth trend, a yearly season whose shape drifts, a random walk, and noise.
+
+    `python -m bench.co2_backtest` chose it, from forecasts of the years before those held out here.
+    """
     trend = gpl.RBF(lengthscale=50.0)
     season = gpl.RBF(lengthscale=100.0) * gpl.Periodic(period=gpl.fixed(1.0))
-    irregularities = gpl.RationalQuadratic(lengthscale=1.0)
-    return gpl.GP(trend + season + irregularities)
+    walk = gpl.Matern12(lengthscale=gpl.fixed(100.0))  # Over decades, it does not return.
+    return gpl.GP(trend + season + walk)
 
 
 def forecast() -> None:
@@ -25,18 +28,18 @@ def forecast() -> None:
     fit = gpl.fit(co2_model(), year[known], ppm[known])
     print(fit)
 
-    held_out = fit.posterior.predict_y(year[~known])
+    held_out = fit.predict_y(year[~known])
     lower, upper = held_out.interval(0.95)
     error = np.sqrt(np.mean((held_out.mean - ppm[~known]) ** 2))
     covered = np.mean((lower < ppm[~known]) & (ppm[~known] < upper))
     print(f"\nHeld out from {HELD_OUT_FROM}: RMSE {error:.2f} ppm, {covered:.0%} in the 95% band")
 
     grid = np.linspace(1988, 2012, 600)
-    band = fit.posterior.predict_y(grid)
+    band = fit.predict_y(grid)
     figure = Figure(figsize=(9, 4), layout="constrained")
     axes = figure.subplots()
     axes.fill_between(grid, *band.interval(0.95), alpha=0.25, linewidth=0, label="95% band")
-    axes.plot(grid, fit.posterior.sample(jax.random.key(0), grid, 4).T, "C0", lw=0.5, alpha=0.6)
+    axes.plot(grid, fit.sample(jax.random.key(0), grid, 4).T, "C0", lw=0.5, alpha=0.6)
     axes.plot(grid, band.mean, "C0", label="mean, and four draws")
     axes.plot(year[known], ppm[known], "k.", markersize=3, label="training")
     axes.plot(year[~known], ppm[~known], "C3.", markersize=3, label="held out")

@@ -119,7 +119,7 @@ def _ranges(model: Model, data: Data, has_priors: bool) -> dict[str, SearchRange
         model = with_values(model, middles)
     model, data, _ = model.working(data)
     scales = model.likelihood.latent_scales(DataScales.of(data))
-    if has_priors:  # They do the job of a likelihood's cap on the variance.
+    if has_priors and model.likelihood.log_concave:  # Priors then replace any cap on the variance.
         scales = scales._replace(
             max_variance_ratio=DataScales._field_defaults["max_variance_ratio"]
         )

@@ -97,6 +97,7 @@ class Problem(eqx.Module):
         intercept = f"mean.{getattr(model.mean, 'intercept_name', None)}"
         profiles = model.inference.profiles_mean and objective is None and intercept in declared
         profiles = profiles and solvable(intercept) and declared[intercept].bounds is None
+        profiles = profiles and not (priors and intercept in priors.names)
         return Problem(space, data, objective, scaled, intercept if profiles else None, priors)
 
     def trimmed[T](self, function: Callable[["Problem"], T]) -> T:

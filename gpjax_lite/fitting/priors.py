@@ -40,7 +40,7 @@ class DefaultPriors(eqx.Module):
 
     @staticmethod
     def of(space: Space, data: Data) -> "DefaultPriors":
-        """With Gaussian noise, the mean's prior is flat."""
+        """With Gaussian noise, the mean's prior is flat unless it has a `scale`."""
         (model, data, _), declared = space.model.working(data), parameters(space.model)
         names = tuple(
             name
@@ -48,7 +48,7 @@ class DefaultPriors(eqx.Module):
             if axis.prior is not None
             and axis.given is None
             and declared[name].spec.prior is None
-            and not (name.startswith("mean.") and model.is_gaussian)
+            and not (name.startswith("mean.") and model.is_gaussian and axis.prior.scale is None)
         )
         if not model.is_gaussian:
             simulator = jnp.zeros((), bool)
@@ -103,6 +103,8 @@ def scale_names(space: Space, data: Data) -> tuple[str, ...]:
 def _log_density(prior: DefaultPrior, axis: Axis, value: Array, shift: Number) -> Scalar:
     """The entries of a parameter share one offset from their centres, and each adds its own."""
     offsets = (axis.coordinate(value) - axis.coordinate(prior.centre)) - shift / axis.step.ravel()
+    if prior.scale is not None:
+        offsets *= (axis.step / prior.scale).ravel()
 
     def around_centre(offset: Array) -> Scalar:
         offset = jnp.where(offset * prior.flat_side > 0, offset * _FLATTENING, offset)
@@ -139,6 +141,8 @@ def prior_widths(space: Space, values: dict[str, Array]) -> dict[str, Array]:
             length = jnp.maximum(value / axis.prior.centre, 1)
             steps = _LENGTHSCALE_WIDTH * length**_LENGTHSCALE_POWER
         width = steps * axis.step * (value if axis.positive else 1)
+        if axis.given is None and axis.prior is not None and axis.prior.scale is not None:
+            width = axis.prior.width * axis.prior.scale * (value if axis.positive else 1)
         if (prior := declared[name].spec.prior) is not None:
             slope = jax.grad(lambda v, p=prior: jnp.sum(p.distribution.log_prob(v)))
             curvature = jnp.abs(jax.jvp(slope, (value,), (jnp.ones_like(value),))[1])

@@ -22,6 +22,7 @@ class DefaultPrior(eqx.Module):
     spread: float | None = eqx.field(static=True, default=None)
     for_simulator: "DefaultPrior | None" = None  # what replaces it if the data have no noise
     flat_side: int = eqx.field(static=True, default=0)  # -1 or 1: it is nearly flat below, or above
+    scale: Number | None = None  # If given, it replaces the step as the unit of the widths.
 
 
 class _RangeOptions(TypedDict, total=False):
