@@ -24,6 +24,7 @@ nav:
       - more-kernels.md
       - likelihoods.md
       - fitting.md
+      - error-bars.md
       - posterior.md
       - many.md
   - Large data:

@@ -1,4 +1,4 @@
-"""Gaussian processes in JAX: raw data in, the best optimum out."""
+"""Gaussian processes in JAX: raw data in, honest predictions out."""
 
 import importlib
 import os

@@ -1,5 +1,6 @@
 """Many small datasets, each with its own hyperparameters."""
 
+import functools
 import os
 import warnings
 
@@ -60,12 +61,14 @@ def m3(judged, every=None, generated=None):
     return xs, ys, lambda found: {"near best": np.mean(np.asarray(found)[::judged] > best - 0.1)}
 
 
-def m3_ours(**which):
+def m3_ours(objective="posterior", **which):
     import gpjax_lite as gpl
 
     xs, ys, quality = m3(**which)
     gp = gpl.GP(gpl.Matern52())
-    return lambda: quality(gpl.fit_many(gp, xs, ys, progress=False).log_marginal_likelihood)
+    return lambda: quality(
+        gpl.fit_many(gp, xs, ys, progress=False, objective=objective).log_marginal_likelihood
+    )
 
 
 def sklearn_fit(x, y, y_std=None):
@@ -208,8 +211,10 @@ def scale_ours(count, n):
     return work
 
 
-M3 = {"gpjax_lite": m3_ours, "sklearn": m3_sklearn}
-BATCHED = {"gpjax_lite": m3_ours, "gpytorch batched": m3_gpytorch, "jax vmap": m3_jax}
+# "Near best" is of the marginal likelihood, which the default fit does not set out to maximise.
+PLAIN = {"gpjax_lite plain": functools.partial(m3_ours, "marginal_likelihood")}
+M3 = {"gpjax_lite": m3_ours, **PLAIN, "sklearn": m3_sklearn}
+BATCHED = {"gpjax_lite": m3_ours, **PLAIN, "gpytorch batched": m3_gpytorch, "jax vmap": m3_jax}
 
 CASES = [
     Case("many m3 sixth", M3, {"every": 6, "judged": 1}, required=5),

@@ -46,7 +46,7 @@ def fit(
     key: PRNGKeyArray | None = None,
     progress: bool | None = None,
 ) -> Fit:
-    """Find the best hyperparameters for raw data.
+    """Fit the hyperparameters to raw data.
 
     Args:
         gp: The model. Values that are given form one start; the rest come from the data.
