@@ -82,13 +82,16 @@ def test_a_rare_class_is_calibrated_and_beats_scikit_learn(rng):
 
 
 def test_banana(public_data):
+    """Each half predicts the other. One is far noisier, so alone it rewards timid predictions."""
     x, y = public_data("banana_400")
-    theirs = GaussianProcessClassifier(1.0 * kernels.Matern([1, 1], nu=2.5)).fit(x[::2], y[::2])
-    chances = theirs.predict_proba(x[1::2])[range(200), y[1::2].astype(int)]
-    result = fit(gpl.Bernoulli(), x[::2], y[::2], rows=200)
-    assert log_loss(result, x[1::2], y[1::2]) < -np.log(chances).mean() + 0.01
-    plain = fit(gpl.Bernoulli(), x[::2], y[::2], rows=200, objective="marginal_likelihood")
-    assert plain.log_marginal_likelihood > theirs.log_marginal_likelihood_value_
+    peer, ours, theirs = GaussianProcessClassifier(1.0 * kernels.Matern([1, 1], nu=2.5)), 0, 0
+    for seen in np.arange(400) % 2 == [[0], [1]]:
+        chances = peer.fit(x[seen], y[seen]).predict_proba(x[~seen])
+        theirs -= np.log(chances[range(200), y[~seen].astype(int)]).mean()
+        ours += log_loss(fit(gpl.Bernoulli(), x[seen], y[seen], rows=200), x[~seen], y[~seen])
+        plain = fit(gpl.Bernoulli(), x[seen], y[seen], rows=200, objective="marginal_likelihood")
+        assert plain.log_marginal_likelihood > peer.log_marginal_likelihood_value_
+    assert ours < theirs
 
 
 @pytest.mark.slow

@@ -21,8 +21,9 @@ from gpjax_lite.parameters.search_ranges import DataScales, SearchRange
 
 Latents = Float[Array, "*latents"]  # at one point: a scalar, or a vector if there are several
 
-# The largest multiple of its starting value that a classifier's kernel variance may reach. With
-# nearly separable classes, the evidence keeps rising with it while the probabilities get worse.
+# The largest multiple of its starting value that a classifier's kernel variance may reach in a fit
+# without priors. With nearly separable classes, Laplace's evidence keeps rising with it while the
+# probabilities get worse.
 CLASS_VARIANCE_GROWTH = 50.0
 
 

@@ -8,6 +8,8 @@ from oracles import conditional, rbf
 from scipy.stats import multivariate_normal
 
 import gpjax_lite as gpl
+from gpjax_lite.data.reading import read_data
+from gpjax_lite.model.kernels.coregion import pooled_sizes
 
 
 def intrinsic(count=2, rank=1):
@@ -55,6 +57,42 @@ def test_the_default_fit_is_the_same_in_any_units_of_each_output():
         noise = np.sqrt(fit.model.likelihood.variance) / np.array(units)
         np.testing.assert_allclose(noise, [0.03, 0.15], rtol=0.35)
     np.testing.assert_allclose(evidences, evidences[0], atol=0.02)
+
+
+def with_a_rare_level(rng, rows):
+    """Four levels of one curve, with 15 rows each but the last; and new rows of that one."""
+    index = np.r_[np.repeat([0, 1, 2], 15), np.full(40, 3)]
+    t, phase = rng.uniform(0, 10, 85), rng.uniform(0, 6, 4)[index]
+    y = 0.3 * rng.normal(size=4)[index] + np.sin(t) + 0.25 * np.sin(0.8 * t + phase)
+    x, y = np.column_stack([t, index]), y + 0.15 * rng.normal(size=85)
+    return x[:50], np.where(np.arange(50) < 45 + rows, y[:50], np.nan), x[50:], y[50:]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("rows", [1, 2])
+def test_a_level_with_few_rows_borrows_from_the_others(rows, rng):
+    inside, errors, widths = [], [], []
+    for _ in range(8):
+        x, y, new, held_out = with_a_rare_level(rng, rows)
+        band = gpl.fit(gpl.GP(intrinsic(4)), x, y).predict_y(new)
+        lower, upper = band.interval(0.95)
+        inside.append((lower < held_out) & (held_out < upper))
+        errors.append(gpl.metrics.rmse(band, held_out))
+        widths.append(band.std.mean())
+    assert np.mean(inside) > 0.9 and np.median(widths) < 2
+    assert np.median(errors) < 0.5**0.5  # what the level's true mean alone would leave
+
+
+@pytest.mark.parametrize(
+    ("rows", "unit", "pooled"), [(2, 0.1, True), (2, 1e-8, False), (11, 0.5, False)]
+)
+def test_only_a_size_that_chance_could_explain_is_pooled(rows, unit, pooled):
+    index = np.r_[np.zeros(100, int), np.ones(rows, int)]
+    y = np.where(index, unit, 1) * (-1.0) ** np.arange(len(index))
+    scales = gpl.DataScales.of(read_data(index, y))
+    std = np.sqrt(pooled_sizes(scales, index, 3))
+    np.testing.assert_allclose(std[np.array([0, 2])], [1, y.std()])
+    assert std[1] > 0.5 if pooled else std[1] == pytest.approx(unit, rel=1e-3)
 
 
 @pytest.mark.slow
