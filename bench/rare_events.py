@@ -28,7 +28,8 @@ NEW = np.random.default_rng(0).normal(size=(1000, 2))
 
 def ours(likelihood, xs, ys, new):
     gp = gpl.GP(gpl.Matern52(), likelihood=likelihood, inference=gpl.Laplace())
-    fits = gpl.fit_many(gp, list(xs), [1.0 * y for y in ys], progress=False)
+    with warnings.catch_warnings(action="ignore"):  # of data sets without an event
+        fits = gpl.fit_many(gp, list(xs), [1.0 * y for y in ys], progress=False)
     if not fits.converged.all():
         print(f"  ({np.sum(~fits.converged)} of {len(xs)} did not converge)")
     return fits.predict_y(new)

@@ -34,8 +34,10 @@ from gpjax_lite.model.means import (
     mean_at,
 )
 from gpjax_lite.parameters.module import Parametrised, Visitor, parameters
-from gpjax_lite.parameters.search_ranges import DataScales, SearchRange, nested
-from gpjax_lite.runtime.trees import assemble, with_fields
+from gpjax_lite.parameters.search_ranges import DataScales, DefaultPrior, SearchRange, nested
+from gpjax_lite.runtime.trees import assemble, select, with_fields
+
+_FLAT = 100.0  # A prior this many standard deviations wide says nothing.
 
 
 class Outputs(NamedTuple):
@@ -78,7 +80,15 @@ class OutputMean(AbstractMean):
 
     def search_ranges(self, scales: DataScales) -> dict[str, SearchRange]:
         centre, variance = self.outputs.moments(scales)
-        return {"value": SearchRange.around(centre, jnp.sqrt(variance), per_column=True)}
+        index, count, std = self.outputs.of_rows(scales.data.x), len(centre), jnp.sqrt(variance)
+        # With few rows, an output's mean is expected to lie among those of the others.
+        averages = output_averages(scales, scales.data.y, index, count)
+        between = jnp.sqrt(jnp.nan_to_num(jnp.nanvar(averages, ddof=1)) + variance / 4)
+        share = pooling_shares(scales, index, count)
+        pooled = jnp.nan_to_num(jnp.nanmean(averages)), between / share
+        middle, scale = select(share > 0, pooled, (centre, _FLAT * std))
+        prior = DefaultPrior(middle, 1.0, scale=scale)
+        return {"value": SearchRange.around(centre, std, per_column=True, prior=prior)}
 
 
 class OutputNoise(AbstractGaussian):

@@ -69,7 +69,7 @@ def with_a_rare_level(rng, rows):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("rows", [1, 2])
+@pytest.mark.parametrize("rows", [0, 1, 2])
 def test_a_level_with_few_rows_borrows_from_the_others(rows, rng):
     inside, errors, widths = [], [], []
     for _ in range(8):
