@@ -86,7 +86,7 @@ def few_botorch(n, tables):
         fit_gpytorch_mll(ExactMarginalLogLikelihood(model.likelihood, model))
         with torch.no_grad():
             found = model.posterior(new, observation_noise=True)
-        return gaussian(found.mean[:, 0].numpy(), found.variance[:, 0].sqrt().numpy(), truth)
+            return gaussian(found.mean[:, 0].numpy(), found.variance[:, 0].sqrt().numpy(), truth)
 
     return scored(predict, n, tables)
 
