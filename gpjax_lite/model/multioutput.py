@@ -19,6 +19,7 @@ from gpjax_lite.model.kernels.coregion import (
     output_sizes,
     per_output,
     pooled_sizes,
+    pooling_shares,
 )
 from gpjax_lite.model.kernels.derivatives import WithGradients, observe, value_scales
 from gpjax_lite.model.kernels.normal_form import factors_of
