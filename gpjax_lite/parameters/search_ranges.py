@@ -119,6 +119,8 @@ class DataScales(NamedTuple):
         unit = self.std * d**0.5
         simulator = DefaultPrior(unit * math.e**1.5, 2.0, 5.0, flat_side=1)
         prior = DefaultPrior(unit * math.e, 1.25, 0.6, simulator)
+        if self.min_variance_fraction < 1:  # A term of a sum, or noise, may act on any scale.
+            prior = DefaultPrior(jnp.sqrt(low * high), 2.5, 0.6, simulator)
         return SearchRange(low, high, lower, self.std * 1e5, per_column=per_column, prior=prior)
 
     def amplitude(self, unit: Number = 1.0) -> SearchRange:
