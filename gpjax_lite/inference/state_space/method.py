@@ -63,9 +63,6 @@ class StateSpaceState(AbstractSolverState):
 
         return map_rows(lambda rows: jax.grad(half)(rows.T).T, rhs.T, size=64).T
 
-    def representer_weights(self, model: Model, data: Data) -> Vector:
-        return data.masked(self._noise_posterior(model, data)[0])
-
     def inverse_diagonal(self, model: Model, data: Data) -> Vector:
         return self._noise_posterior(model, data)[1]
 
