@@ -79,7 +79,7 @@ class Fits(Tabular):
         fields: tuple[CheckedArray, ...] = self.status[i], self.steps[i], history, on_bound, np.nan
         # A failed dataset's inputs would not pass the checks on values.
         model = match_parts(gp, Points(data.x[:0], data.columns))
-        return as_fit(gp, Outcome(model, *fields, self._widths_of(i)), data, self.defaulted)
+        return as_fit(gp, Outcome(model, *fields, self.widths_of(i)), data, self.defaulted)
 
     def by_id(self, id: Hashable) -> Fit:
         """The fit of one dataset, by its id."""
@@ -124,11 +124,12 @@ class Fits(Tabular):
         valid = self._valid_points(self.data.lengths)
 
         def own(indices: Indices) -> _Request:
-            return _Request(None, None, valid(indices), indices, self._widths_of(indices))
+            return _Request(None, None, valid(indices), indices, self.widths_of(indices))
 
         return self._run(_loo, None, Batch(self.model, self.data, own), 0)
 
-    def _widths_of(self, indices: Indices | int) -> Widths | None:
+    def widths_of(self, indices: Indices | int) -> Widths | None:
+        """The entries of `widths` for some datasets, or for one."""
         return jax.tree.map(lambda width: width[indices], self.widths)
 
     def _ask[O, R](
@@ -139,7 +140,7 @@ class Fits(Tabular):
         entries = size * (draws + size * joint + min(int(self.data.lengths.max()), 2**20 // 512))
 
         def own(indices: Indices) -> _Request:
-            return _Request(*query.at(indices), valid(indices), indices, self._widths_of(indices))
+            return _Request(*query.at(indices), valid(indices), indices, self.widths_of(indices))
 
         return self._run(job, options, Batch(self.model, self.data, own), entries)
 

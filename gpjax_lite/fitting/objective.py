@@ -78,11 +78,8 @@ class Problem(eqx.Module):
     def of(model: Model, data: Data, goal: Goal, keep_given: bool = False) -> "Problem":
         """With `keep_given`, no closed form touches a given value."""
         require_single(model)
-        space, declared, objective = (
-            Space.of(model, data, goal.bayesian),
-            parameters(model),
-            goal.score,
-        )
+        space, declared = Space.of(model, data, goal.bayesian), parameters(model)
+        objective = goal.score
 
         def solvable(name: str) -> bool:
             spec = declared[name].spec

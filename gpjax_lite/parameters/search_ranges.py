@@ -12,6 +12,8 @@ from jaxtyping import Array, Float
 from gpjax_lite._typing import Number
 from gpjax_lite.data.dataset import Data
 
+AMPLITUDE_WIDTH = 1.5  # of the default prior on the log of a kernel's variance
+
 
 class DefaultPrior(eqx.Module):
     """A Student-t prior, in the log for a positive parameter. Widths count steps of the search."""
@@ -82,7 +84,6 @@ class DataScales(NamedTuple):
     variance: Float[Array, ""]  # what this kernel has to explain
     min_variance_fraction: float = 1.0  # the smallest fraction of `variance` worth starting from
     max_variance_ratio: Number = 1e10  # the largest multiple of it that a kernel may reach
-    amplitude_width: float = 1.5  # of the default prior on the log of a kernel's variance
 
     @staticmethod
     def of(data: Data) -> "DataScales":
@@ -127,7 +128,7 @@ class DataScales(NamedTuple):
         """A variance that multiplies a function of typical size `unit`."""
         size = self.variance / unit
         fraction = self.min_variance_fraction  # A term of a sum may be far smaller than the whole.
-        width = self.amplitude_width - math.log(fraction) / 5
+        width = AMPLITUDE_WIDTH - math.log(fraction) / 5
         prior = DefaultPrior(
             size * fraction**0.25, width, None, DefaultPrior(size, 4.0, flat_side=1)
         )

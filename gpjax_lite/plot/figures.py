@@ -277,8 +277,7 @@ def datasets(
         line, status = Line.of(x, data), Status(fits.status[i])
         if not is_failed(status):
             model = prepare(take(fits.model, int(i)), data)
-            widths = jax.tree.map(lambda width, i=i: width[i], fits.widths)
-            _curve(ax, condition(model, data, widths), line, level)
+            _curve(ax, condition(model, data, fits.widths_of(int(i))), line, level)
         else:
             scatter(ax, line, data)
         note = "" if fits.converged[i] else f" ({status.name})"

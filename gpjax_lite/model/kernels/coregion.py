@@ -13,7 +13,12 @@ from gpjax_lite.data.reading import read_count, read_points
 from gpjax_lite.linalg.products import matmul
 from gpjax_lite.linalg.rounding import safe_sqrt
 from gpjax_lite.model.kernels.base import AbstractBlockKernel
-from gpjax_lite.parameters.search_ranges import DataScales, DefaultPrior, SearchRange
+from gpjax_lite.parameters.search_ranges import (
+    AMPLITUDE_WIDTH,
+    DataScales,
+    DefaultPrior,
+    SearchRange,
+)
 from gpjax_lite.parameters.spec import nonnegative, real
 
 _STARTS = 4  # starting points, each with its own pattern of signs in the weights
@@ -91,7 +96,7 @@ class Coregion(AbstractBlockKernel):
         weights = SearchRange.around(choices[0], scale, choices=choices, prior=alike)
         # A mean and a weight can fit a few rows exactly, so there the prior is larger and firmer.
         share = pooling_shares(scales, index, self.num_outputs)
-        own = DefaultPrior((0.2 + 0.3 * share) * size, scales.amplitude_width, spread=1.0)
+        own = DefaultPrior((0.2 + 0.3 * share) * size, AMPLITUDE_WIDTH, spread=1.0)
         variance = SearchRange.relative(size, 0.2, 0.2, 1e10, prior=own)
         return {
             "weights": weights._replace(per_column=True),
