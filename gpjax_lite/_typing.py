@@ -19,8 +19,8 @@ class UserTable(Protocol):
     def __getitem__(self, names: Any, /) -> Any: ...
 
 
-# What users pass as data: a number, an array, a nested list, or a column or table of pandas or
-# polars. Entries may be dates or durations.
+# What users pass as data: a number, an array, a nested list, or a column or table of pandas,
+# polars or Arrow. Entries may be dates or durations.
 UserArray = npt.ArrayLike | Sequence[object] | UserTable | datetime.date | datetime.timedelta
 ColumnNames = tuple[Hashable, ...] | None
 

@@ -1,5 +1,6 @@
 """scikit-learn estimators: thin layers over `fit`."""
 
+import datetime
 from typing import Self, cast
 
 import jax
@@ -9,20 +10,22 @@ from jaxtyping import PRNGKeyArray
 from sklearn.base import BaseEstimator, ClassifierMixin, MultiOutputMixin, RegressorMixin
 from sklearn.utils import check_random_state
 from sklearn.utils.multiclass import check_classification_targets
-from sklearn.utils.validation import check_is_fitted, validate_data
+from sklearn.utils.validation import check_array, check_is_fitted, check_X_y, validate_data
 
-from gpjax_lite._typing import ColumnNames, UserArray
-from gpjax_lite.data.conversion import column_names
-from gpjax_lite.data.padding import pad, pad_rows
+from gpjax_lite._typing import Inspected, UserArray
+from gpjax_lite.data.conversion import LabelledRows, as_points
+from gpjax_lite.data.dataset import Points
+from gpjax_lite.data.padding import pad_rows, padded_arrays
 from gpjax_lite.data.reading import read_count, read_std
+from gpjax_lite.data.tables import check_alignment, column_names, row_names
 from gpjax_lite.fitting.fit import fit
 from gpjax_lite.fitting.result import Fit
-from gpjax_lite.gp.gp import GP
+from gpjax_lite.gp.gp import GP, read_for
 from gpjax_lite.inference.base import AbstractInference
 from gpjax_lite.inference.exact import Exact
 from gpjax_lite.inference.laplace.method import Laplace
 from gpjax_lite.model.distributions import AbstractPrediction, Normal
-from gpjax_lite.model.kernels.base import AbstractKernel, by_position
+from gpjax_lite.model.kernels.base import AbstractKernel
 from gpjax_lite.model.kernels.stationary import Matern52
 from gpjax_lite.model.likelihoods.base import AbstractLikelihood
 from gpjax_lite.model.likelihoods.classes import Bernoulli, Categorical
@@ -51,7 +54,6 @@ class _Estimator(BaseEstimator):
         x: UserArray,
         y: UserArray,
         y_std: UserArray | None,
-        columns: ColumnNames,
     ) -> Fit:
         kernel = Matern52() if self.kernel is None else self.kernel
         if not isinstance(kernel, AbstractKernel):
@@ -59,9 +61,8 @@ class _Estimator(BaseEstimator):
         default = Exact() if isinstance(likelihood, Gaussian) else Laplace()
         inference = default if self.inference is None else self.inference
         gp = GP(kernel, ConstantMean() if self.mean is None else self.mean, likelihood, inference)
-        gp = by_position(gp, columns)
         if inference.accepts_padding:
-            x, y, *std = pad(x, y, y_std)
+            x, y, *std = padded_arrays(read_for(gp, x, y, y_std))
             y_std = next(iter(std), None)
         return fit(
             gp,
@@ -78,7 +79,16 @@ class _Estimator(BaseEstimator):
 
     def _read(self, X: UserArray) -> np.ndarray:
         check_is_fitted(self, "fit_")
-        return validate_data(self, X, reset=False, dtype=np.float64)
+        return self._validate(X, reset=False)
+
+    def _validate(self, X: Inspected, reset: bool) -> np.ndarray:
+        """`X` after scikit-learn's checks, as an array that remembers what its columns were."""
+        if not _has_schema(X):
+            return validate_data(self, X, reset=reset, dtype=np.float64)
+        numbers, schema = as_points(X, "X")
+        validate_data(self, X if column_names(X) else numbers, reset=reset, skip_check_array=True)
+        x = check_array(numbers, dtype=np.float64, estimator=self, input_name="X")
+        return LabelledRows.of(Points(x, schema))
 
 
 class GPRegressor(MultiOutputMixin, RegressorMixin, _Estimator):
@@ -127,11 +137,12 @@ class GPRegressor(MultiOutputMixin, RegressorMixin, _Estimator):
 
     def fit(self, X: UserArray, y: UserArray, y_std: UserArray | None = None) -> Self:
         """Fit each column of `y` on its own. `y_std` is known noise on each row."""
-        columns = column_names(X)
-        x, y = validate_data(self, X, y, dtype=np.float64, multi_output=True, y_numeric=True)
+        check_alignment({"X": X, "y": y, "y_std": y_std})
+        x = self._validate(X, reset=True)
+        y = check_X_y(x, y, multi_output=True, y_numeric=True, estimator=self)[1]
         likelihood = Gaussian() if self.likelihood is None else self.likelihood
         targets = np.asarray(y, float).reshape(len(x), -1).T
-        fits = [self._fit(likelihood, x, target, y_std, columns) for target in targets]
+        fits = [self._fit(likelihood, x, target, y_std) for target in targets]
         kernels = [result.model.kernel for result in fits]
         self.fit_, self.kernel_ = (fits[0], kernels[0]) if len(fits) == 1 else (fits, kernels)
         self.log_marginal_likelihood_value_ = sum(float(f.log_marginal_likelihood) for f in fits)
@@ -171,6 +182,7 @@ class GPRegressor(MultiOutputMixin, RegressorMixin, _Estimator):
     ) -> tuple[int, list[AbstractPrediction]]:
         x = self._read(X)
         fits = self.fit_ if isinstance(self.fit_, list) else [self.fit_]
+        check_alignment({"X": X, "y_std": y_std})
         std = read_std(y_std, len(x), x.dtype)
         needed = std.any() or fits[0].posterior.data.y_std is not None
         points, std = pad_rows(x), pad_rows(std) if needed else None
@@ -214,14 +226,15 @@ class GPClassifier(ClassifierMixin, _Estimator):
 
     def fit(self, X: UserArray, y: UserArray) -> Self:
         """Fit to labels of any type."""
-        columns = column_names(X)
-        x, y = validate_data(self, X, y, dtype=np.float64)
+        check_alignment({"X": X, "y": y})
+        x = self._validate(X, reset=True)
+        y = check_X_y(x, y, estimator=self)[1]
         check_classification_targets(y)
         classes, labels = np.unique(y, return_inverse=True)
         if len(classes) < 2:
             raise ValueError(f"y has only one class, {classes[0]}. Pass examples of two or more.")
         likelihood = Bernoulli() if len(classes) == 2 else Categorical(len(classes))
-        self.fit_ = self._fit(likelihood, x, labels, None, columns)
+        self.fit_ = self._fit(likelihood, x, labels, None)
         self.classes_, self.kernel_ = classes, self.fit_.model.kernel
         self.log_marginal_likelihood_value_ = float(self.fit_.log_marginal_likelihood)
         return self
@@ -236,6 +249,15 @@ class GPClassifier(ClassifierMixin, _Estimator):
         """The most probable label."""
         chances = self.predict_proba(X)
         return self.classes_[chances.argmax(axis=1)]
+
+
+def _has_schema(X: Inspected) -> bool:
+    """Whether it has names, or dates or durations, which scikit-learn would read as raw ticks."""
+    if column_names(X) or row_names(X) or isinstance(X, LabelledRows):
+        return True
+    first = X[0] if isinstance(X, np.ndarray | list | tuple) and np.iterable(X) and len(X) else ()
+    times = datetime.date | datetime.timedelta | np.datetime64 | np.timedelta64
+    return np.iterable(first) and any(isinstance(item, times) for item in first)
 
 
 def _joint(prediction: AbstractPrediction) -> Normal | Student:

@@ -169,6 +169,11 @@ def _check(posterior: Posterior) -> None:
         raise TypeError(
             f"posterior is a {type(posterior).__name__}. Pass fit.posterior, or gp.condition(x, y)."
         )
+    if posterior.data.schema.origins:
+        raise ValueError(
+            "In 32-bit mode, the points that an acquisition scores cannot resolve x at its offset. "
+            "Subtract an offset, such as its first value, or work in float64."
+        )
     if posterior.prepared.likelihood.function_shape:
         raise ValueError(
             f"{type(posterior.prepared.likelihood).__name__} has a latent function for each class, "

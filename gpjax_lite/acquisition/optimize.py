@@ -22,10 +22,11 @@ from gpjax_lite._typing import (
 )
 from gpjax_lite.acquisition import functions
 from gpjax_lite.acquisition.functions import AbstractAcquisition
-from gpjax_lite.data.conversion import as_numbers, working_dtype
-from gpjax_lite.data.dataset import Data
-from gpjax_lite.data.padding import pad
-from gpjax_lite.data.reading import read_count, read_data
+from gpjax_lite.data.conversion import as_numbers, as_points
+from gpjax_lite.data.dataset import Data, Points
+from gpjax_lite.data.padding import padded_arrays
+from gpjax_lite.data.precision import working_dtype
+from gpjax_lite.data.reading import match_schema, read_count, read_data
 from gpjax_lite.fitting.fit import fit
 from gpjax_lite.fitting.loop import Run, Search, Settings, Trial, minimise
 from gpjax_lite.fitting.objective import Goal, Solution
@@ -110,25 +111,26 @@ def suggest(
     if acquisition not in _ACQUISITIONS:
         raise ValueError(f"acquisition is {acquisition!r}. Choose from {list(_ACQUISITIONS)}.")
     functions.read_direction(minimize)
-    data = read_data(x, y, y_std)
+    gp = read_model(gp)
+    data = read_data(x, y, y_std, gp.schema)
     box = _read_box(lower, upper, data)
     keys = _keys(
-        jax.random.key(0) if key is None else key, np.array(len(as_numbers(x, "x")), np.uint32)
+        jax.random.key(0) if key is None else key,
+        np.array(len(as_points(x, "x", data.columns).x), np.uint32),
     )
     if data.missing.sum() >= len(data.y) - 1:  # A single value gives no scale to fit.
         return np.asarray(_sample_box(keys[0], box, sobol_points(1, box.shape[1])))[0]
-    x, y, *std = pad(data.x, data.y, data.y_std)
-    model = bind(read_model(gp), data)
-    posterior = fit(model, x, y, y_std=next(iter(std), None), **options).posterior
+    x, y, *std = padded_arrays(data)
+    posterior = fit(gp, x, y, y_std=next(iter(std), None), **options).posterior
     if acquisition == "variance_reduction":
         reference = _sample_box(keys[0], box, sobol_points(_REFERENCE, box.shape[1]))
         typical = None if data.y_std is None else np.median(data.y_std[~data.missing])
-        score = functions.variance_reduction(posterior, reference, typical)
+        score = functions.variance_reduction(posterior, Points(reference, data.schema), typical)
     elif acquisition == "thompson":
         score = functions.thompson(posterior, keys[0], minimize=minimize)
     else:
         score = getattr(functions, acquisition)(posterior, minimize=minimize)
-    return np.asarray(maximize(score, *box, key=keys[1]).x)
+    return np.asarray(maximize(score, lower, upper, key=keys[1]).x)
 
 
 def _read_box(lower: UserArray, upper: UserArray, data: Data | None) -> CheckedArray:
@@ -139,7 +141,7 @@ def _read_box(lower: UserArray, upper: UserArray, data: Data | None) -> CheckedA
             if hasattr(end, "keys") and set(end.keys()) != set(data.columns):
                 raise ValueError(f"{name} has {list(end.keys())}, but x has {list(data.columns)}.")
             ends[name] = [end[c] for c in data.columns] if hasattr(end, "keys") else end
-    lower, upper = (as_numbers(end, name) for name, end in ends.items())
+    lower, upper = (_read_end(end, name, data) for name, end in ends.items())
     width = max(lower.size, upper.size, 1) if data is None else data.x.shape[1]
     if not {lower.shape, upper.shape} <= {(), (width,)}:
         raise ValueError(
@@ -153,6 +155,15 @@ def _read_box(lower: UserArray, upper: UserArray, data: Data | None) -> CheckedA
     if not (np.isfinite(box).all() and (box[0] <= box[1]).all()):
         raise ValueError(f"lower is {lower} and upper {upper}. Pass finite ends, the lower first.")
     return box
+
+
+def _read_end(end: Inspected, name: str, data: Data | None) -> CheckedArray:
+    """One corner. Its entries must be of the kinds of the columns of `data`."""
+    numbers = as_numbers(end, name)
+    if data is not None and numbers.shape in ((), data.x.shape[1:]) and is_concrete(numbers):
+        row = list(end) if numbers.ndim else [end] * data.x.shape[1]
+        match_schema(as_points([row], name), data.schema, name, data)
+    return numbers
 
 
 @compiled

@@ -12,9 +12,9 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from gpjax_lite._typing import UserArray
 from gpjax_lite.analysis.log_density import starting_point
 from gpjax_lite.data.dataset import Data
-from gpjax_lite.data.reading import read_count, read_points, read_std
+from gpjax_lite.data.reading import read_count, read_points
 from gpjax_lite.gp.gp import GP, Posterior, condition
-from gpjax_lite.gp.prepare import require_joint, require_std
+from gpjax_lite.gp.prepare import read_new_std, require_joint
 from gpjax_lite.inference.model import Model
 from gpjax_lite.linalg.rounding import negligible
 from gpjax_lite.model.distributions import AbstractPrediction, Normal, Values
@@ -96,10 +96,9 @@ class Averaged(eqx.Module):
         self, x: UserArray, y_std: UserArray | None = None, full_cov: bool = False
     ) -> Mixture:
         """A new observation at each `x`, with all its noise."""
-        x = self._read(x, full_cov)
-        require_std(self.data, y_std)
-        std = None if y_std is None else read_std(y_std, len(x), x.dtype)
-        return _predict_y(self, x, std, bool(full_cov))
+        rows = self._read(x, full_cov)
+        std = read_new_std(self.data, x, y_std, len(rows))
+        return _predict_y(self, rows, std, bool(full_cov))
 
     def sample(
         self, key: PRNGKeyArray, x: UserArray, num_samples: int = 1

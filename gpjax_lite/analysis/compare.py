@@ -11,12 +11,12 @@ from jaxtyping import Float, Int
 
 from gpjax_lite._typing import Inspected, UserArray
 from gpjax_lite.analysis.log_density import holding_inference
-from gpjax_lite.data.reading import read_data
 from gpjax_lite.fitting.fit import fit
 from gpjax_lite.fitting.options import KeyedFitOptions
 from gpjax_lite.fitting.result import Fit
-from gpjax_lite.gp.gp import GP, Posterior, condition
+from gpjax_lite.gp.gp import GP, Posterior, condition, read_for
 from gpjax_lite.gp.prepare import prepare
+from gpjax_lite.model.likelihoods.base import AbstractDiscrete
 from gpjax_lite.parameters.module import parameters, short_name
 from gpjax_lite.runtime.errors import Unsupported
 from gpjax_lite.runtime.tables import Table, Tabular, number
@@ -80,18 +80,23 @@ def compare(
     """Fit each model, with `fit`'s `options`, and rank them `by` "evidence" or "loo"."""
     if by not in ("evidence", "loo"):
         raise ValueError(f"by is {by!r}. Choose from ['evidence', 'loo'].")
-    named, data = _read_models(models), read_data(x, y, y_std)
-    observed = ~data.missing
-    if not observed.any():
-        raise ValueError("y has no observed value, so nothing tells the models apart.")
+    named = _read_models(models)
+    if len({isinstance(gp.likelihood, AbstractDiscrete) for gp in named.values()}) > 1:
+        raise ValueError(
+            "Some models give probabilities of labels or counts, and others densities, so their "
+            "scores cannot be ranked. Compare each kind on its own."
+        )
     for gp in named.values():  # A model that cannot serve is refused before any time is spent.
+        data = read_for(gp, x, y, y_std)
+        if data.missing.all():
+            raise ValueError("y has no observed value, so nothing tells the models apart.")
         model = prepare(gp, data)
         if by == "loo":
             eqx.filter_eval_shape(lambda model, data: condition(model, data).loo(), model, data)
     fits = [fit(gp, x, y, y_std=y_std, **options) for gp in named.values()]
     counts = np.array([_count(result.model) for result in fits])
     likelihood = np.array([result.log_marginal_likelihood for result in fits], float)
-    evidence = likelihood - counts / 2 * np.log(observed.sum())
+    evidence = likelihood - counts / 2 * np.log(np.sum(~fits[0].posterior.data.missing))
     loo = np.array([_loo_score(result.posterior) for result in fits])
     order = np.argsort(-(evidence if by == "evidence" else loo), kind="stable")
     scores = counts, likelihood, evidence, loo, scipy.special.softmax(evidence)
@@ -104,7 +109,7 @@ def compare(
 def _loo_score(posterior: Posterior) -> float:
     try:
         scores = np.asarray(posterior.loo().log_prob(posterior.data.y), float)
-    except Unsupported:
+    except (Unsupported, MemoryError):
         return math.nan
     return scores[~posterior.data.missing].sum()
 

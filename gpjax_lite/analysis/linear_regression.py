@@ -5,10 +5,12 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from gpjax_lite._typing import AnyArray, ColumnNames, UserArray
+from gpjax_lite._typing import AnyArray, UserArray
 from gpjax_lite.data.conversion import array_module, as_numbers
 from gpjax_lite.data.dataset import Data, Points
 from gpjax_lite.data.reading import read_data, read_points, read_vector
+from gpjax_lite.data.schema import Schema
+from gpjax_lite.data.tables import check_alignment
 from gpjax_lite.gp.prepare import require_joint
 from gpjax_lite.inference.evidence import Evidence
 from gpjax_lite.linalg.cholesky import solve_lower
@@ -28,7 +30,7 @@ class LinearPosterior(eqx.Module):
     prior_mean: Float[Array, " m"]
     prior_root: Float[Array, "m m"]
     log_marginal_likelihood: Float[Array, ""]  # -inf under a flat prior
-    columns: ColumnNames = eqx.field(static=True)
+    schema: Schema = eqx.field(static=True)
 
     @property
     def weights(self) -> Normal:
@@ -37,7 +39,7 @@ class LinearPosterior(eqx.Module):
 
     def predict_f(self, features: UserArray, full_cov: bool = False) -> Normal:
         """`features @ weights`. For new observations, add `.with_noise(variance)`."""
-        rows = read_points(features, "features", Points(self.prior_root, self.columns)).x
+        rows = read_points(features, "features", Points(self.prior_root[:0], self.schema)).x
         if full_cov:
             require_joint(rows)
         return _predict(self, rows, bool(full_cov))
@@ -60,6 +62,7 @@ def linear_regression(
             prior; on all the weights, that gives least squares.
         prior_mean: One number, or one per weight.
     """
+    check_alignment({"features": features, "noise_variance": noise_variance})
     data = read_data(features, y)
     (n, m), dtype = data.x.shape, data.x.dtype
     noise = as_numbers(noise_variance, "noise_variance")
@@ -105,7 +108,7 @@ def _regress(
     evidence = Evidence(((target - matmul(design, white)) ** 2).sum(), log_determinant, data.count)
     total = jnp.where(flat.any(), -np.inf, evidence.total())
     rounding = 8 * len(design) ** 0.5 * epsilon(root.dtype) * jnp.linalg.norm(design, axis=0)
-    posterior = LinearPosterior(Weights(white, triangle.T), mean, root, total, data.columns)
+    posterior = LinearPosterior(Weights(white, triangle.T), mean, root, total, data.schema)
     return posterior, ~((pivots <= rounding) & flat).any()
 
 

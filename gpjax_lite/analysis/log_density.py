@@ -8,12 +8,11 @@ from jaxtyping import Array
 
 from gpjax_lite._typing import Scalar, UserArray
 from gpjax_lite.data.dataset import Data
-from gpjax_lite.data.reading import read_data
 from gpjax_lite.fitting.coordinates import Space
 from gpjax_lite.fitting.fit import init
 from gpjax_lite.fitting.options import as_fitted, read_model
 from gpjax_lite.fitting.priors import DefaultPriors
-from gpjax_lite.gp.gp import GP
+from gpjax_lite.gp.gp import GP, read_for
 from gpjax_lite.gp.operations import evidence_of
 from gpjax_lite.gp.prepare import prepare, require_single
 from gpjax_lite.inference.model import AbstractModel, Model
@@ -41,7 +40,7 @@ def log_density(
     own units, and falls off far beyond the data's scales so that it can be sampled.
     """
     model, data = starting_point(gp, x, y, y_std)
-    start, rebuild = unconstrain(as_fitted(read_model(gp), model))
+    start, rebuild = unconstrain(as_fitted(read_model(gp), model, data.schema))
     defaults = _defaults(holding_inference(prepare(read_model(gp), data)), data)
     plateaus = {k: v for k, v in _plateaus(model, data).items() if k not in defaults[1].names}
     function = functools.partial(_log_density, model, data, plateaus, defaults)
@@ -52,7 +51,8 @@ def starting_point(
     gp: GP, x: UserArray, y: UserArray, y_std: UserArray | None
 ) -> tuple[Model, Data]:
     """The prepared model with every value filled in, and its data."""
-    gp, data = read_model(gp), read_data(x, y, y_std)
+    gp = read_model(gp)
+    data = read_for(gp, x, y, y_std)
     require_single(gp)
     if any(p.spec.left_out and not p.spec.fixed for p in parameters(gp).values()):
         gp = init(gp, x, y, y_std)

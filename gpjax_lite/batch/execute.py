@@ -1,7 +1,6 @@
 """Run one job for each dataset, chunk by chunk, on every core, device and host."""
 
 import collections
-import os
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import NamedTuple
@@ -10,7 +9,6 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-import psutil
 from jax.experimental import multihost_utils
 from jaxtyping import Array, Bool, PyTree
 
@@ -20,10 +18,21 @@ from gpjax_lite.batch.schedule import Chunk, Layout, Schedule
 from gpjax_lite.batch.stacking import has_one_covariance, take
 from gpjax_lite.data.dataset import Data
 from gpjax_lite.gp.gp import GP
-from gpjax_lite.runtime.devices import by_rows, over_devices, platform
+from gpjax_lite.runtime.devices import (
+    by_rows,
+    devices,
+    following,
+    in_this_context,
+    over_devices,
+    platform,
+    spans_hosts,
+)
+from gpjax_lite.runtime.host import core_count
 from gpjax_lite.runtime.jit import compiled
 from gpjax_lite.runtime.trees import with_fields
 from gpjax_lite.runtime.tuning import tuning
+
+_WORKERS_OF_A_HOST = 16
 
 
 class Item(NamedTuple):
@@ -99,9 +108,12 @@ def workers() -> int:
     """How many chunks run at once: enough to give each core one."""
     if platform() != "cpu":
         return 1
-    process = psutil.Process()
-    cores = len(process.cpu_affinity()) if hasattr(process, "cpu_affinity") else os.cpu_count()
-    return max((cores or 1) // jax.local_device_count(), 1)
+    return max(core_count() // sum(d.process_index == jax.process_index() for d in devices()), 1)
+
+
+def planned_workers() -> int:
+    """`workers`, or a number on which all hosts agree, since they must cut the same chunks."""
+    return _WORKERS_OF_A_HOST if spans_hosts() else workers()
 
 
 def execute[O, R](
@@ -109,16 +121,17 @@ def execute[O, R](
 ) -> Iterator[tuple[Indices, R]]:
     """Each chunk's indices and its results on the host, with few chunks in memory at a time."""
 
+    @in_this_context
     def start(chunk: Chunk) -> R:
         items = batch.pack(chunk)
         rows = items.rows, items.real
-        if jax.device_count() > 1:
+        if len(devices()) > 1:
             rows = jax.tree.map(_spread, rows)
         return jax.block_until_ready(_program(job, options, chunk.layout, items.common, rows))
 
     def finish(chunk: Chunk, results: R) -> tuple[Indices, R]:
         arrays, rest = eqx.partition(results, eqx.is_array)
-        if jax.process_count() > 1:
+        if spans_hosts():
             arrays = multihost_utils.process_allgather(arrays, tiled=True)
         order = np.argsort(_places(chunk))[: len(chunk.indices)]
         return chunk.indices, eqx.combine(
@@ -142,7 +155,8 @@ def blank_results[O, R](job: Job[O, R], options: O, batch: Batch, chunk: Chunk) 
     """Zeros in the structure of what `execute` would give for one dataset, without running it."""
     items = batch.pack(chunk)
     rows = items.rows, items.real
-    shapes = eqx.filter_eval_shape(_program, job, options, chunk.layout, items.common, rows)
+    with following():
+        shapes = eqx.filter_eval_shape(_program, job, options, chunk.layout, items.common, rows)
     shapes, rest = eqx.partition(shapes, lambda leaf: isinstance(leaf, jax.ShapeDtypeStruct))
     return eqx.combine(jax.tree.map(lambda s: np.zeros((1, *s.shape[1:]), s.dtype), shapes), rest)
 
@@ -164,8 +178,8 @@ def collect[R](pieces: Iterable[tuple[Indices, R]], count: int) -> R:
 
 def _places(chunk: Chunk) -> Indices:
     """For each place in a chunk, the rank of the dataset that takes it."""
-    devices = jax.device_count()
-    return np.arange(chunk.layout.width * devices).reshape(-1, devices).T.ravel()
+    count = len(devices())
+    return np.arange(chunk.layout.width * count).reshape(-1, count).T.ravel()
 
 
 def _spread(rows: np.ndarray) -> jax.Array:

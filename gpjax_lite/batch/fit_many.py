@@ -16,11 +16,12 @@ from tqdm import tqdm
 from gpjax_lite._typing import CheckedArray
 from gpjax_lite.batch.checkpoint import claim, saved_chunks, saving, version_of
 from gpjax_lite.batch.checkpoint_v1 import verified_fits
-from gpjax_lite.batch.datasets import Datasets, Indices, PerDataset, read_datasets
-from gpjax_lite.batch.execute import Batch, Items, blank_results, collect, execute, workers
+from gpjax_lite.batch.datasets import Datasets, Indices
+from gpjax_lite.batch.execute import Batch, Items, blank_results, collect, execute, planned_workers
 from gpjax_lite.batch.fits import Fits
 from gpjax_lite.batch.identity import fingerprint, identify
 from gpjax_lite.batch.jobs import Result, Task, fit_items
+from gpjax_lite.batch.reading import PerDataset, read_datasets
 from gpjax_lite.batch.schedule import Chunk, plan
 from gpjax_lite.batch.shared import fit_shared, holding, pooled_space, shared_axes, shared_names
 from gpjax_lite.batch.stacking import as_each, stack
@@ -28,8 +29,10 @@ from gpjax_lite.fitting.options import as_fitted, defaulted_names, read_model, r
 from gpjax_lite.fitting.progress import progress_bar
 from gpjax_lite.fitting.tolerances import resolution
 from gpjax_lite.gp.gp import GP
+from gpjax_lite.gp.prepare import is_shift_invariant
 from gpjax_lite.inference.base import AbstractInference
 from gpjax_lite.inference.status import ConvergenceWarning, Status
+from gpjax_lite.runtime.devices import placed_device
 from gpjax_lite.runtime.trees import with_fields
 
 _SAMPLE = 64  # datasets on which starts for shared parameters are screened
@@ -65,13 +68,14 @@ def fit_many(
         checkpoint: A folder for finished work. The same call then resumes from it.
         schedule: `"stream"`, the default on a CPU, or `"lockstep"`, the default elsewhere.
     """
-    gp, data = read_model(gp), read_datasets(xs, ys, y_std)
-    model = stack(with_fields(gp, likelihood=gp.likelihood.resolve(data.whole)), len(data))
+    gp, device = read_model(gp), placed_device(xs, ys) or jax.config.jax_default_device
+    data = read_datasets(xs, ys, y_std, gp.schema, lambda: is_shift_invariant(gp))
+    model = stack(with_fields(gp, likelihood=gp.likelihood.resolve(data.whole)), data.ids)
     longest = int(data.lengths.max())
     settings = read_settings(
         gp, longest, optimizer, max_steps, restarts, objective, batch_size, history
     )
-    with progress_bar(progress, total=len(data), unit=" datasets") as bar:
+    with progress_bar(progress, " datasets", len(data)) as bar, jax.default_device(device):
         runner = _Runner(data.observed_lengths, schedule, bar)
         batch, task = Batch(model, data), Task(settings, key)
         folder = None if checkpoint is None else _open_checkpoint(checkpoint, runner, batch, task)
@@ -83,7 +87,7 @@ def fit_many(
     status = np.asarray(outcome.status)
     _warn(status, outcome.model.inference)
     return Fits(
-        as_each(as_fitted(model, outcome.model)),
+        as_each(as_fitted(model, outcome.model, data.schema), data.ids),
         data,
         status,
         np.asarray(outcome.steps),
@@ -104,7 +108,7 @@ class _Runner(NamedTuple):
 
     def chunks(self, batch: Batch, pending: Indices) -> Iterator[Chunk]:
         schedule = batch.schedule(self.schedule, fitted=False)
-        return plan(self.lengths, pending, schedule, workers(), cuts=True)
+        return plan(self.lengths, pending, schedule, planned_workers(), cuts=True)
 
     def template(self, task: Task, batch: Batch) -> Result:
         """A result for one dataset that has the right structure and shapes, and holds zeros."""

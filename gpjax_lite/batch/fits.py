@@ -11,12 +11,14 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from gpjax_lite._typing import AnyArray, CheckedArray, Vector
-from gpjax_lite.batch.datasets import Datasets, Indices, PerDataset, position_of
-from gpjax_lite.batch.execute import Batch, Item, Items, collect, execute, workers
+from gpjax_lite.batch.datasets import Datasets, Indices
+from gpjax_lite.batch.execute import Batch, Item, Items, collect, execute, planned_workers
 from gpjax_lite.batch.queries import Query, read_query
+from gpjax_lite.batch.reading import PerDataset
 from gpjax_lite.batch.schedule import plan
 from gpjax_lite.batch.stacking import take
 from gpjax_lite.data.dataset import Points, repeat_last
+from gpjax_lite.data.labels import position_of
 from gpjax_lite.data.reading import read_count
 from gpjax_lite.fitting.result import Fit, as_fit
 from gpjax_lite.fitting.search import Outcome
@@ -78,7 +80,7 @@ class Fits(Tabular):
         gp = eqx.combine(gp, single)
         fields: tuple[CheckedArray, ...] = self.status[i], self.steps[i], history, on_bound, np.nan
         # A failed dataset's inputs would not pass the checks on values.
-        model = match_parts(gp, Points(data.x[:0], data.columns))
+        model = match_parts(gp, Points(data.x[:0], data.schema))
         return as_fit(gp, Outcome(model, *fields, self.widths_of(i)), data, self.defaulted)
 
     def by_id(self, id: Hashable) -> Fit:
@@ -136,7 +138,7 @@ class Fits(Tabular):
         self, job: Callable[[Items, O], R], options: O, query: Query, joint: bool, draws: int = 1
     ) -> R:
         size, points, valid = query.size, query.points, self._valid_points(query.points.lengths)
-        bind(take(self.model, 0), with_fields(points.whole, columns=self.data.columns))
+        bind(take(self.model, 0), with_fields(points.whole, schema=self.data.schema))
         entries = size * (draws + size * joint + min(int(self.data.lengths.max()), 2**20 // 512))
 
         def own(indices: Indices) -> _Request:
@@ -151,7 +153,7 @@ class Fits(Tabular):
 
     def _run[O, R](self, job: Callable[[Items, O], R], options: O, batch: Batch, entries: int) -> R:
         schedule, rows = batch.schedule(None, fitted=True), self.data.lengths
-        chunks = plan(rows, np.arange(len(self)), schedule, workers(), entries=entries)
+        chunks = plan(rows, np.arange(len(self)), schedule, planned_workers(), entries=entries)
         return collect(execute(job, options, batch, chunks), len(self))
 
     def _table(self) -> Table:

@@ -45,8 +45,22 @@ def identify(batch: Batch, task: Task) -> RunIdentity:
     settings, probes = task.settings, _probes(batch.model, batch.data, task.settings)
     objective = next(name for name, value in OBJECTIVES.items() if value == settings.goal)
     options = settings.max_steps, settings.restarts, settings.batch_size, settings.history
-    hashes = map(fingerprint, (batch.data, batch.model, (*options, objective, task.key)))
+    hashes = map(
+        fingerprint, (_described(batch.data), batch.model, (*options, objective, task.key))
+    )
     return RunIdentity(*hashes, np.nan_to_num(probes).tolist())
+
+
+def _described(data: Datasets) -> tuple[str, dict[str, object]]:
+    """The fields that identify the data in a checkpoint of format version 2."""
+    fields = {name: getattr(data, name) for name in ("ids", "offsets", "x", "y")}
+    optional = {
+        "y_std": data.y_std,
+        "columns": data.schema.names,
+        "dates": data.schema.dates or None,
+        "origins": data.schema.origins or None,
+    }
+    return "Datasets", fields | {name: v for name, v in optional.items() if v is not None}
 
 
 def fingerprint(value: object) -> str:
@@ -115,6 +129,6 @@ def _outputs(gp: GP, data: Data, settings: Settings) -> jax.Array:
         state = settings.optimizer.optimizer.init(z)
         for slope in (1.0, -0.3):
             extras = {"value": z[0], "grad": slope * z, "value_fn": jnp.sum}
-            change, state = settings.optimizer.update(slope * z, state, z, **extras)
+            change, state = settings.optimizer.optimizer.update(slope * z, state, z, **extras)
             outputs += jax.tree.leaves(change)
     return jnp.stack([jnp.sum(output) for output in outputs])

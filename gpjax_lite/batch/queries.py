@@ -5,18 +5,21 @@ from typing import NamedTuple
 import numpy as np
 
 from gpjax_lite._typing import CheckedArray, Inputs, Inspected, Vector
-from gpjax_lite.batch.datasets import (
-    Datasets,
-    Indices,
+from gpjax_lite.batch.datasets import Datasets, Indices
+from gpjax_lite.batch.reading import (
+    check_indexes,
     entries,
     is_nested,
     is_stacked,
+    is_table,
     join_tables,
     read_noise,
+    stacked_rows,
 )
-from gpjax_lite.data.conversion import as_numbers, column_names
 from gpjax_lite.data.dataset import Points
-from gpjax_lite.data.reading import column_positions, read_points, read_std
+from gpjax_lite.data.labels import find
+from gpjax_lite.data.reading import read_points, read_std
+from gpjax_lite.data.tables import row_names
 
 
 class Query(NamedTuple):
@@ -37,22 +40,22 @@ class Query(NamedTuple):
 
 def read_query(x: Inspected, y_std: Inspected, data: Datasets) -> Query:
     """Check test inputs, in any of the forms that `Fits` takes, against the training data."""
-    first_row: CheckedArray = data.x[:1]
-    like = Points(first_row, data.columns)
+    like, given = Points(data.x, data.schema), (x, isinstance(x, Datasets) or _is_common(x, data))
+    if y_std is not None:
+        check_indexes(data.ids, x=given, y_std=(y_std, not is_nested(y_std)))
     if isinstance(x, Datasets):
         x, lengths, own_std = _by_id(x, data)
         y_std = own_std if y_std is None else y_std
-    elif _is_common(x, data):
-        x = read_points(x, like=like).x
+    elif given[1]:
+        x = read_points(x, like=like)
         if y_std is None or not is_nested(y_std):
-            std = None if y_std is None else read_std(y_std, len(x), x.dtype)
-            return Query(_points(data.ids[:1], np.array([len(x)]), x, std), common=True)
-        lengths = np.full(len(data), len(x))
+            std = None if y_std is None else read_std(y_std, len(x.x), x.x.dtype)
+            return Query(_points(data.ids[:1], np.array([len(x.x)]), x.x, std), common=True)
+        lengths = np.full(len(data), len(x.x))
     elif is_stacked(x):
-        x = as_numbers(x, "x")
-        x, lengths = x.reshape(len(x) * x.shape[1], *x.shape[2:]), np.full(len(x), x.shape[1])
+        x, lengths = stacked_rows(x, "x"), np.full(len(x), x.shape[1])
     else:
-        x, lengths, _ = join_tables(entries(x, "x", data.ids), "x", data.columns)
+        x, lengths = join_tables(entries(x, "x", data.ids), "x", data.schema.names)
     if len(lengths) != len(data):
         raise ValueError(
             f"x has inputs for {len(lengths)} datasets, but there are {len(data)}. Pass shape "
@@ -73,7 +76,8 @@ def _points(
 
 
 def _is_common(x: Inspected, data: Datasets) -> bool:
-    if column_names(x) or not is_nested(x):
+    named_rows = data.schema.names and set(data.schema.names) <= set(row_names(x) or ())
+    if is_table(x) or named_rows or not is_nested(x):
         return True
     width = data.x.shape[1]
     if isinstance(x, list | tuple):  # Nested lists spell an array; a list of arrays does not.
@@ -90,16 +94,14 @@ def _is_common(x: Inspected, data: Datasets) -> bool:
     return True
 
 
-def _by_id(query: Datasets, data: Datasets) -> tuple[np.ndarray, Indices, list[np.ndarray] | None]:
+def _by_id(query: Datasets, data: Datasets) -> tuple[Points, Indices, list[np.ndarray] | None]:
     """The rows of `query` in the order of the fitted datasets; none for those it lacks."""
-    positions = {name: i for i, name in enumerate(data.ids.tolist())}
-    if unknown := [name for name in query.ids.tolist() if name not in positions]:
+    positions = find(query.ids, data.ids)
+    if unknown := query.ids[positions < 0].tolist():
         raise KeyError(f"x has {len(unknown)} id(s) that were not fitted, such as {unknown[0]!r}.")
-    target = np.repeat([positions[name] for name in query.ids.tolist()], query.lengths)
+    target = np.repeat(positions, query.lengths)
     order, lengths = np.argsort(target, kind="stable"), np.bincount(target, minlength=len(data))
-    x = query.x.take(order, axis=0, mode="wrap")
-    if query.columns and data.columns:
-        x = x[:, column_positions(data.columns, query.columns, "x")]
+    x = Points(query.x.take(order, axis=0, mode="wrap"), query.schema)
     if query.y_std is None:
         return x, lengths, None
     return x, lengths, np.split(query.y_std.take(order, mode="wrap"), np.cumsum(lengths)[:-1])

@@ -5,11 +5,11 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-import jax
 import numpy as np
 
 from gpjax_lite.batch.datasets import Indices
 from gpjax_lite.data.padding import round_up
+from gpjax_lite.runtime.devices import devices
 from gpjax_lite.runtime.tuning import tuning
 
 _SAVING = 0.05  # the share of the work that one more size must save, to be worth compiling
@@ -59,9 +59,9 @@ def plan(
         members, pending = pending[lengths[pending] > floor], pending[lengths[pending] <= floor]
         count = int(np.sum((lengths > floor) & (lengths <= own[-1])))
         layout = Layout(schedule, own, _width(schedule, own[-1], entries, count))
-        step = layout.width * jax.device_count()
+        step = layout.width * len(devices())
         if schedule == Schedule.STREAM:  # Empty places cost nothing, so feed every core.
-            step = min(step, jax.device_count() * max(math.ceil(count / workers / 8), 1))
+            step = min(step, len(devices()) * max(math.ceil(count / workers / 8), 1))
         yield from (Chunk(members[i : i + step], layout) for i in range(0, len(members), step))
 
 
@@ -86,7 +86,7 @@ def _width(schedule: Schedule, size: int, entries: int, count: int) -> int:
     if schedule == Schedule.STREAM:
         return int(np.clip(2**21 // (size**2 + entries), 1, 256))
     # A power of two, so that batches of similar counts share a program.
-    enough = 2 ** math.ceil(math.log2(max(count / jax.device_count(), 1)))
+    enough = 2 ** math.ceil(math.log2(max(count / len(devices()), 1)))
     if schedule == Schedule.TOGETHER:
         return int(np.clip(2**23 // (8 * size + entries), 1, min(enough, 4096)))
     return int(np.clip(2**27 // (size**2 + entries), 1, min(enough, tuning().lockstep_chunk)))

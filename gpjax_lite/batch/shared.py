@@ -82,7 +82,8 @@ def pooled_space(gp: GP, axes: dict[str, Axis]) -> Space:
         return dataclasses.replace(middle, bounds=bounds, choices=choices)
 
     single = take(gp, 0).map_parameters(lambda name, p: p.replace(fixed=name not in axes))
-    return Space(assemble(Model, **vars(single)), {name: pool(axis) for name, axis in axes.items()})
+    model = assemble(Model, **{k: v for k, v in vars(single).items() if k != "schema"})
+    return Space(model, {name: pool(axis) for name, axis in axes.items()})
 
 
 def fit_shared(

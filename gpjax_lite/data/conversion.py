@@ -1,48 +1,41 @@
 """Turn arrays, lists, tables and dates into arrays of real numbers."""
 
 import datetime
-from collections.abc import Hashable
 from types import ModuleType
 
-import equinox as eqx
-import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gpjax_lite._typing import CheckedArray, ColumnNames, Inspected, UserArray
+from gpjax_lite._typing import CheckedArray, ColumnNames, Inspected
+from gpjax_lite.data.dataset import Points
+from gpjax_lite.data.precision import require_float64_resolves, widest_dtype
+from gpjax_lite.data.schema import Kind, Schema, column_positions
+from gpjax_lite.data.tables import column_names, named_columns
 from gpjax_lite.runtime.trees import is_concrete
 
 _DAY = np.timedelta64(1, "D")
 _SECONDS_PER_DAY = 86_400
 
 
-def column_names(x: Inspected) -> ColumnNames:
-    """The names of a table's columns, or None for anything that is not a table."""
-    if not hasattr(x, "columns"):
-        return None
-    names = tuple(x.columns)
-    if len(set(names)) < len(names):
-        raise ValueError(f"x has repeated column names: {list(names)}. Rename or drop them.")
-    return names
+class LabelledRows(np.ndarray):
+    """An array of inputs that remembers its table's columns, also in a selection of its rows."""
 
+    schema = Schema()
 
-def date_columns(x: Inspected) -> tuple[int, ...]:
-    """The positions of the columns that hold dates."""
-    if names := column_names(x):
-        return tuple(i for i, name in enumerate(names) if date_columns(select_columns(x, name)))
-    if (eqx.is_array(x) and x.dtype.kind not in "MO") or not is_concrete(x):
-        return ()
-    row = np.atleast_1d(np.asarray(x[:1] if isinstance(x, list | tuple) else x))[:1].flat
-    dated = (
-        isinstance(v, datetime.date | np.datetime64) or hasattr(v, "to_timestamp") for v in row
-    )
-    return tuple(i for i, is_date in enumerate(dated) if is_date)
+    def __getitem__(self, rows: Inspected) -> Inspected:
+        chosen = super().__getitem__(rows)
+        if not isinstance(rows, tuple) and np.shape(chosen)[1:] == self.shape[1:]:
+            vars(chosen).update(vars(self))
+        return chosen
 
-
-def working_dtype(*arrays: CheckedArray) -> np.dtype:
-    """float32 if 64-bit mode is off or no floating array is wider; otherwise float64."""
-    sizes = [a.dtype.itemsize for a in arrays if eqx.is_inexact_array(a)]
-    return jax.dtypes.canonicalize_dtype(np.float32 if max(sizes, default=8) <= 4 else np.float64)
+    @staticmethod
+    def of(points: Points) -> CheckedArray:
+        """The inputs of `points`: a plain array if there is nothing to remember."""
+        if points.schema == Schema() or not is_concrete(points.x):
+            return points.x
+        rows = np.asarray(points.x).view(LabelledRows)
+        rows.schema = points.schema
+        return rows
 
 
 def array_module(*values: object) -> ModuleType:
@@ -52,28 +45,78 @@ def array_module(*values: object) -> ModuleType:
 
 def as_numbers(values: Inspected, name: str) -> CheckedArray:
     """A real NumPy array, or a traced one. Dates and durations become days, gaps NaN."""
+    return as_points(values, name).x if column_names(values) else _convert(values, name)[0]
+
+
+def as_points(x: Inspected, name: str, wanted: ColumnNames = None) -> Points:
+    """Inputs in any form, with shape `(n, d)`, in their own precision and with values unchecked.
+
+    If they have named columns, the `wanted` ones are taken, in that order.
+    """
+    if isinstance(x, LabelledRows):
+        x = Points(np.asarray(x), x.schema)
+    if isinstance(x, Points):
+        return x.in_own_units().selected(wanted, name)
+    if not (columns := named_columns(x, name)):
+        values, kinds = _convert(x, name, are_inputs=True)
+        if values.ndim > 2 or (values.ndim == 2 and values.shape[1] == 0):
+            raise ValueError(
+                f"{name} has shape {values.shape}. Pass shape (n,) or (n, d), with d > 0."
+            )
+        return Points(values if values.ndim == 2 else values.reshape(-1, 1), Schema.of(kinds))
+    names = wanted or tuple(columns)
+    column_positions(names, tuple(columns), name)
+    parts, kinds = zip(*(_convert(columns[c], f"{name}[{c!r}]", True) for c in names), strict=True)
+    if len(shapes := {part.shape for part in parts}) > 1 or parts[0].ndim > 1:
+        raise ValueError(f"{name} has columns of shapes {shapes}. Give each one value per row.")
+    stacked = array_module(parts).stack([p.ravel() for p in parts], 1, dtype=widest_dtype(*parts))
+    return Points(stacked, Schema.of(((*k, Kind.NUMBER)[0] for k in kinds), names))
+
+
+def has_time_zone(column: Inspected) -> bool:
+    """Whether a column of pandas, polars or Arrow has a type of dates with a zone."""
+    kind = getattr(column, "dtype", None) or getattr(column, "type", None)
+    return (getattr(kind, "tz", None) or getattr(kind, "time_zone", None)) is not None
+
+
+def _convert(
+    values: Inspected, name: str, are_inputs: bool = False
+) -> tuple[CheckedArray, list[Kind]]:
+    """The numbers, and the kind of each column. A list without kinds stands for plain numbers."""
     if not is_concrete(values):
-        return jnp.asarray(values)
-    if columns := column_names(values):
-        parts = [
-            as_numbers(select_columns(values, column), f"{name}[{column!r}]") for column in columns
-        ]
-        floats = [part.dtype for part in parts if part.dtype.kind == "f"]
-        narrow = floats and all(np.array_equal(p, p.astype("f4"), equal_nan=True) for p in parts)
-        return np.stack(parts, axis=1, dtype=np.result_type(*floats) if narrow else None)
+        return jnp.asarray(values), []
     if np.ma.isMaskedArray(values):
-        return np.where(np.ma.getmaskarray(values), np.nan, as_numbers(values.data, name))
-    try:
-        array = np.asarray(values)
+        numbers, kinds = _convert(values.data, name, are_inputs)
+        return np.where(np.ma.getmaskarray(values), np.nan, numbers), kinds
+    zoned = not isinstance(values, np.ndarray) and has_time_zone(values)
+    try:  # Without a dtype, pandas would make an object of each date that has a zone.
+        utc = getattr(getattr(values, "dtype", None), "base", None) if zoned else None
+        array = np.asarray(values, utc)
     except ValueError as error:
         raise ValueError(f"{name} has rows of unequal length. Pass a rectangular array.") from error
-    if array.dtype.kind in "mM":
-        return _days(array)
-    if array.dtype.kind in "OUS":
-        return np.array([_number(item, name) for item in array.flat], float).reshape(array.shape)
     if array.dtype.kind == "c":
         raise TypeError(f"{name} is complex. Model its real and imaginary parts separately.")
-    return array
+    if array.dtype.kind in "OUS":
+        return _convert_objects(array, name, are_inputs)
+    if are_inputs and array.dtype.kind in "mMiu":
+        require_float64_resolves(array, name)
+    if array.dtype.kind not in "mM":
+        return array, []
+    kind = Kind.DURATION if array.dtype.kind == "m" else Kind.ZONED if zoned else Kind.DATE
+    return _days(array), [kind] * (array.shape[-1] if array.ndim > 1 else 1)
+
+
+def _convert_objects(
+    array: np.ndarray, name: str, are_inputs: bool
+) -> tuple[np.ndarray, list[Kind]]:
+    pairs = [_number(item, name) for item in array.flat]
+    width, kinds = array.shape[-1] if array.ndim > 1 else 1, []
+    for column in range(width if are_inputs else 0):
+        found = sorted({kind for _, kind in pairs[column::width] if kind}) or [Kind.NUMBER]
+        if len(found) > 1:
+            raise ValueError(f"{name} mixes {' and '.join(found)} in one column. Use one kind.")
+        kinds += found
+    return np.array([number for number, _ in pairs], float).reshape(array.shape), kinds
 
 
 def _days(times: np.ndarray) -> np.ndarray:
@@ -84,29 +127,26 @@ def _days(times: np.ndarray) -> np.ndarray:
     return times / _DAY
 
 
-def _number(item: Inspected, name: str) -> float:
-    """One entry of an array that holds Python objects."""
+def _number(item: Inspected, name: str) -> tuple[float, Kind | None]:
+    """One entry of an array that holds Python objects, and its kind unless it is missing."""
     if item is None or type(item).__name__ in ("NAType", "NaTType"):
-        return np.nan
+        return np.nan, None
     if hasattr(item, "to_timestamp"):  # A pandas period stands for its start.
         item = item.to_timestamp()
     if isinstance(item, datetime.datetime):
-        return item.replace(tzinfo=item.tzinfo or datetime.UTC).timestamp() / _SECONDS_PER_DAY
+        seconds = item.replace(tzinfo=item.tzinfo or datetime.UTC).timestamp()
+        return seconds / _SECONDS_PER_DAY, Kind.ZONED if item.tzinfo else Kind.DATE
     if isinstance(item, datetime.timedelta):
-        return item.total_seconds() / _SECONDS_PER_DAY
+        return item.total_seconds() / _SECONDS_PER_DAY, Kind.DURATION
     if isinstance(item, datetime.date):
         item = np.datetime64(item)
     if isinstance(item, np.datetime64 | np.timedelta64):
-        return float(_days(np.asarray(item)))
+        kind = Kind.DATE if isinstance(item, np.datetime64) else Kind.DURATION
+        return float(_days(np.asarray(item))), kind
     if isinstance(item, str | bytes) or not hasattr(item, "__float__"):
         found = f"the text {str(item)!r}" if isinstance(item, str) else f"a {type(item).__name__}"
         raise TypeError(
             f"{name} holds {found}, where numbers or dates are needed. Parse it, as with "
             "pandas.to_datetime, or number categories by np.unique(values, return_inverse=True)[1]."
         )
-    return float(item)
-
-
-def select_columns(table: Inspected, names: Hashable | list[Hashable]) -> UserArray:
-    """One column, or a table of several, from anything that has `column_names`."""
-    return table[names]
+    return float(item), Kind.NUMBER if item == item else None

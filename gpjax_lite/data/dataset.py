@@ -9,7 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-from gpjax_lite._typing import ColumnNames, Number
+from gpjax_lite._typing import CheckedArray, ColumnNames, Number
+from gpjax_lite.data.schema import Schema, column_positions
+from gpjax_lite.runtime.trees import is_concrete
 
 
 class Data(eqx.Module):
@@ -18,11 +20,14 @@ class Data(eqx.Module):
     x: Float[Array, "n d"]
     y: Float[Array, " n"]
     y_std: Float[Array, " n"] | None = None
-    columns: ColumnNames = eqx.field(static=True, default=None)
-    dates: tuple[int, ...] = eqx.field(static=True, default=())  # the columns that held dates
+    schema: Schema = eqx.field(static=True, default=Schema())
 
     # Whether no y is NaN. If so, neither the mask nor any covariance depends on y.
     complete: bool = eqx.field(static=True, default=False)
+
+    @property
+    def columns(self) -> ColumnNames:
+        return self.schema.names
 
     @property
     def observed(self) -> Bool[Array, " n"]:
@@ -77,10 +82,25 @@ class Data(eqx.Module):
 
 
 class Points(NamedTuple):
-    """Inputs, with their column names if they came from a table."""
+    """Inputs that have been read, and what their columns mean. Any reader takes them again."""
 
-    x: Float[Array, "n d"]
-    columns: ColumnNames
+    x: CheckedArray
+    schema: Schema = Schema()
+
+    def in_own_units(self) -> "Points":
+        """With any origins added back, in float64 unless they are traced."""
+        if not self.schema.origins:
+            return self
+        x = np.asarray(self.x) if is_concrete(self.x) else self.x
+        origins = np.reshape(self.schema.origins, (1,) * (x.ndim - 1) + (-1,))
+        return Points(x + origins, dataclasses.replace(self.schema, origins=()))
+
+    def selected(self, wanted: ColumnNames, name: str) -> "Points":
+        """The `wanted` columns in that order, if both sides have names. It needs no origins."""
+        if not (wanted and self.schema.names) or wanted == self.schema.names:
+            return self
+        positions = column_positions(wanted, self.schema.names, name)
+        return Points(self.x[:, positions], Schema.of(map(self.schema.kind, positions), wanted))
 
 
 def repeat_last(

@@ -5,7 +5,8 @@ import numpy as np
 from jaxtyping import Int
 
 from gpjax_lite._typing import UserArray
-from gpjax_lite.data.dataset import repeat_last
+from gpjax_lite.data.conversion import LabelledRows
+from gpjax_lite.data.dataset import Data, Points, repeat_last
 from gpjax_lite.data.reading import read_data
 
 _LEAST = 64  # Below this many rows, a fit takes milliseconds whatever the size.
@@ -31,6 +32,14 @@ def pad_rows(rows: np.ndarray) -> np.ndarray:
 
 
 def pad(x: UserArray, y: UserArray, y_std: UserArray | None = None) -> tuple[np.ndarray, ...]:
-    """Arrays `(x, y)`, and `y_std` if given, with unobserved rows added up to `padded_size`."""
-    data = jax.tree.map(np.asarray, read_data(x, y, y_std))
-    return tuple(jax.tree.leaves(data.padded(padded_size(len(data.y)))))
+    """Arrays `(x, y)`, and `y_std` if given, with unobserved rows added up to `padded_size`.
+
+    The array `x` remembers the names and kinds of a table's columns.
+    """
+    return padded_arrays(read_data(x, y, y_std))
+
+
+def padded_arrays(data: Data) -> tuple[np.ndarray, ...]:
+    """`pad`, for data that have been read."""
+    x, *rest = jax.tree.leaves(jax.tree.map(np.asarray, data).padded(padded_size(len(data.y))))
+    return LabelledRows.of(Points(x, data.schema).in_own_units()), *rest

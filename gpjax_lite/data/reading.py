@@ -1,78 +1,174 @@
 """Check users' data, and bring it to one shape and dtype."""
 
-import warnings
-from collections.abc import Hashable, Sequence
+import dataclasses
+from collections.abc import Callable
 
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
 
-from gpjax_lite._typing import CheckedArray, ColumnNames, Inspected, UserArray
-from gpjax_lite.data.conversion import (
-    as_numbers,
-    column_names,
-    date_columns,
-    select_columns,
+from gpjax_lite._typing import CheckedArray, UserArray
+from gpjax_lite.data.conversion import as_numbers, as_points
+from gpjax_lite.data.dataset import Data, Points
+from gpjax_lite.data.precision import (
+    Groups,
+    check_inputs_survive,
+    check_targets_survive,
+    choose_origins,
     working_dtype,
 )
-from gpjax_lite.data.dataset import Data, Points
+from gpjax_lite.data.schema import Kind, Schema, different_kinds
+from gpjax_lite.data.tables import check_alignment
+from gpjax_lite.runtime.devices import placed_like
 from gpjax_lite.runtime.trees import is_concrete
 
+MOST_COUNT = 2**31 - 1  # JAX counts in 32 bits.
+_MOST_DAYS = 3e6  # since 1970, in a year of four digits
+_NEAR = 10  # Numbers stand for days only within so many of the training data's ranges.
 
-def read_data(x: UserArray, y: UserArray, y_std: UserArray | None = None) -> Data:
-    """Check training data and bring it to one dtype."""
-    columns, dates = column_names(x), date_columns(x)
-    check_alignment(x, y=y, y_std=y_std)
-    x, y = as_numbers(x, "x"), as_numbers(y, "y")
+# Whether the model's results stay the same if a constant is added to a column of x.
+IsShiftInvariant = Callable[[], bool]
+
+
+def read_data(
+    x: UserArray,
+    y: UserArray,
+    y_std: UserArray | None = None,
+    schema: Schema | None = None,
+    may_shift: IsShiftInvariant = bool,
+) -> Data:
+    """Check training data, match it to a fitted model's `schema`, and bring it to one dtype."""
+    check_alignment({"x": x, "y": y, "y_std": y_std})
+    given, points = (x, y), as_matched(x, "x", schema)
+    y = as_numbers(y, "y")
     std = None if y_std is None else as_numbers(y_std, "y_std")
-    dtype = working_dtype(x, y, std if getattr(std, "ndim", 0) else None)
-    x = as_inputs(x, "x", dtype)
-    y = read_vector(y, "y", len(x)).astype(dtype)
-    if is_concrete(y):
-        _refuse(np.isinf(y), y, "y", "Use NaN for a value that was not observed.")
-    if std is not None:
-        std = read_std(std, len(x), dtype, needed=~np.isnan(y) if is_concrete(y) else False)
+    dtype = working_dtype(points.x, y, std if getattr(std, "ndim", 0) else None)
+    x, schema = cast_inputs(points, "x", dtype, may_shift)
+    y, std = read_targets(y, std, len(x), dtype)
     if len(x) == 0:  # With one unobserved row, no method needs a special case for empty data.
         x, y = jnp.zeros((1, x.shape[1]), dtype), jnp.full(1, np.nan, dtype)
         std = None if std is None else jnp.zeros(1, dtype)
-    return Data(x, y, std, columns, dates)
+    return placed_like(given, Data(x, y, std, schema))
+
+
+def read_targets(
+    y: UserArray, y_std: UserArray | None, rows: int, dtype: DTypeLike
+) -> tuple[CheckedArray, CheckedArray]:
+    """`y` and any `y_std` for so many rows."""
+    y = read_vector(y, "y", rows)
+    if is_concrete(y):
+        check_targets_survive(y, dtype)
+    y = y.astype(dtype)
+    if is_concrete(y):
+        _refuse(np.isinf(y), y, "y", "Use NaN for a value that was not observed.")
+    if y_std is None:
+        return y, None
+    return y, read_std(y_std, rows, dtype, needed=~np.isnan(y) if is_concrete(y) else False)
 
 
 def read_points(
-    x: UserArray, name: str = "x", like: Data | Points | None = None, promote: bool = False
+    x: UserArray,
+    name: str = "x",
+    like: Data | Points | None = None,
+    promote: bool = False,
+    schema: Schema | None = None,
+    may_shift: IsShiftInvariant = bool,
 ) -> Points:
-    """Check inputs. With `like`, match its columns and take its dtype, or the wider of the two."""
-    columns = column_names(x)
+    """Check inputs. With `like`, match its columns and take its dtype, or the wider of the two.
+
+    Otherwise they are read as `read_data` would.
+    """
     if like is None:
-        x = as_numbers(x, name)
-        return Points(as_inputs(x, name, working_dtype(x)), columns)
-    x = as_numbers(in_order(x, like.columns, name), name)
-    dtype = working_dtype(like.x, x) if promote else like.x.dtype
-    points, width = as_inputs(x, name, dtype), like.x.shape[-1]
-    if points.shape[1] != width:
+        points = as_matched(x, name, schema)
+        return placed_like(x, cast_inputs(points, name, working_dtype(points.x), may_shift))
+    points, width = as_points(x, name, like.schema.names), like.x.shape[-1]
+    if points.x.shape[1] != width:
+        shape = (
+            as_numbers(x, name).shape
+            if points.schema == Schema() and not isinstance(x, Points)
+            else points.x.shape
+        )
         raise ValueError(
-            f"{name} has shape {x.shape}, which does not match inputs of shape {like.x.shape}. "
+            f"{name} has shape {shape}, "
+            f"which does not match inputs of shape {like.x.shape}. "
             f"Pass one row per point, with shape (m, {width})."
         )
-    return Points(points, like.columns)
+    dtype = working_dtype(like.x, points.x) if promote else like.x.dtype
+    rows = match_schema(points, like.schema, name, like).x
+    return Points(_cast(rows, like.schema.origins, name, dtype, spacing=False), like.schema)
 
 
-def column_positions(wanted: Sequence[Hashable], found: Sequence[Hashable], name: str) -> list[int]:
-    """Where each wanted column is among those found in the argument called `name`."""
-    if missing := [column for column in wanted if column not in found]:
-        raise ValueError(
-            f"{name} lacks the columns {missing}: it has {list(found)}, and the "
-            f"model's inputs are {list(wanted)}."
-        )
-    return [found.index(column) for column in wanted]
+def as_matched(x: UserArray, name: str, schema: Schema | None) -> Points:
+    """`as_points`, with the columns to which a model was fitted, if it was."""
+    return match_schema(as_points(x, name, schema.names if schema else None), schema, name)
 
 
-def in_order(x: UserArray, wanted: ColumnNames, name: str) -> UserArray:
-    """A table's columns, matched by name. Anything without names passes as it is."""
-    columns = column_names(x)
-    if not (columns and wanted) or columns == wanted:
-        return x
-    return select_columns(x, [columns[i] for i in column_positions(wanted, columns, name)])
+def match_schema(
+    points: Points, schema: Schema | None, name: str, like: Data | Points | None = None
+) -> Points:
+    """Refuse columns of other kinds than the model was trained on, and name any unnamed ones.
+
+    In place of dates or durations, numbers are days if they could be: near those of `like`.
+    """
+    if schema is None or not schema.checks_kinds or not len(points.x):
+        return points
+    width = points.x.shape[1]
+    if schema.names and len(schema.names) != width:
+        return points
+    for i in sorted({i for i, _ in (*schema.times, *points.schema.times) if i < width}):
+        found, wanted = points.schema.kind(i), schema.kind(i)
+        if found != wanted and not (found == Kind.NUMBER and _are_days(points.x[:, i], i, like)):
+            raise different_kinds(points.schema.label(name, i), found, wanted, "the training data")
+    times = tuple(pair for pair in schema.times if pair[0] < width)
+    return Points(points.x, Schema(schema.names or points.schema.names, times))
+
+
+def _are_days(values: CheckedArray, column: int, like: Data | Points | None) -> bool:
+    if not is_concrete(values):
+        return True
+    if like is None or not is_concrete(like.x) or not like.x.size:
+        return not (np.abs(values) > _MOST_DAYS).any()
+    seen = Points(like.x, like.schema).in_own_units().x[..., column]
+    low, high = np.fmin.reduce(seen, None), np.fmax.reduce(seen, None)
+    reach = min(_NEAR * max(high - low, 1), abs(low) / 2 if column in like.schema.dates else np.inf)
+    reach = max(reach, high - low, 1)
+    return not ((values < low - reach) | (values > high + reach)).any()
+
+
+def cast_inputs(
+    points: Points,
+    name: str,
+    dtype: DTypeLike,
+    may_shift: IsShiftInvariant = bool,
+    groups: Groups = None,
+) -> Points:
+    """Finite training inputs in `dtype`, less an offset if that is needed and allowed."""
+    origins = ()
+    if is_concrete(points.x) and points.x.dtype != dtype and np.isfinite(points.x).all():
+        origins = choose_origins(points.x, dtype, groups)
+    origins = origins if origins and may_shift() else ()
+    schema = dataclasses.replace(points.schema, origins=origins) if origins else points.schema
+    return Points(_cast(points.x, origins, name, dtype, groups), schema)
+
+
+def _cast(
+    x: CheckedArray,
+    origins: tuple[float, ...],
+    name: str,
+    dtype: DTypeLike,
+    groups: Groups = None,
+    spacing: bool = True,
+) -> CheckedArray:
+    if origins:
+        rest = np.array([origins])
+        if x.dtype.kind == "i":  # Integers are still exact, even if they are traced in 32 bits.
+            x, rest = x - rest.astype(int), rest - rest.astype(int)
+        x = x - rest
+    if is_concrete(x):
+        advice = "Inputs cannot be NaN, NaT or infinite: drop or fill them."
+        _refuse(~np.isfinite(x), x, name, advice)
+        check_inputs_survive(x, dtype, name, groups, spacing)
+    return x.astype(dtype)
 
 
 def read_vector(values: UserArray, name: str, rows: int) -> CheckedArray:
@@ -98,58 +194,14 @@ def read_std(
     return std.astype(dtype)
 
 
-def read_count(count: object, name: str = "num_samples", least: int = 0) -> int:
+def read_count(
+    count: object, name: str = "num_samples", least: int = 0, most: float = np.inf
+) -> int:
     if not isinstance(count, int | np.integer) or count < least:
         raise ValueError(f"{name} is {count!r}, but must be an integer of at least {least}.")
+    if count > most:
+        raise ValueError(f"{name} is {count:,}, which is past the limit of {most:,}.")
     return int(count)
-
-
-def as_inputs(
-    x: CheckedArray, name: str, dtype: DTypeLike, groups: np.ndarray | None = None
-) -> CheckedArray:
-    """Finite inputs of shape `(n, d)`. Rounding may only merge rows of different `groups`."""
-    if x.ndim > 2 or (x.ndim == 2 and x.shape[1] == 0):
-        raise ValueError(f"{name} has shape {x.shape}. Pass shape (n,) or (n, d), with d > 0.")
-    x = x if x.ndim == 2 else x.reshape(-1, 1)
-    if not is_concrete(x):
-        return x.astype(dtype)
-    _refuse(~np.isfinite(x), x, name, "Inputs cannot be NaN, NaT or infinite: drop or fill them.")
-    converted = x.astype(dtype)
-    if x.dtype != dtype and not (x.dtype.kind == "f" and x.dtype.itemsize < converted.itemsize):
-        _check_distinct(x, converted, name, groups)
-    return converted
-
-
-def _check_distinct(
-    x: np.ndarray, converted: np.ndarray, name: str, groups: np.ndarray | None
-) -> None:
-    """Warn or raise if rounding to the working dtype made different inputs equal."""
-    if np.array_equal(converted.astype(x.dtype), x):
-        return
-    for index, (exact, rounded) in enumerate(zip(x.T, converted.T, strict=True)):
-        order = np.lexsort((exact,) if groups is None else (exact, groups))
-        merged = (np.diff(rounded[order]) == 0) & (np.diff(exact[order]) != 0)
-        if not (merged if groups is None else merged & (np.diff(groups[order]) == 0)).any():
-            continue
-        message = f"Converting {name} to {converted.dtype} merges distinct values in column {index}"
-        if np.abs(rounded).max() > 16 * float(np.ptp(exact)):
-            raise ValueError(
-                f"{message}. Subtract an offset such as {exact.min()} from it, or work in float64."
-            )
-        warnings.warn(f"{message}; they differ only by rounding.", stacklevel=5)
-
-
-def check_alignment(x: UserArray, **others: UserArray | None) -> None:
-    """Rows pair up by position, so pandas objects in different orders would be misread."""
-    index: Inspected = getattr(x, "index", None)
-    for name, other in others.items():
-        theirs = getattr(other, "index", None)
-        comparable = hasattr(index, "isin") and hasattr(theirs, "isin")
-        if comparable and not index.equals(theirs) and set(index) == set(theirs):
-            raise ValueError(
-                f"x and {name} have the same index in different orders. "
-                f"Pass {name}.loc[x.index], or {name}.to_numpy() to pair rows by position."
-            )
 
 
 def _refuse(bad: np.ndarray, values: np.ndarray, name: str, advice: str) -> None:

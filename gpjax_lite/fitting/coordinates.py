@@ -15,13 +15,12 @@ from jaxtyping import Array
 
 from gpjax_lite._typing import Number, Vector
 from gpjax_lite.data.dataset import Data
+from gpjax_lite.fitting.ranges import search_ranges
+from gpjax_lite.fitting.tolerances import ON_BOUND
 from gpjax_lite.inference.model import Model
-from gpjax_lite.model.means import AbstractMean, mean_at
 from gpjax_lite.parameters.bijectors import Bijector
-from gpjax_lite.parameters.module import parameters, with_values
-from gpjax_lite.parameters.search_ranges import DataScales, DefaultPrior, SearchRange, nested
+from gpjax_lite.parameters.search_ranges import DefaultPrior, SearchRange
 from gpjax_lite.parameters.spec import REAL, Parameter
-from gpjax_lite.runtime.trees import cast
 
 
 class Axis(eqx.Module):
@@ -49,7 +48,7 @@ class Axis(eqx.Module):
     def on_bound(self, value: Array) -> Array:
         lower, upper = map(self.coordinate, self.bounds)
         z = self.coordinate(value)
-        return (jnp.minimum(z - lower, upper - z) < 1e-4).any()
+        return (jnp.minimum(z - lower, upper - z) < ON_BOUND).any()
 
     @property
     def _bijector(self) -> Bijector:
@@ -64,7 +63,7 @@ class Space(eqx.Module):
 
     @staticmethod
     def of(model: Model, data: Data, has_priors: bool = False) -> "Space":
-        ranges = _ranges(model, data, has_priors)
+        ranges = search_ranges(model, data, has_priors)
         axes = {}
 
         def visit(name: str, parameter: Parameter) -> Parameter:
@@ -85,6 +84,16 @@ class Space(eqx.Module):
         return self.vector(lower), self.vector(upper)
 
     @property
+    def finite_bounds(self) -> tuple[Vector, Vector]:
+        """`bounds`, with 0 for an infinite one, whose derivative would be NaN."""
+
+        def finite(axis: Axis, end: int) -> Array:
+            return jnp.where(jnp.isfinite(axis.bounds[end]), axis.bounds[end], axis.typical)
+
+        lower, upper = ({n: finite(axis, i) for n, axis in self.axes.items()} for i in (0, 1))
+        return self.vector(lower), self.vector(upper)
+
+    @property
     def weights(self) -> np.ndarray:
         """Which coordinates are inducing points or a network's."""
         return self.mask([name for name, axis in self.axes.items() if axis.weight])
@@ -102,43 +111,6 @@ class Space(eqx.Module):
         ends = np.cumsum([axis.typical.size for axis in self.axes.values()], dtype=int)
         parts = zip(self.axes.items(), jnp.split(z, ends), strict=False)
         return {name: axis.value(part) for (name, axis), part in parts}
-
-
-def _ranges(model: Model, data: Data, has_priors: bool) -> dict[str, SearchRange]:
-    """The mean's ranges come from the targets, and the other parts' from the residuals."""
-    own = {}
-    if model.transform is not None:  # The other parts see y as the transform's middle start has it.
-        found = cast(model.transform, data.y.dtype).search_ranges(DataScales.of(data))
-        own = nested("transform", found)
-        declared = parameters(model)
-        middles = {
-            name: jnp.asarray((where.start_min + where.start_max) / 2)
-            for name, where in own.items()
-            if declared[name].spec.left_out
-        }
-        model = with_values(model, middles)
-    model, data, _ = model.working(data)
-    scales = model.likelihood.latent_scales(DataScales.of(data))
-    if has_priors and model.likelihood.log_concave:  # Priors then replace any cap on the variance.
-        scales = scales._replace(
-            max_variance_ratio=DataScales._field_defaults["max_variance_ratio"]
-        )
-    mean, ranges, has_intercept = model.mean, {}, False
-    if isinstance(mean, AbstractMean):
-        declared, ranges = parameters(mean), mean.search_ranges(scales)
-        has_intercept = (
-            mean.intercept_name is not None and not declared[mean.intercept_name].spec.fixed
-        )
-        left_out = [name for name in ranges if declared[name].spec.left_out]
-        mean = with_values(mean, {name: jnp.asarray(ranges[name].start_min) for name in left_out})
-    if not any(p.spec.weight for name, p in parameters(model).items() if name.startswith("mean")):
-        scales = scales.with_targets(scales.data.y - mean_at(mean, data.x))
-    if not has_intercept:  # The kernel has to explain the offset too.
-        scales = scales._replace(variance=scales.variance + scales.y_centre**2)
-    ranges = own | nested("mean", ranges)
-    for part in ("kernel", "likelihood", "inference"):
-        ranges |= nested(part, getattr(model, part).search_ranges(scales))
-    return model.inference.restrict_ranges(ranges)
 
 
 def _axis(parameter: Parameter, found: SearchRange | None) -> Axis:
@@ -163,7 +135,7 @@ def _axis(parameter: Parameter, found: SearchRange | None) -> Axis:
 
     least = where.lower if not positive else jnp.maximum(where.lower, jnp.finfo(float).tiny)
     lower, upper, low, high = map(shaped, (least, where.upper, where.start_min, where.start_max))
-    given = None if spec.left_out else shaped(value)
+    given = None if spec.left_out else shaped(value if where.first is None else where.first)
     if given is not None:  # The default bounds make room for a given value, unless it is 0.
         usable = given > domain.lower
         lower = jnp.where(usable, jnp.minimum(lower, given), lower)

@@ -1,9 +1,11 @@
 """Fit one dataset."""
 
+import dataclasses
 import time
 from concurrent.futures import Executor
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 from jaxtyping import PRNGKeyArray
@@ -11,25 +13,28 @@ from jaxtyping import PRNGKeyArray
 from gpjax_lite._typing import UserArray
 from gpjax_lite.data.dataset import Data
 from gpjax_lite.data.padding import padded_size
-from gpjax_lite.data.reading import read_data
+from gpjax_lite.fitting.implicit import with_derivatives
 from gpjax_lite.fitting.loop import Search, Settings
 from gpjax_lite.fitting.objective import OBJECTIVES, Problem
 from gpjax_lite.fitting.options import as_fitted, defaulted_names, read_model, read_settings
 from gpjax_lite.fitting.progress import progress_bar
 from gpjax_lite.fitting.result import Fit, as_fit
-from gpjax_lite.fitting.search import UNLIMITED, advance, begin, finish
+from gpjax_lite.fitting.search import UNLIMITED, Outcome, advance, begin, finish
 from gpjax_lite.fitting.starts import choose_starts
-from gpjax_lite.gp.gp import GP
+from gpjax_lite.gp.gp import GP, read_for
 from gpjax_lite.gp.operations import conditioned_state, linearised
 from gpjax_lite.gp.prepare import prepare, warn_unless_converged
 from gpjax_lite.inference.model import Model
 from gpjax_lite.inference.status import Status, is_failed
 from gpjax_lite.parameters.module import parameters, with_values
+from gpjax_lite.runtime.devices import following, spans_hosts
 from gpjax_lite.runtime.jit import compile_together, compiled
-from gpjax_lite.runtime.trees import is_concrete, stop_gradient
+from gpjax_lite.runtime.trees import is_concrete, stop_gradient, with_fields
 from gpjax_lite.runtime.tuning import tuning
 
 _ROUND = 0.25  # seconds between chances to show progress, or to be interrupted
+_SHARED_ROUND = 8  # evaluations, where hosts with unequal clocks must run the same rounds
+_FIRST_HISTORY = 4096  # steps
 
 
 def fit(
@@ -66,23 +71,20 @@ def fit(
         progress: Whether to show a bar. By default, a long fit shows one. Ctrl-C ends a fit
             early, with its best point so far.
     """
-    gp, data = read_model(gp), read_data(x, y, y_std)
+    gp = read_model(gp)
+    data = read_for(gp, x, y, y_std)
     prepared = prepare(gp, data)
     settings = read_settings(
         prepared, len(data.y), optimizer, max_steps, restarts, objective, batch_size
     )
-    searched, concrete = data, is_concrete(prepared, data, key)
-    if concrete and prepared.inference.accepts_padding and len(data.y) <= tuning().padded_fit:
-        searched = data.padded(padded_size(len(data.y), growing=False))
-    if concrete:
-        compile_together(_precompile, prepared, searched, data, key, settings)
-    problem, search = _begin(prepared, searched, key, settings)
-    if is_concrete(search):
-        search = _drive(problem, search, settings, progress)
-    else:
-        search = _advance(problem, search, UNLIMITED, settings)
-    outcome = _finish(problem, search)
-    result = as_fit(gp, outcome, data, defaulted_names(prepared, settings))
+    names = defaulted_names(prepared, settings)
+    with following(prepared, data, key):
+        outcome = _search(prepared, data, key, settings, progress)
+        result = as_fit(gp, outcome, data, names)
+        status = result.status
+        if isinstance(status, Status) and (finer := prepared.inference.refined(status, data)):
+            outcome = _search(with_fields(prepared, inference=finer), data, key, settings, progress)
+            result = as_fit(gp, outcome, data, names)
     if isinstance(status := result.status, Status) and is_failed(status):
         raise FloatingPointError(f"The fit {status.message}.")
     if isinstance(status, Status):  # A search that stopped early may also have a poor posterior.
@@ -93,8 +95,28 @@ def fit(
 
 def init(gp: GP, x: UserArray, y: UserArray, y_std: UserArray | None = None) -> GP:
     """The model with every left-out value filled in from the data, as `fit` would start it."""
-    gp, data = read_model(gp), read_data(x, y, y_std)
-    return as_fitted(gp, _initial(prepare(gp, data), data))
+    gp = read_model(gp)
+    data = read_for(gp, x, y, y_std)
+    return as_fitted(gp, _initial(prepare(gp, data), data), data.schema)
+
+
+def _search(
+    model: Model, data: Data, key: PRNGKeyArray | None, settings: Settings, progress: bool | None
+) -> Outcome:
+    if not is_concrete(model, data, key):
+        problem, search = _begin(model, data, key, settings)
+        outcome = _finish(problem, _advance(problem, search, UNLIMITED, settings))
+        return with_derivatives(outcome, model, data, settings.goal)
+    searched, max_steps = data, np.array(settings.max_steps, np.int32)
+    if model.inference.accepts_padding and len(data.y) <= tuning().padded_fit:
+        searched = data.padded(padded_size(len(data.y), growing=False))
+    settings = dataclasses.replace(settings, max_steps=_FIRST_HISTORY)  # One program serves all.
+    compile_together(_precompile, model, searched, data, key, settings)
+    problem, search = _begin(model, searched, key, settings)
+    search = search._replace(max_steps=max_steps)
+    if is_concrete(search):  # It is not in a function that is being traced for other arguments.
+        return _finish(problem, _drive(problem, search, settings, progress))
+    return _finish(problem, _advance(problem, search, UNLIMITED, settings))
 
 
 def _drive(problem: Problem, search: Search, settings: Settings, progress: bool | None) -> Search:
@@ -103,18 +125,29 @@ def _drive(problem: Problem, search: Search, settings: Settings, progress: bool 
     with progress_bar(progress, unit=" evaluations") as bar:
         try:
             while np.asarray(search.run.start) < np.asarray(search.wanted):
-                began = time.perf_counter()
+                search, room = _with_room(search)
+                began, evaluations = time.perf_counter(), min(evaluations, room)
                 advanced = _advance(problem, search, np.array(evaluations, np.int32), settings)
                 search = jax.block_until_ready(advanced)
                 seconds = time.perf_counter() - began
                 best = min(float(search.best.loss), float(search.run.loss))
                 bar.set_postfix_str(f"best {-best:.6g}", refresh=False)
                 bar.update(evaluations)
-                evaluations = int(np.clip(evaluations * _ROUND / seconds, 1, 16 * evaluations))
-        except KeyboardInterrupt:
-            if min(search.best.loss, search.run.loss) == np.inf:
+                wanted = _SHARED_ROUND if spans_hosts() else evaluations * _ROUND / seconds
+                evaluations = int(np.clip(wanted, 1, 16 * evaluations))
+        except KeyboardInterrupt:  # Other hosts would wait for this one for ever.
+            if spans_hosts() or min(search.best.loss, search.run.loss) == np.inf:
                 raise
     return search
+
+
+def _with_room(search: Search) -> tuple[Search, int]:
+    """The search, with a longer history if that is full, and how many more steps it holds."""
+    length, steps = search.history.shape[1], int(search.run.steps)
+    if steps + 1 < length:
+        return search, length - steps - 1
+    history = jnp.pad(search.history, ((0, 0), (0, 15 * length)), constant_values=np.nan)
+    return _with_room(search._replace(history=history))
 
 
 def _precompile(

@@ -17,6 +17,8 @@ from gpjax_lite.inference.base import AbstractTrainer
 from gpjax_lite.inference.status import RUNNING, Status
 from gpjax_lite.runtime.trees import cast, select
 
+LONGEST_HISTORY = 100_000  # steps, where the history cannot grow as it is needed
+
 
 @dataclasses.dataclass(frozen=True)
 class Settings:
@@ -76,14 +78,18 @@ class Search(NamedTuple):
     best: Run  # of the finished runs
     history: Float[Array, "starts steps"]
     noise_free: Int[Array, ""]  # as in `Starts`
+    max_steps: Int[AnyArray, ""]
 
     @staticmethod
     def of(starts: Starts, trainer: AbstractTrainer, settings: Settings) -> "Search":
-        z, length = starts.z[0], settings.max_steps + 1 if settings.history else 0
+        z, length = (
+            starts.z[0],
+            min(settings.max_steps, LONGEST_HISTORY) + 1 if settings.history else 0,
+        )
         run = Run.at(z, cast(starts.solution, z.dtype), jnp.zeros((), int))
         memory, history = settings.optimizer.start(z), jnp.full((len(starts.z), length), jnp.nan)
-        noise_free = jnp.asarray(starts.noise_free)
-        return Search(starts.z, starts.wanted, z, memory, trainer, run, run, history, noise_free)
+        limits = jnp.asarray(starts.noise_free), jnp.asarray(settings.max_steps, jnp.int32)
+        return Search(starts.z, starts.wanted, z, memory, trainer, run, run, history, *limits)
 
     @property
     def finished(self) -> Bool[Array, ""]:
@@ -125,7 +131,7 @@ def record(search: Search, trial: Trial, context: StepContext, settings: Setting
     move = optimizer.step(search.memory, new, context)
 
     steps = run.steps + move.stepped
-    out_of_steps = (move.status == RUNNING) & (steps >= settings.max_steps)
+    out_of_steps = (move.status == RUNNING) & (steps >= search.max_steps)
     status = jnp.where(out_of_steps, Status.MAX_STEPS, move.status)
     # A noisy loss cannot rank nearby points, so a step counts unless it is clearly worse.
     plausible = move.stepped & (loss < run.loss + 2 * STANDARD_ERRORS * error)

@@ -22,7 +22,7 @@ from gpjax_lite.inference.evidence import Evidence
 from gpjax_lite.inference.model import Model
 from gpjax_lite.model.likelihoods.base import filled_targets
 from gpjax_lite.parameters.module import log_prior, parameters, with_values
-from gpjax_lite.runtime.trees import cast, select
+from gpjax_lite.runtime.trees import cast, select, with_fields
 
 Objective = Callable[[Model, Data], tuple[Scalar, Number]]  # a score, and its diagnosis
 
@@ -40,6 +40,11 @@ class Goal(NamedTuple):
     score: Objective | None  # None for the evidence
     # Whether left-out values get default priors, and the posterior carries their uncertainty.
     bayesian: bool = False
+
+    def adapted(self, model: Model) -> Model:
+        """The model with the inference method that a fit for this goal uses."""
+        method = model.inference.for_default_fit() if self.bayesian else model.inference
+        return with_fields(model, inference=method)
 
 
 OBJECTIVES = {

@@ -15,6 +15,7 @@ from jaxtyping import Array, Bool, Int
 
 from gpjax_lite._typing import Number, Scalar, Vector
 from gpjax_lite.fitting.curvature import InverseHessian
+from gpjax_lite.fitting.optax_identity import ByValue
 from gpjax_lite.fitting.tolerances import (
     ARMIJO,
     FEW_PARAMETERS,
@@ -194,13 +195,9 @@ class _OptaxMemory(NamedTuple):
 class Optax(NamedTuple):
     """Any optax optimiser, projected onto the bounds."""
 
-    optimizer: optax.GradientTransformation
+    optimizer: ByValue
     noisy: bool = False  # whether the loss is an estimate, so that the last iterate is the best
     steps: int = 0  # the step from which convergence is tested, if the loss is noisy
-
-    @property
-    def update(self) -> optax.TransformUpdateExtraArgsFn:
-        return optax.with_extra_args_support(self.optimizer).update
 
     def start(self, z: Vector) -> _OptaxMemory:
         nothing = jnp.full((), jnp.inf, z.dtype)
@@ -210,7 +207,7 @@ class Optax(NamedTuple):
         self, memory: _OptaxMemory, new: Evaluation, context: StepContext
     ) -> Move[_OptaxMemory]:
         slope, recent = context.projected_gradient(new), memory.recent
-        update, inner = self.update(
+        update, inner = self.optimizer.update(
             slope, memory.inner, new.z, value=new.loss, grad=slope, value_fn=context.loss
         )
         z = jnp.clip(new.z + jnp.asarray(update, new.z.dtype), context.lower, context.upper)

@@ -1,15 +1,16 @@
 """Check the options that `fit` and `fit_many` share, and fill in their defaults."""
 
-import functools
 from typing import TypedDict
 
 import numpy as np
 import optax
 from jaxtyping import PRNGKeyArray
 
-from gpjax_lite.data.reading import read_count
+from gpjax_lite.data.reading import MOST_COUNT, read_count
+from gpjax_lite.data.schema import Schema
 from gpjax_lite.fitting.loop import Settings
 from gpjax_lite.fitting.objective import OBJECTIVES
+from gpjax_lite.fitting.optax_identity import ByValue
 from gpjax_lite.fitting.optimizers import LBFGS, Optax, Staged
 from gpjax_lite.gp.gp import GP
 from gpjax_lite.gp.prepare import check_parts
@@ -20,6 +21,8 @@ from gpjax_lite.parameters.module import parameters
 from gpjax_lite.parameters.spec import Parameter
 from gpjax_lite.runtime.errors import Unsupported
 from gpjax_lite.runtime.trees import is_concrete, with_fields
+
+_MOST_RESTARTS = 1000
 
 
 class FitOptions(TypedDict, total=False):
@@ -57,10 +60,12 @@ def read_model(gp: GP) -> GP:
     return with_fields(gp, mean=match_gradients(gp.kernel, gp.mean)).map_parameters(visit)
 
 
-def as_fitted(gp: GP, model: Model) -> GP:
-    """`gp` as the user wrote it, with the parameters and the resolved method of `model`."""
+def as_fitted(gp: GP, model: Model, schema: Schema) -> GP:
+    """`gp` as the user wrote it, with the parameters and method of `model`, for these columns."""
     values, likelihood = parameters(model), without_outputs(model.mean, model.likelihood)[1]
-    resolved = with_fields(gp, likelihood=likelihood, inference=model.inference)
+    resolved = with_fields(
+        gp, likelihood=likelihood, inference=model.inference, schema=schema.for_model()
+    )
     return resolved.map_parameters(lambda name, _: values[name])
 
 
@@ -84,18 +89,18 @@ def read_settings(
         raise ValueError(f"objective is {objective!r}. Choose from {list(OBJECTIVES)}.")
     if optimizer is not None and not hasattr(optimizer, "update"):
         raise TypeError(f"optimizer is {optimizer!r}. Pass one such as optax.adam(0.05).")
-    max_steps = read_count(max_steps, "max_steps")
+    max_steps = min(read_count(max_steps, "max_steps"), MOST_COUNT)
     batch_size = _read_batch_size(batch_size, gp.inference, rows)
     if batch_size is not None:
         optimizer = optimizer or _minibatch_adam(max_steps)
     if optimizer is not None:
-        chosen = Optax(optimizer, batch_size is not None, max_steps)
+        chosen = Optax(ByValue(optimizer), batch_size is not None, max_steps if batch_size else 0)
     elif any(p.spec.weight and not p.spec.fixed for p in parameters(gp).values()):
         chosen = Staged()
     else:
         chosen = LBFGS()
     if restarts is not None or optimizer is not None:
-        restarts = read_count(restarts or 0, "restarts")
+        restarts = read_count(restarts or 0, "restarts", most=_MOST_RESTARTS)
     return Settings(chosen, max_steps, restarts, OBJECTIVES[objective], batch_size, history)
 
 
@@ -111,6 +116,5 @@ def _read_batch_size(batch_size: int | None, method: AbstractInference, rows: in
     return batch_size if batch_size < rows else None
 
 
-@functools.cache  # An equal but new optimiser would compile again.
 def _minibatch_adam(steps: int) -> optax.GradientTransformation:
     return optax.adam(optax.cosine_decay_schedule(0.05, max(steps, 1)), b2=0.99)

@@ -83,7 +83,7 @@ class Fit(Tabular):
     def _table(self) -> Table:
         single = isinstance(self.status, Status)
         on_bound = self.on_bound if single else ()
-        dated = bool(self.posterior.data.dates)
+        dated = bool(self.posterior.data.schema.dates)
         table = describe("Fit", self.model, self.log_marginal_likelihood, on_bound, dated)
         if isinstance(status := self.status, Status):
             table.title.append(f"{self.model.inference.explain(status)} ({self.steps} steps)")
@@ -102,7 +102,7 @@ def as_fit(gp: GP, outcome: Outcome, data: Data, defaulted: tuple[str, ...]) -> 
         history = jax.device_put(np.asarray(history)[: int(outcome.steps) + 1])
     code = jax.device_put(diagnosed(outcome.status, posterior.state.evidence.diagnosis))
     return Fit(
-        as_fitted(gp, outcome.model),
+        as_fitted(gp, outcome.model, data.schema),
         posterior,
         code,
         outcome.steps,

@@ -22,7 +22,6 @@ from gpjax_lite.inference.model import Model
 from gpjax_lite.inference.status import Status, is_failed
 from gpjax_lite.linalg.rounding import epsilon
 from gpjax_lite.parameters.module import with_values
-from gpjax_lite.runtime.trees import with_fields
 
 UNLIMITED = np.array(2**31 - 1, np.int32)  # evaluations
 
@@ -47,9 +46,7 @@ def begin(
     sizes: tuple[int, ...] = (),
 ) -> tuple[Problem, Search]:
     """Set up the search and choose its starts. Padding may be cut to any of `sizes`."""
-    if settings.goal.bayesian:
-        model = with_fields(model, inference=model.inference.for_default_fit())
-    problem = Problem.of(model, data, settings.goal)
+    problem = Problem.of(settings.goal.adapted(model), data, settings.goal)
     trainer = problem.trainer(settings.batch_size, jax.random.key(0) if key is None else key)
     if not jax.tree.leaves(trainer):  # A trainer's arrays may have the shape of the data.
         problem = dataclasses.replace(problem, sizes=sizes)

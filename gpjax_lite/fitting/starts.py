@@ -147,6 +147,7 @@ def _candidates_over_ranges(
     moving = [name for name in varied if not keep_given or space.axes[name].given is None]
     central = max(_choices([space.axes[name] for name in moving]), 1)
     shares = _even_points(count, len(moving), central, key)
+    with_choices = [name for name in moving if space.axes[name].choices is not None]
     columns, places = [jnp.zeros((count, 0))], [jnp.zeros((count, 0))]
     for name, axis in space.axes.items():
         low, high = (axis.coordinate(end)[None] for end in axis.starts)
@@ -154,7 +155,10 @@ def _candidates_over_ranges(
             held = axis.given is not None and (keep_given or axis.weight)
             z = jnp.tile(axis.coordinate(axis.given if held else axis.typical), (count, 1))
         elif axis.choices is not None:
-            z = jax.vmap(axis.coordinate)(axis.choices)[np.arange(count) % len(axis.choices)]
+            # The parameters go through their choices together, and then each in turn alone.
+            turn, choice = np.divmod(np.arange(count), len(axis.choices))
+            moves = np.isin(turn % (len(with_choices) + 1), (0, with_choices.index(name) + 1))
+            z = jax.vmap(axis.coordinate)(axis.choices)[choice * moves]
         else:
             share = shares[:, moving.index(name), None]
             if low.size > 1:  # Columns share one position, with a jitter at every other point.

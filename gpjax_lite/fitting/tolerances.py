@@ -24,6 +24,7 @@ STALLED_GAIN, STALLED_GRADIENT = 0.1, 0.1
 # It has converged after all if that gain is within this factor of the rounding error in the loss.
 ROUNDED_GAIN = 100
 SHORT_STEP = 0.01  # Rounding spoils the learned curvature, so the gain over this step counts too.
+ON_BOUND = 1e-4  # A coordinate this close to a bound lies on it.
 
 # Steps
 FIRST_STEP, LONGEST_STEP = 0.5, 3.0  # the furthest that any one coordinate moves

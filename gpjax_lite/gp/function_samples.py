@@ -3,9 +3,10 @@
 import equinox as eqx
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from gpjax_lite._typing import ColumnNames, UserArray
+from gpjax_lite._typing import UserArray
 from gpjax_lite.data.dataset import Data, Points
 from gpjax_lite.data.reading import read_points
+from gpjax_lite.data.schema import Schema
 from gpjax_lite.gp.linearisation import Linearisation
 from gpjax_lite.gp.predictions import draw_parameters
 from gpjax_lite.inference.model import Model
@@ -45,13 +46,13 @@ class Functions(eqx.Module):
     sums: FeatureSums
     support: Float[Array, "n d"]
     weights: Float[Array, "n samples"] | None
-    columns: ColumnNames = eqx.field(static=True)
+    schema: Schema = eqx.field(static=True)
     fit: FitDraws | None = None
 
     __hash__ = object.__hash__  # so that `jax.jit(f)` takes it as it would any function
 
     def __call__(self, x: UserArray) -> Float[Array, "samples m"]:
-        points = read_points(x, like=Points(self.support, self.columns))
+        points = read_points(x, like=Points(self.support, self.schema))
         bind(self.kernel, points)
         return _evaluate(self, points.x)
 
@@ -83,7 +84,7 @@ def draw_functions(
     model.require_one_function("sample_functions")
     draws = state.draw_functions(model, data, key, count, num_features)
     if fit is None:
-        return Functions(model.kernel, model.mean, *draws, data.columns)
+        return Functions(model.kernel, model.mean, *draws, data.schema)
     centre = fit.tails and state.smooth(model, data, model.residual(data)[:, None])[0]
     more = FitDraws(model, data, fit, centre, *draw_parameters(fit, key, count))
-    return Functions(model.kernel, model.mean, *draws, data.columns, more)
+    return Functions(model.kernel, model.mean, *draws, data.schema, more)

@@ -9,7 +9,8 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 
 from gpjax_lite._typing import AnyArray, Inputs, Scalar, UserArray, Vector
 from gpjax_lite.data.dataset import Data
-from gpjax_lite.data.reading import read_count, read_data, read_points, read_std
+from gpjax_lite.data.reading import read_count, read_data, read_points
+from gpjax_lite.data.schema import Schema
 from gpjax_lite.gp import predictions
 from gpjax_lite.gp.display import describe
 from gpjax_lite.gp.function_samples import Functions, draw_functions
@@ -27,8 +28,10 @@ from gpjax_lite.gp.prepare import (
     check_parts,
     check_targets,
     checked,
+    is_shift_invariant,
     match_parts,
     prepare,
+    read_new_std,
     require_joint,
     require_std,
     warn_unless_converged,
@@ -59,6 +62,7 @@ class GP(Tabular, AbstractModel):
 
     It only holds the parts. They are matched to one another when the model meets data, so swapping
     one with `eqx.tree_at` or `dataclasses.replace` is the same as building the model anew.
+    A model that was fitted to a table or to dates matches later inputs to that `schema`.
     """
 
     kernel: AbstractKernel
@@ -66,6 +70,7 @@ class GP(Tabular, AbstractModel):
     likelihood: AbstractLikelihood = eqx.field(default_factory=Gaussian)
     inference: AbstractInference = eqx.field(default_factory=Exact)
     transform: AbstractTransform | None = None
+    schema: Schema | None = eqx.field(static=True, default=None, kw_only=True, repr=False)
 
     def __check_init__(self) -> None:
         check_parts(self)
@@ -74,7 +79,7 @@ class GP(Tabular, AbstractModel):
         self, x: UserArray, y: UserArray, y_std: UserArray | None = None
     ) -> Scalar:
         """The total, in the data's units. For an approximate method, its bound or estimate."""
-        data = read_data(x, y, y_std)
+        data = read_for(self, x, y, y_std)
         model = prepare(self, data)
         total, status = total_with_status(model, data)
         warn_unless_converged("The log marginal likelihood", model.inference, as_status(status))
@@ -82,19 +87,19 @@ class GP(Tabular, AbstractModel):
 
     def evidence(self, x: UserArray, y: UserArray, y_std: UserArray | None = None) -> Evidence:
         """The log marginal likelihood in parts, with a `status` that can be read under `jit`."""
-        data = read_data(x, y, y_std)
+        data = read_for(self, x, y, y_std)
         return compiled_evidence(prepare(self, data), data)
 
     def condition(self, x: UserArray, y: UserArray, y_std: UserArray | None = None) -> "Posterior":
         """The posterior given data, at the present parameter values."""
-        data = read_data(x, y, y_std)
+        data = read_for(self, x, y, y_std)
         return _verified(condition(prepare(self, data), data))
 
     def sample(
         self, key: PRNGKeyArray, x: UserArray, num_samples: int = 1
     ) -> Float[Array, "samples m"]:
         """Joint draws of the latent function from the prior."""
-        points = read_points(x)
+        points = read_points(x, schema=self.schema, may_shift=lambda: is_shift_invariant(self))
         require_joint(points.x)
         return checked(
             sample_prior(match_parts(self, points), key, points.x, read_count(num_samples))
@@ -118,9 +123,10 @@ class Posterior(Tabular):
 
     @property
     def model(self) -> GP:
-        """The model that was conditioned. It selects columns by position."""
+        """The model that was conditioned. Its kernels select columns by position."""
         mean, likelihood = without_outputs(self.prepared.mean, self.prepared.likelihood)
-        return assemble(GP, **vars(self.prepared) | {"mean": mean, "likelihood": likelihood})
+        own = {"mean": mean, "likelihood": likelihood, "schema": self.data.schema.for_model()}
+        return assemble(GP, **vars(self.prepared) | own)
 
     @property
     def log_marginal_likelihood(self) -> Scalar:
@@ -151,10 +157,9 @@ class Posterior(Tabular):
         self, x: UserArray, y_std: UserArray | None = None, full_cov: bool = False
     ) -> AbstractPrediction:
         """A new observation at each `x`, with all its noise."""
-        x = self._read(x, full_cov)
-        require_std(self.data, y_std)
-        std = None if y_std is None else read_std(y_std, len(x), x.dtype)
-        return self._ask(predictions.predict_y, self.linearisation, x, std, bool(full_cov))
+        rows = self._read(x, full_cov)
+        std = read_new_std(self.data, x, y_std, len(rows))
+        return self._ask(predictions.predict_y, self.linearisation, rows, std, bool(full_cov))
 
     def sample(
         self, key: PRNGKeyArray, x: UserArray, num_samples: int = 1
@@ -244,8 +249,13 @@ class Posterior(Tabular):
         return points.x
 
     def _table(self) -> Table:
-        dated = bool(self.data.dates)
+        dated = bool(self.data.schema.dates)
         return describe("Posterior", self.model, self.log_marginal_likelihood, dated=dated)
+
+
+def read_for(gp: GP, x: UserArray, y: UserArray, y_std: UserArray | None) -> Data:
+    """Training data, matched to the columns to which the model was fitted, if it was."""
+    return read_data(x, y, y_std, gp.schema, lambda: is_shift_invariant(gp))
 
 
 def condition(model: Model, data: Data, widths: Widths | None = None) -> Posterior:

@@ -1,32 +1,49 @@
 """From a user's model and data to what inference needs, and the checks on what it returns."""
 
-import os
-import warnings
-from pathlib import Path
-
-import equinox as eqx
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from gpjax_lite._typing import AnyArray, Inputs, UserArray
+from gpjax_lite._typing import AnyArray, CheckedArray, Inputs, UserArray
 from gpjax_lite.data.dataset import Data, Points
+from gpjax_lite.data.reading import read_std
+from gpjax_lite.data.tables import check_alignment
 from gpjax_lite.gp.advice import alternatives
 from gpjax_lite.inference.base import AbstractInference
 from gpjax_lite.inference.model import AbstractModel, Model
 from gpjax_lite.inference.status import ConvergenceWarning, Status, is_converged, is_failed
-from gpjax_lite.model.kernels.base import AbstractKernel, bind, nested_kernels
+from gpjax_lite.model.kernels.base import (
+    AbstractKernel,
+    bind,
+    is_kernel,
+    is_shift_invariant_kernel,
+    nested_kernels,
+)
 from gpjax_lite.model.kernels.derivatives import WithGradients
 from gpjax_lite.model.likelihoods.base import AbstractDiscrete, AbstractLikelihood
+from gpjax_lite.model.means import AbstractMean, ConstantMean, ZeroMean
 from gpjax_lite.model.multioutput import match_outputs
 from gpjax_lite.model.transforms import AbstractTransform
-from gpjax_lite.parameters.module import parameters
-from gpjax_lite.runtime.errors import Unsupported
+from gpjax_lite.parameters.module import holding_constants, in_column_order, parameters
+from gpjax_lite.runtime.errors import Unsupported, warn
 from gpjax_lite.runtime.memory import require_memory
 from gpjax_lite.runtime.trees import assemble, is_concrete, with_fields
 
-# The call of a module's method passes through equinox.
-_LIBRARIES = (f"{Path(__file__).parents[1]}{os.sep}", f"{Path(eqx.__file__).parent}{os.sep}")
+_CONSTANT_MEANS = (ZeroMean, ConstantMean)
+
+
+def is_shift_invariant(gp: AbstractModel) -> bool:
+    """Whether adding a constant to a column of x is known to change nothing in the model."""
+    means = (v for v in jax.tree.leaves(gp.parts, _is_mean) if _is_mean(v))
+    if not (_is_mean(gp.mean) and all(type(mean) in _CONSTANT_MEANS for mean in means)):
+        return False
+    kernels = filter(is_kernel, jax.tree.leaves(gp.parts, is_kernel))
+    return gp.inference.is_shift_invariant and all(map(is_shift_invariant_kernel, kernels))
+
+
+def _is_mean(node: object) -> bool:
+    return isinstance(node, AbstractMean)
 
 
 def check_parts(gp: AbstractModel) -> None:
@@ -51,9 +68,13 @@ def check_parts(gp: AbstractModel) -> None:
 def match_parts(gp: AbstractModel, inputs: Data | Points) -> Model:
     """The parts, checked against these inputs and matched to their columns and to one another."""
     check_parts(gp)
+    gp = holding_constants(gp)
     kernel, mean, likelihood = bind((gp.kernel, gp.mean, gp.likelihood), inputs)
+    if inputs.schema.names and isinstance(mean, AbstractMean):
+        mean = in_column_order(mean, inputs.schema.names)
     mean, likelihood = match_outputs(kernel, mean, likelihood, inputs.x.shape[-1])
-    return assemble(Model, **vars(gp) | {"kernel": kernel, "mean": mean, "likelihood": likelihood})
+    parts = {"kernel": kernel, "mean": mean, "likelihood": likelihood}
+    return assemble(Model, **parts, inference=gp.inference, transform=gp.transform)
 
 
 def prepare(gp: AbstractModel, data: Data) -> Model:
@@ -108,8 +129,7 @@ def require_single(gp: AbstractModel) -> None:
 def warn_unless_converged(subject: str, method: AbstractInference, code: Status | AnyArray) -> None:
     """Warn, at the user's own line, of a concrete status that is neither converged nor an error."""
     if isinstance(code, Status) and not (is_converged(code) or is_failed(code)):
-        message = f"{subject} {method.explain(code)}."
-        warnings.warn(message, ConvergenceWarning, skip_file_prefixes=_LIBRARIES)
+        warn(f"{subject} {method.explain(code)}.", ConvergenceWarning)
 
 
 def checked(result: Array) -> Array:
@@ -121,6 +141,15 @@ def checked(result: Array) -> Array:
             "float64 if the data are float32."
         )
     return result
+
+
+def read_new_std(
+    data: Data, x: UserArray, y_std: UserArray | None, rows: int
+) -> CheckedArray | None:
+    """The known noise of new observations at `x`, which has so many rows."""
+    require_std(data, y_std)
+    check_alignment({"x": x, "y_std": y_std})
+    return None if y_std is None else read_std(y_std, rows, data.y.dtype)
 
 
 def require_std(data: Data, y_std: UserArray | None) -> None:

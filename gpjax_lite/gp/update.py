@@ -8,26 +8,31 @@ import numpy as np
 from jaxtyping import Array
 
 from gpjax_lite._typing import UserArray
+from gpjax_lite.data.conversion import as_points
 from gpjax_lite.data.dataset import Data
-from gpjax_lite.data.reading import in_order, read_data, read_points, read_vector
+from gpjax_lite.data.reading import read_points, read_targets
+from gpjax_lite.data.schema import Schema
+from gpjax_lite.data.tables import check_alignment
 from gpjax_lite.gp.operations import conditioned_state
 from gpjax_lite.gp.prepare import prepare
+from gpjax_lite.inference.exact import Exact
 from gpjax_lite.inference.model import Model
 from gpjax_lite.inference.state import AbstractState
 from gpjax_lite.model.kernels.base import bind
+from gpjax_lite.runtime.errors import NotAGrid
 from gpjax_lite.runtime.jit import compiled
 from gpjax_lite.runtime.trees import cast, is_concrete, with_fields
 
 
 def read_rows(data: Data, x: UserArray, y: UserArray, y_std: UserArray | None) -> Data | None:
     """Further rows, checked, in the columns and dtype of `data`. None if there are none."""
+    if _is_empty(data) and not data.schema.times:  # No row has shown the columns' kinds yet.
+        kinds = as_points(x, "x", data.columns).schema.times
+        data = dataclasses.replace(data, schema=Schema(data.columns, kinds))
+    check_alignment({"x": x, "y": y, "y_std": y_std})
     points = read_points(x, like=data).x
-    if len(points) == 0:
-        read_vector(y, "y", 0)
-        return None
-    new = read_data(in_order(x, data.columns, "x"), y, y_std)
-    std = None if new.y_std is None else new.y_std.astype(points.dtype)
-    return dataclasses.replace(data, x=points, y=new.y.astype(points.dtype), y_std=std)
+    targets, std = read_targets(y, y_std, len(points), points.dtype)
+    return dataclasses.replace(data, x=points, y=targets, y_std=std) if len(points) else None
 
 
 def updated(
@@ -48,7 +53,10 @@ def updated(
 
 
 def _conditioned(model: Model, data: Data) -> tuple[Model, Data, AbstractState]:
-    model = prepare(model, data)
+    try:
+        model = prepare(model, data)
+    except NotAGrid:  # The new rows lie off a grid, and `Exact` gives the same results without one.
+        model = prepare(with_fields(model, inference=Exact()), data)
     return model, data, conditioned_state(model, data)
 
 

@@ -46,6 +46,7 @@ class AbstractInference(Parametrised):
     profiles_mean: ClassVar[bool] = False
     accepts_padding: ClassVar[bool] = False  # whether `fit` may add rows, to share compiled code
     accepts_minibatches: ClassVar[bool] = False
+    is_shift_invariant: ClassVar[bool] = True  # False if it holds points in the units of x
 
     @abc.abstractmethod
     def condition(self, model: Model, data: Data) -> AbstractState:
@@ -73,6 +74,10 @@ class AbstractInference(Parametrised):
     def for_default_fit(self) -> Self:
         """The method that a default fit uses, and leaves in its model. It may be more accurate."""
         return self
+
+    def refined(self, status: Status, data: Data) -> "AbstractInference | None":
+        """A finer method with which to fit once more, if it would cure `status` at a fair cost."""
+        return None
 
     def search_ranges(self, scales: DataScales) -> dict[str, SearchRange]:
         """The scale of each parameter of the method itself."""

@@ -12,7 +12,7 @@ from gpjax_lite.inference.model import Model
 from gpjax_lite.inference.state import AbstractState
 from gpjax_lite.linalg.products import matmul
 from gpjax_lite.linalg.rounding import epsilon
-from gpjax_lite.model.likelihoods.base import filled_targets
+from gpjax_lite.model.likelihoods.base import AbstractLikelihood, filled_targets
 from gpjax_lite.model.likelihoods.gaussian import Gaussian
 from gpjax_lite.model.likelihoods.quadrature import expectation
 from gpjax_lite.runtime.trees import cast, with_fields
@@ -56,10 +56,11 @@ class RegressionView(NamedTuple):
 
 def working_targets(state: AbstractState, model: Model, data: Data) -> tuple[Data, Vector | None]:
     """The rows as Gaussian observations of the first latent function, and the view's `third`."""
-    likelihood = model.likelihood
     latent = state.predict_row_latents(model, data, data.x, data.y_std, False)
 
-    def row(y: Scalar, mean: Array, variance: Array) -> tuple[Array, ...]:
+    def row(
+        likelihood: AbstractLikelihood, y: Scalar, mean: Array, variance: Array
+    ) -> tuple[Array, ...]:
         def precision(mean: Array) -> Scalar:
             return expectation(lambda f: likelihood.curvature(y, f).ravel()[0], mean, variance)
 
@@ -67,11 +68,11 @@ def working_targets(state: AbstractState, model: Model, data: Data) -> tuple[Dat
         found = mean, slope, *jax.value_and_grad(precision)(mean)
         return tuple(value.ravel()[0] for value in found)
 
-    mean, slope, precision, growth = jax.vmap(row)(
-        filled_targets(data), latent.mean, latent.variance
+    mean, slope, precision, growth = model.likelihood.map_over_rows(
+        row, model.likelihood.row_values(data.x), filled_targets(data), latent.mean, latent.variance
     )
     prior = data.average(model.kernel.evaluate_diagonal(data.x))
     precision = jnp.maximum(precision, epsilon(mean.dtype) / jnp.where(prior > 0, prior, 1))
     y = jnp.where(data.observed, mean + slope / precision, jnp.nan)
     working = with_fields(data, y=y, y_std=jnp.sqrt(1 / precision + data.known_noise))
-    return working, -growth / precision if likelihood.log_concave else None
+    return working, -growth / precision if model.likelihood.log_concave else None

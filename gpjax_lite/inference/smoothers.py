@@ -53,7 +53,7 @@ class Reconditioned(AbstractSmoother):
 
         def one(column: Array) -> tuple["AbstractState", Array]:
             y = jnp.where(data.observed, column, jnp.nan)
-            rows = _SameRows(data.x, y, data.y_std, data.columns, data.dates, mask=data.observed)
+            rows = _SameRows(data.x, y, data.y_std, data.schema, mask=data.observed)
             own = cast(model.inference.condition(centred, rows), y.dtype)
             weights = data.masked(own.representer_weights(centred, rows))
             return with_fields(own, **dict.fromkeys(state.shared_fields)), weights

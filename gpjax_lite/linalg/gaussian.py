@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-from gpjax_lite._typing import Covariance, Matrix, Trees, Vector
+from gpjax_lite._typing import Covariance, Matrix, Number, Trees, Vector
 from gpjax_lite.linalg.cholesky import add_diagonal, invert_lower, log_determinant, solve_lower
 from gpjax_lite.linalg.products import matmul, squares
 
@@ -79,6 +79,6 @@ def best_intercept(cross: Array, square: Array) -> Array:
     return jnp.where(square > 0, cross, 0) / jnp.where(square > 0, square, 1)
 
 
-def ridge(basis: Float[Array, "n m"], y: Float[Array, " n"], penalty: float) -> Float[Array, " m"]:
+def ridge(basis: Float[Array, "n m"], y: Float[Array, " n"], penalty: Number) -> Float[Array, " m"]:
     """Penalised least-squares coefficients, for basis functions of about unit size."""
     return jnp.linalg.solve(add_diagonal(matmul(basis.T, basis), penalty), matmul(y, basis))

@@ -11,7 +11,8 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from gpjax_lite._typing import AnyArray, CheckedArray, Inspected, UserArray
-from gpjax_lite.data.conversion import as_numbers, working_dtype
+from gpjax_lite.data.conversion import as_numbers
+from gpjax_lite.data.precision import working_dtype
 from gpjax_lite.data.reading import read_count, read_vector
 from gpjax_lite.linalg.cholesky import add_diagonal, solve_lower
 from gpjax_lite.linalg.gaussian import conditional, solve_observed

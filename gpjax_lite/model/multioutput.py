@@ -7,6 +7,7 @@ here in place of its mean and likelihood, with the same parameters.
 from typing import ClassVar, NamedTuple, Self
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Int
 
@@ -25,6 +26,7 @@ from gpjax_lite.model.kernels.derivatives import WithGradients, observe, value_s
 from gpjax_lite.model.kernels.normal_form import factors_of
 from gpjax_lite.model.likelihoods.base import AbstractLikelihood
 from gpjax_lite.model.likelihoods.gaussian import AbstractGaussian, Gaussian
+from gpjax_lite.model.likelihoods.student_t import StudentT, without_outliers
 from gpjax_lite.model.means import (
     AbstractMean,
     ConstantMean,
@@ -60,6 +62,10 @@ class Outputs(NamedTuple):
         centre = output_averages(scales, y, index, count)
         centre = jnp.where(jnp.isnan(centre), scales.y_centre, centre)
         return centre, self.sizes(scales.with_targets(y - centre[index]))
+
+    def scales(self, scales: DataScales) -> DataScales:
+        """With a variance for each output."""
+        return scales._replace(y_variance=self.moments(scales)[1], variance=self.sizes(scales))
 
     def sizes(self, scales: DataScales) -> Vector:
         """Each output's mean square. A value and its derivatives never share units."""
@@ -102,10 +108,28 @@ class OutputNoise(AbstractGaussian):
         return look_up(variances, self.outputs.of_rows(x))
 
     def search_ranges(self, scales: DataScales) -> dict[str, SearchRange]:
-        y_variance, variance = self.outputs.moments(scales)[1], self.outputs.sizes(scales)
-        own = scales._replace(y_variance=y_variance, variance=variance)
-        shared = AbstractGaussian.search_ranges(self, scales)
+        shared, own = AbstractGaussian.search_ranges(self, scales), self.outputs.scales(scales)
         return shared | {"variance": own.noise()._replace(per_column=True)}
+
+
+class OutputStudentT(StudentT):
+    """A `StudentT` with a `scale` for each output."""
+
+    outputs: Outputs = eqx.field(static=True, kw_only=True)
+
+    def row_values(self, x: Inputs) -> dict[str, Array]:
+        scales = per_output(self.scale, self.outputs.count_in(x), "StudentT.scale")
+        return {"scale": look_up(scales, self.outputs.of_rows(x))}
+
+    def latent_scales(self, scales: DataScales) -> DataScales:
+        x, y = scales.data.x, scales.data.y
+        index, outputs = self.outputs.of_rows(x), jnp.arange(self.outputs.count_in(x))
+        own = jax.vmap(lambda i: without_outliers(jnp.where(index == i, y, jnp.nan)))(outputs)
+        return scales.with_targets(own[index, jnp.arange(len(y))])
+
+    def search_ranges(self, scales: DataScales) -> dict[str, SearchRange]:
+        ranges = StudentT.search_ranges(self, self.outputs.scales(scales))
+        return ranges | {"scale": ranges["scale"]._replace(per_column=True)}
 
 
 class GradientMean(AbstractMean):
@@ -155,11 +179,13 @@ def match_outputs(
         mean = assemble(OutputMean, **vars(mean), outputs=outputs)
     if type(likelihood) is Gaussian and _is_per_output(likelihood, "variance"):
         likelihood = assemble(OutputNoise, **vars(likelihood), outputs=outputs)
+    elif type(likelihood) is StudentT and _is_per_output(likelihood, "scale"):
+        likelihood = assemble(OutputStudentT, **vars(likelihood), outputs=outputs)
     return mean, likelihood
 
 
 def without_outputs(mean: Mean, likelihood: AbstractLikelihood) -> tuple[Mean, AbstractLikelihood]:
-    """The `ConstantMean` and `Gaussian` that `match_outputs` replaced."""
+    """The mean and the likelihood that `match_outputs` replaced."""
 
     def plain[T](kind: type[T], part: Parametrised) -> T:
         return assemble(kind, **{k: v for k, v in vars(part).items() if k != "outputs"})
@@ -168,6 +194,8 @@ def without_outputs(mean: Mean, likelihood: AbstractLikelihood) -> tuple[Mean, A
         mean = GradientMean.of(without_outputs(mean.mean, likelihood)[0])
     elif isinstance(mean, OutputMean):
         mean = plain(ConstantMean, mean)
+    if isinstance(likelihood, OutputStudentT):
+        return mean, plain(StudentT, likelihood)
     return mean, plain(Gaussian, likelihood) if isinstance(likelihood, OutputNoise) else likelihood
 
 

@@ -7,10 +7,12 @@ from typing import NamedTuple
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, PyTree
 
 from gpjax_lite._typing import Number
-from gpjax_lite.parameters.module import HasParameters, parameters, with_values
+from gpjax_lite.data.dataset import Data
+from gpjax_lite.parameters.module import HasParameters, Visitor
+from gpjax_lite.parameters.spec import WEIGHT, Parameter
 
 Free = dict[str, Float[Array, "..."]]
 
@@ -87,17 +89,44 @@ class Bijector(NamedTuple):
         return jnp.where(jnp.isfinite(self[side]) & ~jnp.isfinite(self[1 - side]), z, 0)
 
 
-def unconstrain[T: HasParameters](model: T) -> tuple[Free, Callable[[Free], T]]:
+def unconstrain[T](model: T) -> tuple[Free, Callable[[Free], T]]:
     """The trained parameters as unconstrained arrays by name, and the function back to a model.
 
-    Every finite value of the arrays gives a model that respects signs and bounds.
+    `model` is a model or a part of one, or any pytree that holds some, such as your own module,
+    whose other floating arrays are trained as they are. Every finite value of the arrays gives a
+    model that respects signs and bounds.
     """
-    trained = ((name, p) for name, p in parameters(model).items() if not p.spec.fixed)
+    trained = ((name, p) for name, p in _declared(model).items() if not p.spec.fixed)
     free = {name: Bijector(*p.limits).inverse(jnp.asarray(p.value)) for name, p in trained}
     return free, eqx.Partial(_rebuild, model)
 
 
-def _rebuild[T: HasParameters](model: T, free: Free) -> T:
-    declared = parameters(model)
-    values = {name: Bijector(*declared[name].limits).forward(z) for name, z in free.items()}
-    return with_values(model, values)
+def _rebuild[T](model: T, free: Free) -> T:
+    def visit(name: str, p: Parameter) -> Parameter:
+        return p.replace(Bijector(*p.limits).forward(free[name])) if name in free else p
+
+    return _map_parameters(visit, model)
+
+
+def _declared(tree: PyTree) -> dict[str, Parameter]:
+    found: dict[str, Parameter] = {}
+    _map_parameters(found.setdefault, tree)
+    return found
+
+
+def _map_parameters[T](function: Visitor, tree: T) -> T:
+    def visit(keys: jax.tree_util.KeyPath, node: object) -> object:
+        path = jax.tree_util.keystr(keys).removeprefix(".")
+        if isinstance(node, HasParameters):
+            return node.map_parameters(function, path and f"{path}.")
+        if isinstance(node, Data | Parameter):
+            raise TypeError(
+                f"{path} holds data, or a declaration outside a model. Pass models and arrays: "
+                "fit.model rather than a fit or a posterior."
+            )
+        is_weight = eqx.is_inexact_array(node)
+        return function(path, Parameter(node, spec=WEIGHT)).value if is_weight else node
+
+    return jax.tree.map_with_path(
+        visit, tree, is_leaf=lambda v: isinstance(v, HasParameters | Data)
+    )

@@ -1,14 +1,16 @@
 """How users declare parameters: `param`, `fixed` and `each`."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import overload
 
 import equinox as eqx
 import jax
 
-from gpjax_lite._typing import FieldValue, UserArray
+from gpjax_lite._typing import FieldValue, Inspected, UserArray
 from gpjax_lite.data.conversion import as_numbers
+from gpjax_lite.data.labels import Labels
+from gpjax_lite.data.tables import index_of
 from gpjax_lite.parameters.module import HasParameters, is_declared, is_floating
 from gpjax_lite.parameters.spec import (
     WEIGHT,
@@ -19,6 +21,7 @@ from gpjax_lite.parameters.spec import (
     Spec,
     declared,
 )
+from gpjax_lite.runtime.trees import is_concrete
 
 
 @overload
@@ -63,20 +66,35 @@ def fixed[T: eqx.Module | Callable[..., object]](value: T) -> T: ...
 @overload
 def fixed(value: ParameterLike) -> FieldValue: ...
 def fixed(value: object) -> FieldValue:
-    """Hold a value, or every parameter of a module, at what it is now."""
+    """Hold a value, or every parameter of a module, at what it is now.
+
+    A constant gets a zero gradient, so that no training loop moves it. A value that is being traced
+    keeps its derivative.
+    """
     if value is None:
         raise ValueError("fixed needs a value, such as fixed(1.0).")
     if _is_module(value):
-        return _map_module(lambda p: p.replace(p.value, fixed=True), value)
-    return declared(value).replace(fixed=True)
+        return _map_module(lambda p: _fixed(p.replace(p.value)), value)
+    return _fixed(declared(value))
 
 
-def each(values: UserArray) -> FieldValue:
-    """One value per dataset of a batch, along the first axis. Works inside `param` and `fixed`."""
+def _fixed(parameter: Parameter) -> Parameter:
+    was_constant = parameter.spec.fixed and not parameter.spec.traced
+    return parameter.replace(fixed=True, traced=not (was_constant or is_concrete(parameter.value)))
+
+
+def each(values: UserArray | Mapping[Inspected, UserArray]) -> FieldValue:
+    """One value per dataset of a batch, along the first axis. Works inside `param` and `fixed`.
+
+    A mapping, or the index of a pandas series or data frame, is matched to the datasets' ids.
+    """
+    ids = list(values) if isinstance(values, Mapping) else index_of(values)
+    values = list(values.values()) if isinstance(values, Mapping) else values
     values = as_numbers(values, "each(values)")
     if values.ndim == 0:
         raise ValueError("each(values) needs one value per dataset, and got a single number.")
-    return Parameter(values, spec=Spec(each_ndim=values.ndim - 1))
+    labels = None if ids is None else Labels(ids)
+    return Parameter(values, spec=Spec(each_ndim=values.ndim - 1, labels=labels))
 
 
 def _is_module(value: object) -> bool:

@@ -6,7 +6,7 @@ import datetime
 import functools
 import inspect
 import numbers
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from typing import ClassVar, Self
 
 import equinox as eqx
@@ -16,6 +16,8 @@ import numpy as np
 from jaxtyping import Array, Float, PyTree
 
 from gpjax_lite._typing import AnyArray, Number
+from gpjax_lite.data.labels import Labels
+from gpjax_lite.data.schema import column_positions
 from gpjax_lite.parameters.renamed import refuse_renamed_hooks
 from gpjax_lite.parameters.spec import (
     POSITIVE,
@@ -26,7 +28,7 @@ from gpjax_lite.parameters.spec import (
     Spec,
     completed,
 )
-from gpjax_lite.runtime.trees import with_fields
+from gpjax_lite.runtime.trees import is_concrete, with_fields
 
 type Visitor = Callable[[str, Parameter], Parameter]
 
@@ -134,6 +136,33 @@ def log_prior(model: HasParameters) -> Number:
     return sum(
         jnp.sum(p.spec.prior.distribution.log_prob(p.value)) for p in trained if p.spec.prior
     )
+
+
+def holding_constants[T: HasParameters](model: T) -> T:
+    """The model with no derivative in the values that were fixed at constants."""
+
+    def visit(_: str, p: Parameter) -> Parameter:
+        held = p.spec.fixed and not p.spec.traced and not is_concrete(p.value)
+        return Parameter(jax.lax.stop_gradient(p.value), p.bounds, p.spec) if held else p
+
+    return model if is_concrete(model) else model.map_parameters(visit)
+
+
+def in_column_order[T: Parametrised](module: T, names: tuple[Hashable, ...]) -> T:
+    """The module, with each of its own values that was given by name in the order of `names`."""
+    named = {key for key, spec in module._specs if spec.labels and spec.each_ndim is None}
+
+    def visit(key: str, p: Parameter) -> Parameter:
+        if key not in named or p.spec.labels is None:
+            return p
+        labels = p.spec.labels.values.tolist()
+        if set(labels).isdisjoint(names):  # They name something else, such as outputs.
+            return p
+        index = np.array(column_positions(names, labels, f"{type(module).__name__}.{key}"))
+        bounds = p.bounds and tuple(end[index] if end.ndim else end for end in p.bounds)
+        return Parameter(p.value[index], bounds, p.spec).replace(labels=Labels(names))
+
+    return module.map_parameters(visit) if named else module
 
 
 def if_trained(module: Parametrised, *names: str) -> list[str] | None:

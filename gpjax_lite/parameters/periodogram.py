@@ -14,6 +14,7 @@ _OVERSAMPLING = 8  # grid points per 1 / span, the width of a peak
 _SIDE = 48  # frequencies are scanned in blocks of _SIDE²
 _MAX_FREQUENCIES = 2**22
 _MAX_ROWS = 4096
+_HARMONICS = 4  # that `without_period` removes
 
 
 def period_range(scales: DataScales, limits: tuple[Number, ...], per_column: bool) -> SearchRange:
@@ -30,7 +31,8 @@ def period_range(scales: DataScales, limits: tuple[Number, ...], per_column: boo
     t = (data.x[rows] - scales.centre) / span
     y = data.residual(scales.y_centre)[rows] / jnp.sqrt(scales.y_variance)
     search = jax.vmap(_peaks, in_axes=(1, None, None, 0, 0), out_axes=1)
-    peaks = span / search(t, y, data.observed[rows], span / longest, span / shortest)
+    t, y, lowest, highest = jax.lax.stop_gradient((t, y, span / longest, span / shortest))
+    peaks = span / search(t, y, data.observed[rows], lowest, highest)
     # A sharp waveform can have more power in its second harmonic than in its first.
     choices = jnp.concatenate([peaks, jnp.minimum(2 * peaks[:2], longest)])
     step = jnp.minimum(peaks[0] / span / 4, 1)
@@ -42,6 +44,21 @@ def strongest_periods(scales: DataScales, limits: tuple[Number, ...]) -> Float[A
     choices = period_range(scales, limits, per_column=True).choices
     assert choices is not None
     return choices
+
+
+def without_period(scales: DataScales, period: Number) -> Float[Array, " n"]:
+    """The targets less their cycle of this period, along each column in turn."""
+    data, y = scales.data, scales.data.y
+    centre, span = jax.lax.stop_gradient((scales.centre, scales.span))
+    periods = jnp.broadcast_to(period, span.shape).astype(y.dtype)
+    for t, length, extent in zip((data.x - centre[None]).T, periods, span, strict=True):
+        angles = 2 * jnp.pi * jnp.outer(t / length, jnp.arange(1, _HARMONICS + 1, dtype=y.dtype))
+        waves = jnp.hstack([jnp.cos(angles), jnp.sin(angles)])
+        # Waves that grow along the column absorb a small error in the period.
+        basis = data.masked(jnp.hstack([waves, waves[:, ::_HARMONICS] * (t / extent)[:, None]]))
+        level = _detrend(t / extent, data.masked(y), data.observed.astype(y.dtype))
+        y = y - basis @ ridge(basis, level, 1e-3 * data.count + 1e-3)
+    return y
 
 
 def _peaks(

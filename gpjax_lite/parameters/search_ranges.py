@@ -50,6 +50,7 @@ class SearchRange(NamedTuple):
     hold: bool = False  # If the parameter is left out, it is set from the data and not trained.
     # For a left-out value. By default it covers the starts, and with `choices` it is flat.
     prior: DefaultPrior | None = None
+    first: Number | None = None  # where the search from a given value begins, if not at that value
 
     @staticmethod
     def around(centre: Number, step: Number, **options: Unpack[_RangeOptions]) -> "SearchRange":
@@ -149,7 +150,7 @@ def _moments(data: Data, values: Float[Array, " n *d"]) -> tuple[Array, Array]:
     """The mean and variance over observed rows. A constant has exactly its value, and scale 1."""
     first = jnp.where(data.count > 0, values[jnp.argmax(data.observed)], 0)
     centre = first + data.average(values - first)
-    variance = data.average((values - centre) ** 2)
+    variance = data.average(data.masked(values - centre) ** 2)
     return centre, jnp.where(variance > 0, variance, 1)
 
 

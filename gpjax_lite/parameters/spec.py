@@ -14,6 +14,8 @@ from jaxtyping import Array
 
 from gpjax_lite._typing import CheckedArray, FieldValue, UserArray
 from gpjax_lite.data.conversion import as_numbers
+from gpjax_lite.data.labels import Labels
+from gpjax_lite.data.tables import labels_of
 from gpjax_lite.parameters.support import support
 from gpjax_lite.runtime.trees import is_concrete
 
@@ -78,6 +80,8 @@ class Spec:
     weight: bool = False  # an inducing point or a weight of a nested network
     several: bool = False  # a variance that, if left out, gets one value per component or output
     each_ndim: int | None = None  # after `each`: the number of axes in one dataset's value
+    labels: Labels | None = None  # of the first axis: ids after `each`, and otherwise columns
+    traced: bool = False  # whether it was fixed at a traced value, which keeps its derivative
 
     @property
     def left_out(self) -> bool:
@@ -101,6 +105,10 @@ class Parameter:
         if value is None:
             return Parameter(self.value, self.bounds, dataclasses.replace(self.spec, **spec))
         return Parameter(value, self.bounds, dataclasses.replace(self.spec, default=None, **spec))
+
+    def without_ids(self) -> "Parameter":
+        """A copy that no longer says that its first axis is one of datasets."""
+        return self if self.spec.each_ndim is None else self.replace(each_ndim=None, labels=None)
 
     @property
     def limits(self) -> tuple[CheckedArray, ...]:
@@ -162,7 +170,8 @@ def completed(parameter: Parameter, key: str, label: str) -> Parameter:
     value = _floats(parameter.value if default is None else default, label)
     if default is None and is_concrete(value, bounds):
         _check(value, domain, bounds, label)
-    spec = dataclasses.replace(spec, domain=domain, default=default)
+    labels = spec.labels or (Labels(names) if (names := labels_of(parameter.value)) else None)
+    spec = dataclasses.replace(spec, domain=domain, default=default, labels=labels)
     return Parameter(jnp.asarray(value, jax.dtypes.canonicalize_dtype(value.dtype)), bounds, spec)
 
 

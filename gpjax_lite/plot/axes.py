@@ -7,9 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from gpjax_lite._typing import AnyArray, Keywords, UserArray
-from gpjax_lite.data.conversion import date_columns
 from gpjax_lite.data.dataset import Data, Points
-from gpjax_lite.data.reading import in_order, read_points
+from gpjax_lite.data.reading import read_points
 
 try:
     import matplotlib.dates
@@ -55,21 +54,21 @@ class AxisSpec(NamedTuple):
     column: int
     name: str
     dated: bool
+    origin: float = 0.0
 
     @staticmethod
     def of(column: int, like: Data | Points, given: UserArray | None = None) -> "AxisSpec":
-        """Named as in `like`, and dated if that or the `given` inputs were."""
-        name = like.columns[column] if like.columns else getattr(given, "name", None)
+        """Named as in `like`, or else after the `given` series."""
+        schema = like.schema
+        name = schema.names[column] if schema.names else getattr(given, "name", None)
         if name is None:
             name = "x" if like.x.shape[1] == 1 else f"x[{column}]"
-        dated = isinstance(like, Data) and column in like.dates
-        if given is not None:
-            dated |= column in date_columns(in_order(given, like.columns, "x"))
-        return AxisSpec(column, str(name), dated)
+        origin = schema.origins[column] if schema.origins else 0.0
+        return AxisSpec(column, str(name), column in schema.dates, origin)
 
     def __call__(self, x: UserArray) -> np.ndarray:
-        """The positions of some rows."""
-        values = np.asarray(x, float)[:, self.column]
+        """The positions of some rows that have been read."""
+        values = np.asarray(x, float)[:, self.column] + self.origin
         return (values * _MILLISECONDS_PER_DAY).round().astype("M8[ms]") if self.dated else values
 
     def mark(self, axis: Axis, ticks: int = 8) -> None:
@@ -83,7 +82,7 @@ class AxisSpec(NamedTuple):
 class Line(NamedTuple):
     """Inputs that differ in one column only, in its order."""
 
-    x: np.ndarray
+    points: Points
     axis_spec: AxisSpec
 
     @staticmethod
@@ -98,7 +97,7 @@ class Line(NamedTuple):
                     "varies and the others are constant or, for two columns, use plot.surface."
                 )
             count = int(np.clip(2 * len(data.y), 512, 2048))
-            return Line(extent(data, 0, count)[:, None], AxisSpec.of(0, data))
+            return Line(Points(extent(data, 0, count)[:, None], data.schema), AxisSpec.of(0, data))
         points = read_points(x, like=data)
         rows = np.asarray(points.x)
         varying = np.flatnonzero((rows != rows[:1]).any(0))
@@ -108,15 +107,15 @@ class Line(NamedTuple):
                 "one that varies, with any others constant."
             )
         axis_spec = AxisSpec.of(int(varying[0]), points if data is None else data, x)
-        return Line(rows[np.argsort(rows[:, axis_spec.column])], axis_spec)
+        return Line(points._replace(x=rows[np.argsort(rows[:, axis_spec.column])]), axis_spec)
 
     @property
     def at(self) -> np.ndarray:
-        return self.axis_spec(self.x)
+        return self.axis_spec(self.points.x)
 
     def holds(self, x: UserArray) -> np.ndarray:
         """Which rows of `x` agree with the line in its constant columns."""
-        return np.delete(np.asarray(x) == self.x[:1], self.axis_spec.column, axis=1).all(1)
+        return np.delete(np.asarray(x) == self.points.x[:1], self.axis_spec.column, axis=1).all(1)
 
 
 def extent(data: Data | Points, column: int, count: int) -> np.ndarray:

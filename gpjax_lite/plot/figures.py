@@ -9,10 +9,11 @@ from jaxtyping import PRNGKeyArray
 
 from gpjax_lite import metrics
 from gpjax_lite._typing import Keywords, UserArray
-from gpjax_lite.batch.datasets import position_of
 from gpjax_lite.batch.fits import Fits
 from gpjax_lite.batch.stacking import take
 from gpjax_lite.data.conversion import as_numbers
+from gpjax_lite.data.dataset import Points
+from gpjax_lite.data.labels import position_of
 from gpjax_lite.data.reading import read_count, read_points
 from gpjax_lite.fitting.result import Fit
 from gpjax_lite.gp.gp import GP, Posterior, condition
@@ -66,7 +67,10 @@ def posterior(
     if draws:
         key = jax.random.key(0) if key is None else key
         curves = ax.plot(
-            line.at, _as_y(posterior, posterior.sample(key, line.x, draws)).T, color=colour, lw=0.6
+            line.at,
+            _as_y(posterior, posterior.sample(key, line.points, draws)).T,
+            color=colour,
+            lw=0.6,
         )
         curves[0].set_label("draws")
     line.axis_spec.mark(ax.xaxis)
@@ -87,7 +91,8 @@ def surface(
         raise ValueError(f"surface needs 2 input columns, not {data.x.shape[1]}. Use posterior.")
     within = data if x is None else read_points(x, like=data)
     mesh = np.meshgrid(*(extent(within, column, 80) for column in (0, 1)))
-    grid, axis_specs = np.stack(mesh, -1).reshape(-1, 2), [AxisSpec.of(i, data, x) for i in (0, 1)]
+    grid = Points(np.stack(mesh, -1).reshape(-1, 2), data.schema)
+    axis_specs = [AxisSpec.of(i, data) for i in (0, 1)]
     if _in_units_of_y(posterior):
         latent = _function(posterior, grid)
         fields = {"mean": latent.mean, "standard deviation": latent.std}
@@ -97,7 +102,7 @@ def surface(
         fields = {"mean": mean, "latent standard deviation": posterior.predict_f(grid).std}
     axes, seen = panels(axes, 2, 2, (5, 4)), np.asarray(data.x)[~data.missing]
     for ax, (title, field), colours in zip(axes, fields.items(), ("viridis", "magma"), strict=True):
-        across, up = (axis_spec(grid) for axis_spec in axis_specs)
+        across, up = (axis_spec(grid.x) for axis_spec in axis_specs)
         cells = (np.reshape(v, mesh[0].shape) for v in (across, up, field))
         ax.figure.colorbar(ax.pcolormesh(*cells, cmap=colours, rasterized=True), ax=ax)
         size = np.clip(3000 / max(len(seen), 1), 0.1, 16)
@@ -119,8 +124,11 @@ def kernel(
 ) -> np.ndarray:
     """The Gram matrix at `x` as a heat map, beside draws from the prior."""
     line, key = Line.of(x), jax.random.key(0) if key is None else key
-    kernel = bind(kernel, read_points(x))
-    curves, gram = GP(kernel).sample(key, line.x, read_count(draws, "draws")), kernel(line.x)
+    kernel = bind(kernel, line.points)
+    curves, gram = (
+        GP(kernel).sample(key, line.points, read_count(draws, "draws")),
+        kernel(line.points),
+    )
     axes, top = panels(axes, 2, 2, (5, 4)), np.abs(gram).max()
     scale: Keywords = {"cmap": "RdBu_r", "vmin": -top, "vmax": top} if gram.min() < 0 else {}
     heat = axes[0].pcolormesh(line.at, line.at, gram, rasterized=True, **scale)
@@ -144,7 +152,9 @@ def terms(
     """The posterior of each term of a sum kernel, one above the other."""
     posterior = _posterior(posterior)
     line = Line.of(x, posterior.data)
-    parts = list(zip(posterior.prepared.kernel.split_terms(), posterior.terms(line.x), strict=True))
+    parts = list(
+        zip(posterior.prepared.kernel.split_terms(), posterior.terms(line.points), strict=True)
+    )
     axes = panels(axes, len(parts), 1, (7, 2), sharex=True)
     for ax, (term, part) in zip(axes, parts, strict=True):
         (curve,) = ax.plot(line.at, part.mean, lw=1)
@@ -298,7 +308,7 @@ def _in_units_of_y(posterior: Posterior) -> bool:
     return isinstance(posterior.prepared.likelihood, AbstractGaussian | StudentT | Heteroscedastic)
 
 
-def _function(posterior: Posterior, x: np.ndarray) -> AbstractPrediction:
+def _function(posterior: Posterior, x: Points) -> AbstractPrediction:
     """The latent function, in the units of y."""
     latent, transform = posterior.predict_f(x), posterior.prepared.transform
     return latent if transform is None else Transformed.of(transform, latent)
@@ -309,13 +319,13 @@ def _as_y(posterior: Posterior, draws: jax.Array) -> jax.Array:
     return draws if transform is None else transform.inverse(draws)
 
 
-def _new_y(posterior: Posterior, x: np.ndarray) -> AbstractPrediction:
+def _new_y(posterior: Posterior, x: Points) -> AbstractPrediction:
     return posterior.predict_y(x, None if posterior.data.y_std is None else 0)
 
 
 def _curve(ax: Axes, posterior: Posterior, line: Line, level: float) -> ColorType | None:
     """Draw a posterior along a line, and return its colour."""
-    new, likelihood = _new_y(posterior, line.x), posterior.prepared.likelihood
+    new, likelihood = _new_y(posterior, line.points), posterior.prepared.likelihood
     if isinstance(likelihood, Categorical):
         x, y = np.asarray(posterior.data.x), np.asarray(posterior.data.y)
         for label, chance in enumerate(np.asarray(new.mean).T):
@@ -323,7 +333,7 @@ def _curve(ax: Axes, posterior: Posterior, line: Line, level: float) -> ColorTyp
             members = line.axis_spec(x[(y == label) & line.holds(x)])
             ax.plot(members, np.ones(len(members)), "|", color=colour)
         return None
-    latent = _function(posterior, line.x) if _in_units_of_y(posterior) else None
+    latent = _function(posterior, line.points) if _in_units_of_y(posterior) else None
     colour = ax.plot(line.at, (latent or new).mean, label="mean")[0].get_color()
     if latent is not None:
         band(ax, line, latent.interval(level), colour, 0.3, f"{100 * level:g}% of f")

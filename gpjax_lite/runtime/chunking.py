@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool
 
-from gpjax_lite.runtime.devices import over_devices
+from gpjax_lite.runtime.devices import devices, over_devices
 from gpjax_lite.runtime.tuning import tuning
 
 Padding = Literal["constant", "edge"]
@@ -52,8 +52,8 @@ def sum_rows[S, R, T](
     """
     if len(observed) <= size:
         return function(shared, rows, observed)
-    devices = jax.device_count()
-    count = devices * math.ceil(len(observed) / size / devices)
+    shares = len(devices())
+    count = shares * math.ceil(len(observed) / size / shares)
     size = 8 * math.ceil(len(observed) / count / 8)
     rows = jax.tree.map(lambda array: split_rows(array, count, size, mode="edge"), rows)
 

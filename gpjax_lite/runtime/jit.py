@@ -11,6 +11,8 @@ import numpy as np
 from jaxtyping import PyTree
 
 from gpjax_lite._typing import AnyArray
+from gpjax_lite.runtime.devices import following
+from gpjax_lite.runtime.memory import require_memory
 from gpjax_lite.runtime.workarounds import PROGRAMS
 
 
@@ -48,20 +50,26 @@ class compiled[**P, R]:
             PROGRAMS.make_room()
             args, kwargs = static.filled(arrays)
             with jax.default_matmul_precision("highest"):
-                return _split(call(*args, **kwargs), floats=False)
+                results, rest = _split(call(*args, **kwargs), floats=False)
+            size = sum(v.size * v.dtype.itemsize for v in jax.tree.leaves(results))
+            require_memory(size, np.uint8, "The result", "Ask for fewer draws or points at a time.")
+            return results, rest
 
         flat.__name__ = getattr(function, "__name__", "compiled")
         self._jit = PROGRAMS.add(jax.jit(flat))
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> R:
-        arrays, static = self._jit(*_split((args, kwargs), floats=True))
+        arrays, static = _split((args, kwargs), floats=True)
+        with following(arrays):
+            arrays, static = self._jit(arrays, static)
         return static.filled(arrays)
 
     def precompile(self, pool: Executor, *args: object) -> R:
         """Start compiling for these arguments or their shapes, and return the result's shapes."""
         flat = _split((args, {}), floats=True)
-        pool.submit(self._jit.lower(*flat).compile)
-        shapes, static = self._jit.eval_shape(*flat)
+        with following():
+            pool.submit(self._jit.lower(*flat).compile)
+            shapes, static = self._jit.eval_shape(*flat)
         return static.filled(shapes)
 
 

@@ -96,8 +96,18 @@ def _object(kind: str | None, fields: JSON, parameters: JSON = None) -> JSON:
 
 
 def _from_version_2(node: JSON) -> JSON:
-    """Version 3 only adds classes, and fields whose default of None means what version 2 did."""
-    return node
+    """Version 2 kept the names of columns and which held dates, but no other kind, and no zone."""
+    if _kind(node) not in ("Data", "Datasets", "Functions", "LinearPosterior"):
+        return node
+    fields = dict(node["fields"])
+    date = {"type": "enum", "class": f"{PREFIX}Kind", "text": "DATE"}
+    times = [_tuple([column, date]) for column in fields.pop("dates", _tuple([]))["items"]]
+    schema = {"names": fields.pop("columns", None), "times": _tuple(times), "checks_kinds": False}
+    return node | {"fields": fields | {"schema": _object("Schema", schema)}}
+
+
+def _tuple(items: list[JSON]) -> JSON:
+    return {"type": "tuple", "items": items}
 
 
 _STEPS = [_from_version_1, _from_version_2]

@@ -14,8 +14,10 @@ import numpy as np
 
 from gpjax_lite._typing import JSON, Inspected
 from gpjax_lite.batch.datasets import Datasets
+from gpjax_lite.batch.fits import Fits
+from gpjax_lite.batch.stacking import as_each
 from gpjax_lite.data.dataset import Data
-from gpjax_lite.data.reading import as_inputs
+from gpjax_lite.data.precision import check_inputs_survive
 from gpjax_lite.gp.gp import Posterior, condition
 from gpjax_lite.parameters.module import Parametrised
 from gpjax_lite.parameters.spec import Bounds, Domain, Prior, Spec
@@ -73,6 +75,10 @@ class Reader:
             case "datetime":
                 time = datetime.datetime.fromisoformat(node["text"])
                 return time.astimezone(zoneinfo.ZoneInfo(node["zone"])) if node["zone"] else time
+            case "period":
+                import pandas  # Only its users have such ids.
+
+                return pandas.Period(ordinal=items[0], freq=items[1])
             case _ if kind in COLLECTIONS:
                 return COLLECTIONS[kind](items)
             case _ if kind in _FROM_ITEMS:
@@ -88,7 +94,8 @@ class Reader:
         array = self._array(node["array"])
         if "dtype" in node:
             array = array.view(jnp.dtype(node["dtype"]))
-        on_device, label = node["type"] == "jax", where.endswith((".ids", ".columns"))
+        on_device = node["type"] == "jax"
+        label = where.endswith((".ids", ".columns", ".names")) or where.startswith("the labels")
         if self._narrow and (on_device or (array.dtype == np.float64 and not label)):
             array = self._narrowed(array, where)
         if not on_device:
@@ -117,6 +124,8 @@ class Reader:
             return self._posterior(fields, state, where)
         if issubclass(kind, Parametrised):
             fields |= zip(DECLARATIONS, self._declarations(node["parameters"], where), strict=True)
+        if kind is Fits:  # Before format version 3, its model did not know the ids.
+            fields["model"] = as_each(fields["model"], fields["data"].ids)
         return _build(kind, fields)
 
     def _posterior(self, fields: dict[str, Inspected], state: JSON, where: str) -> Posterior:
@@ -173,7 +182,8 @@ def _check_rounding(x: np.ndarray, y: np.ndarray, offsets: np.ndarray | None, wh
         if name == "x":
             kept = np.flatnonzero(~np.isnan(rows).any(1))
             try:
-                as_inputs(rows[kept], "x", np.float32, np.searchsorted(starts, kept, "right"))
+                groups = np.searchsorted(starts, kept, "right")
+                check_inputs_survive(rows[kept], np.float32, "x", groups, spacing=False)
             except ValueError:
                 raise _too_wide(f"{where}.x") from None
 

@@ -26,6 +26,8 @@ from gpjax_lite.analysis.uncertainty import Uncertainty
 from gpjax_lite.batch.datasets import Datasets
 from gpjax_lite.batch.fits import Fits
 from gpjax_lite.data.dataset import Data
+from gpjax_lite.data.labels import Labels
+from gpjax_lite.data.schema import Kind, Schema
 from gpjax_lite.fitting.result import Fit
 from gpjax_lite.gp.function_samples import FitDraws, Functions
 from gpjax_lite.gp.gp import GP, Posterior
@@ -86,7 +88,13 @@ from gpjax_lite.model.likelihoods.poisson import Poisson
 from gpjax_lite.model.likelihoods.predictive import Predictive
 from gpjax_lite.model.likelihoods.student_t import StudentT
 from gpjax_lite.model.means import ConstantMean, DeclaredMean, LinearMean, ZeroMean
-from gpjax_lite.model.multioutput import GradientMean, OutputMean, OutputNoise, Outputs
+from gpjax_lite.model.multioutput import (
+    GradientMean,
+    OutputMean,
+    OutputNoise,
+    Outputs,
+    OutputStudentT,
+)
 from gpjax_lite.model.student import Student
 from gpjax_lite.model.transforms import BoxCox, Log, Transformed
 from gpjax_lite.parameters.spec import Domain, Parameter, Spec
@@ -126,6 +134,7 @@ _MODELS = {
     "Gaussian": Gaussian,
     "OutputNoise": OutputNoise,
     "StudentT": StudentT,
+    "OutputStudentT": OutputStudentT,
     "Heteroscedastic": Heteroscedastic,
     "Bernoulli": Bernoulli,
     "Categorical": Categorical,
@@ -148,6 +157,9 @@ _MODELS = {
 }
 _RESULTS = {
     "Data": Data,
+    "Schema": Schema,
+    "Kind": Kind,
+    "Labels": Labels,
     "Datasets": Datasets,
     "Posterior": Posterior,
     "Fit": Fit,

@@ -62,6 +62,8 @@ class Writer:
             return {"type": "dtype", "text": value.name if value.kind == "V" else value.str}
         if isinstance(value, datetime.date | datetime.timedelta):
             return self._time(value, where)
+        if kind.__name__ == "Period" and kind.__module__.startswith("pandas"):
+            return {"type": "period", "items": [value.ordinal, value.freqstr]}
         if isinstance(value, enum.Enum):
             return {"type": "enum", "class": self.names.of(kind, where), "text": value.name}
         if isinstance(value, functools.partial):

@@ -2,7 +2,7 @@
 
 import numbers
 from collections.abc import Hashable
-from typing import NamedTuple, Self
+from typing import ClassVar, NamedTuple, Self
 
 import equinox as eqx
 import jax.numpy as jnp
@@ -10,9 +10,9 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from gpjax_lite._typing import CheckedArray, ColumnNames, Inputs, Inspected, Scalar
-from gpjax_lite.data.conversion import column_names
 from gpjax_lite.data.dataset import Data
-from gpjax_lite.data.reading import column_positions, read_count, read_points
+from gpjax_lite.data.reading import read_count, read_points
+from gpjax_lite.data.schema import Kind, Schema, column_positions, different_kinds
 from gpjax_lite.inference.base import AbstractInference
 from gpjax_lite.inference.inducing.kmeans import choose_points
 from gpjax_lite.inference.model import Model
@@ -81,21 +81,25 @@ def unexplained(kernel: AbstractKernel, x: Inputs, features: Features) -> Float[
 class AbstractInducing(AbstractInference):
     """A method that summarises the function by its values at inducing points."""
 
+    is_shift_invariant: ClassVar[bool] = False
+
     inducing: Float[Array, " m *d"] | None  # None until `resolve` has chosen `count` points
     count: int | None = eqx.field(static=True, repr=False)
     held: bool = eqx.field(static=True, repr=False)  # whether the count was `fixed`
     columns: ColumnNames = eqx.field(static=True, repr=False)
+    times: tuple[tuple[int, Kind], ...] = eqx.field(static=True, repr=False, default=())
 
     def __init__(self, inducing: ParameterLike):
         """Take how many points to choose from the data, or the points. `fixed` holds either."""
         given = declared(inducing)
-        self.held, self.columns = given.spec.fixed, column_names(given.value)
+        self.held, self.columns, self.times = given.spec.fixed, None, ()
         if given.value is None or isinstance(given.value, numbers.Number):
             self.inducing, self.count = None, read_count(given.value, "inducing", least=1)
             return
         points = given.value
         if given.spec.each_ndim is None:
-            points = _read(points)
+            points, schema = _read(points)
+            self.columns, self.times = schema.names, schema.times
         self.inducing, self.count = real(given.replace(points, weight=True)), None
 
     def resolve(self, model: Model, data: Data) -> AbstractInference:
@@ -108,6 +112,9 @@ class AbstractInducing(AbstractInference):
             return type(self)(Parameter(choose_points(data, m), spec=spec))
         method = self._matched(data.columns) if self.columns and data.columns else self
         assert self.inducing is not None
+        for column, kind in method.times:
+            if kind != (wanted := data.schema.kind(column)):
+                raise different_kinds(f"Column {column} of inducing", kind, wanted, "x")
         if method.points.shape[1] != data.x.shape[1]:
             raise ValueError(
                 f"inducing has shape {self.inducing.shape}, which does not match x of shape "
@@ -132,14 +139,16 @@ class AbstractInducing(AbstractInference):
         """The method with the columns of its table of points in the order of `names`."""
         index = np.array(column_positions(names, self.columns or (), "inducing"))
         method = self.map_parameters(lambda _, p: p.replace(p.value[:, index]))
-        return with_fields(method, columns=None)
+        kinds = map(Schema(times=self.times).kind, index.tolist())
+        return with_fields(method, columns=None, times=Schema.of(kinds).times)
 
 
-def _read(points: Inspected) -> CheckedArray:
+def _read(points: Inspected) -> tuple[CheckedArray, Schema]:
     """Checked points, in the shape in which they were given."""
-    rows = read_points(points, "inducing").x
-    if len(rows) == 0 or np.ndim(points) == 0:
+    rows, schema = read_points(points, "inducing")
+    shape = rows.shape if schema.names else np.shape(points)
+    if len(rows) == 0 or not shape:
         raise ValueError(
-            f"inducing has shape {np.shape(points)}. Pass an int, or one or more points, one a row."
+            f"inducing has shape {shape}. Pass an int, or one or more points, one a row."
         )
-    return rows.reshape(np.shape(points))
+    return rows.reshape(shape), schema

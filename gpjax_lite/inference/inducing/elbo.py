@@ -149,7 +149,9 @@ def _expected(
     mean, variance = data.masked(mean, 1), data.masked(variance, 1)
     if model.likelihood.latent_count == 1:
         mean, variance = mean[:, 0], variance[:, 0]
-    return jax.vmap(model.likelihood.expected_log_prob)(filled_targets(data), mean, variance)
+    likelihood, rows = model.likelihood, (filled_targets(data), mean, variance)
+    expected = type(likelihood).expected_log_prob
+    return likelihood.map_over_rows(expected, likelihood.row_values(data.x), *rows)
 
 
 def elbo_evidence(bound: Scalar, gap: Number = 0.0) -> Evidence:

@@ -32,6 +32,7 @@ from gpjax_lite.linalg.rounding import epsilon
 from gpjax_lite.linalg.sorting import sort_order
 from gpjax_lite.model.kernels.base import nested_kernels
 from gpjax_lite.runtime.chunking import map_rows
+from gpjax_lite.runtime.errors import NotAGrid
 from gpjax_lite.runtime.memory import require_memory
 from gpjax_lite.runtime.trees import is_concrete, with_fields
 
@@ -193,7 +194,7 @@ def _grid_shape(x: np.ndarray) -> tuple[int, ...]:
         nodes = np.ravel_multi_index(tuple(map(np.searchsorted, ticks, x.T)), shape)
         if np.bincount(nodes, minlength=len(x)).all():
             return shape
-    raise ValueError(
+    raise NotAGrid(
         f"Kronecker needs one observed row at each node of a grid. The columns of x have {shape} "
         f"distinct values, which make {math.prod(shape):,} nodes, and the {len(x):,} observed rows "
         f"leave holes or repeat nodes. Use {_OTHERWISE}."

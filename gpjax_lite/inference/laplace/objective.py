@@ -50,6 +50,7 @@ class Observations(NamedTuple):
     means: LatentValues
     least: Float[Array, "latents 1"]  # a floor on the curvature, too small to affect any result
     leverage: Vector  # of each row, in the first latent function
+    row_values: dict[str, Array]
 
     @staticmethod
     def of(model: Model, data: Data) -> "Observations":
@@ -64,14 +65,15 @@ class Observations(NamedTuple):
             means,
             least[:, None],
             jnp.zeros_like(data.y),
+            model.likelihood.row_values(data.x),
         )
 
     def log_probs(self, f: LatentValues) -> Float[Array, " n"]:
-        return jnp.where(self.observed, self._each(self.likelihood.log_prob, f), 0)
+        return jnp.where(self.observed, self._each(type(self.likelihood).log_prob, f), 0)
 
     def curvature(self, f: LatentValues) -> LatentValues:
         """The site precisions W. Unobserved rows get a value that changes no log determinant."""
-        precisions = self._each(self.likelihood.mode_curvature, f, self.leverage)
+        precisions = self._each(type(self.likelihood).mode_curvature, f, self.leverage)
         precisions = precisions.reshape(f.shape[::-1]).T
         return jnp.where(self.observed[None], jnp.maximum(precisions, self.least), 1 / len(f))
 
@@ -83,12 +85,12 @@ class Observations(NamedTuple):
     ) -> LatentValues:
         """Each row's `variance_shift`, given the posterior covariance of its latent values."""
         covariances = covariances[:, 0, 0] if len(f) == 1 else covariances
-        shifts = self._each(self.likelihood.variance_shift, f, covariances)
+        shifts = self._each(type(self.likelihood).variance_shift, f, covariances)
         return jnp.where(self.observed[None], shifts.reshape(f.shape[::-1]).T, 0)
 
     def log_posterior(self, covariances: LatentMatrices) -> LogPosterior:
         def log_probs(f: LatentValues) -> Array:
-            values = self._each(self.likelihood.mode_objective, f, self.leverage)
+            values = self._each(type(self.likelihood).mode_objective, f, self.leverage)
             return jnp.where(self.observed, values, 0)
 
         return LogPosterior(log_probs, self.curvature, covariances, self.likelihood.shift_invariant)
@@ -102,7 +104,8 @@ class Observations(NamedTuple):
 
     def _each(self, function: Callable[..., Array], f: LatentValues, *more: Array) -> Array:
         values = self.means + f
-        return jax.vmap(function)(self.y, values[0] if len(f) == 1 else values.T, *more)
+        latents = values[0] if len(f) == 1 else values.T
+        return self.likelihood.map_over_rows(function, self.row_values, self.y, latents, *more)
 
 
 class TiledPrior(NamedTuple):

@@ -35,7 +35,7 @@ from gpjax_lite.linalg.operators import Chain, Dense, Sparse
 from gpjax_lite.linalg.products import matmul, outer_sum
 from gpjax_lite.model.kernels.base import AbstractKernel
 from gpjax_lite.runtime.chunking import split_rows
-from gpjax_lite.runtime.devices import over_devices
+from gpjax_lite.runtime.devices import devices, over_devices
 from gpjax_lite.runtime.memory import require_memory
 from gpjax_lite.runtime.trees import stop_gradient
 from gpjax_lite.runtime.tuning import tuning
@@ -161,8 +161,8 @@ def tiled_product(kernel: AbstractKernel, x: Float[Array, "n d"], v: Matrix) -> 
     Block i is paired with block i + k, cyclically, for k up to half their number. Each tile then
     serves for its transpose as well, and the devices get equal shares of the rows.
     """
-    n, devices = len(x), jax.device_count()
-    count = devices * math.ceil(n / tuning().product_tile / devices)
+    n, shares = len(x), len(devices())
+    count = shares * math.ceil(n / tuning().product_tile / shares)
     size = math.ceil(n / count)
     x, v = split_rows(x, count, size, mode="edge"), split_rows(v, count, size)
 

@@ -23,7 +23,7 @@ from gpjax_lite.linalg.products import matmul, outer_sum
 from gpjax_lite.linalg.rounding import factorisation_error
 from gpjax_lite.model.kernels.base import AbstractKernel
 from gpjax_lite.runtime.chunking import map_rows, rows_at_once, split_rows
-from gpjax_lite.runtime.devices import over_devices
+from gpjax_lite.runtime.devices import devices, over_devices
 from gpjax_lite.runtime.tuning import tuning
 
 
@@ -84,7 +84,7 @@ def earlier_neighbours(
     kernel: AbstractKernel, x: Inputs, noise: Float[Array, " n"], count: int
 ) -> Int[Array, "n count"]:
     """For each row, the earlier rows most correlated with it, padded with later ones."""
-    n, devices, variance = len(x), jax.device_count(), kernel.evaluate_diagonal(x)
+    n, shares, variance = len(x), len(devices()), kernel.evaluate_diagonal(x)
 
     def search(shared: tuple[AbstractKernel, Inputs, Vector, Vector], rows: Array) -> Array:
         kernel, x, variance, noise = shared
@@ -101,7 +101,7 @@ def earlier_neighbours(
 
         return map_rows(best, rows, size=rows_at_once(n, least=16))
 
-    rows = split_rows(jnp.arange(n), devices, math.ceil(n / devices)).ravel()
+    rows = split_rows(jnp.arange(n), shares, math.ceil(n / shares)).ravel()
     return over_devices(search, (kernel, x, variance, noise), rows)[:n]
 
 

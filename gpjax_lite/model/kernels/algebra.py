@@ -84,10 +84,13 @@ class Sum(AbstractBlockKernel):
 
     def search_ranges(self, scales: DataScales) -> dict[str, SearchRange]:
         scales = scales._replace(min_variance_fraction=1e-3)
-        parts = (
-            nested(f"terms[{i}]", term.search_ranges(scales)) for i, term in enumerate(self.terms)
-        )
-        return functools.reduce(operator.or_, parts)
+        names, ranges = [term.short_name() for term in self.terms], {}
+        for i, (term, name) in enumerate(zip(self.terms, names, strict=True)):
+            own = term.search_ranges(scales)
+            if (count := names.count(name)) > 1:  # Like terms that start alike would stay alike.
+                own = {k: _staggered(k, v, names[:i].count(name), count) for k, v in own.items()}
+            ranges |= nested(f"terms[{i}]", own)
+        return ranges
 
 
 class Product(AbstractBlockKernel):
@@ -228,6 +231,15 @@ def features_by_term(
     return [
         as_blocks(term.random_features(k, share, x)) for term, k in zip(terms, keys, strict=True)
     ]
+
+
+def _staggered(name: str, where: SearchRange, rank: int, count: int) -> SearchRange:
+    """For one of `count` like terms, its own stretch of a lengthscale's starts. They overlap."""
+    if name.rpartition(".")[2] != "lengthscale" or where.prior is None:
+        return where
+    ratio = (where.start_max / where.start_min) ** (1 / (count + 3))
+    low, high = (where.start_min * ratio ** (count - 1 - rank + end) for end in (0, 4))
+    return where._replace(start_min=low, start_max=high)
 
 
 def _trained_variances(kernel: AbstractKernel) -> dict[str, Parameter]:

@@ -23,8 +23,8 @@ from gpjax_lite._typing import (
     UserArray,
     Vector,
 )
-from gpjax_lite.data.conversion import working_dtype
 from gpjax_lite.data.dataset import Data, Points
+from gpjax_lite.data.precision import working_dtype
 from gpjax_lite.data.reading import read_points
 from gpjax_lite.linalg.cholesky import add_diagonal
 from gpjax_lite.model.kernels.pairs import evaluate_pairs
@@ -32,7 +32,12 @@ from gpjax_lite.model.kernels.random_features import fourier_features
 from gpjax_lite.model.kernels.spectra import SpectralSample
 from gpjax_lite.model.kernels.state_space import StateSpaceForm
 from gpjax_lite.parameters.declare import fixed
-from gpjax_lite.parameters.module import Parametrised, parameters
+from gpjax_lite.parameters.module import (
+    Parametrised,
+    holding_constants,
+    in_column_order,
+    parameters,
+)
 from gpjax_lite.parameters.periodogram import period_range
 from gpjax_lite.parameters.search_ranges import DataScales, SearchRange
 from gpjax_lite.parameters.spec import Parameter
@@ -78,18 +83,18 @@ class AbstractKernel(Parametrised):
     @final
     def __call__(self, x1: UserArray, x2: UserArray | None = None) -> Matrix:
         """The Gram matrix. With one argument, it includes any `White` term."""
-        first = read_points(x1, "x1")
+        first = read_points(x1, "x1", may_shift=lambda: is_shift_invariant_kernel(self))
         second = first if x2 is None else read_points(x2, "x2", like=first, promote=True)
         shape, dtype = (len(first.x), len(second.x)), working_dtype(first.x, second.x)
         require_memory(shape[0] * shape[1], dtype, f"A Gram matrix {shape}", "Pass fewer rows.")
-        kernel = bind(bind(self, first), second)
+        kernel = bind(bind(holding_constants(self), first), second)
         return _gram(kernel, first.x.astype(dtype), None if x2 is None else second.x.astype(dtype))
 
     @final
     def diag(self, x: UserArray) -> Vector:
         """The diagonal of `kernel(x)`, without the rest of the matrix."""
-        points = read_points(x)
-        return _diag(bind(self, points), points.x)
+        points = read_points(x, may_shift=lambda: is_shift_invariant_kernel(self))
+        return _diag(bind(holding_constants(self), points), points.x)
 
     def on(self, columns: int | str | slice | Iterable[int | str]) -> "AbstractKernel":
         """This kernel on some columns only, given by position or, for tables, by name."""
@@ -204,7 +209,7 @@ class AbstractKernel(Parametrised):
 
     def resolve_columns(self, names: tuple[Hashable, ...]) -> "AbstractKernel":
         """The kernel, selecting by position wherever it selects among `names` by name."""
-        return _map_inner(lambda inner: inner.resolve_columns(names), self)
+        return in_column_order(_map_inner(lambda k: k.resolve_columns(names), self), names)
 
 
 class AbstractBlockKernel(AbstractKernel):
@@ -248,9 +253,19 @@ def nested_kernels(kernel: AbstractKernel) -> Iterator[AbstractKernel]:
         yield from nested_kernels(inner)
 
 
+def is_shift_invariant_kernel(kernel: AbstractKernel) -> bool:
+    """Whether it is known to depend only on differences of inputs, and on indices of outputs."""
+    algebra = _algebra()
+    return all(
+        isinstance(k, algebra.Sum | algebra.Product | algebra.OnColumns)
+        or (k.is_stationary or k.is_white or not k.reads_inputs or k.count_outputs())
+        for k in nested_kernels(kernel)
+    )
+
+
 def bind[T](tree: T, inputs: Data | Points) -> T:
     """For each kernel in `tree`, resolve column names against a table and check concrete inputs."""
-    tree = by_position(tree, inputs.columns)
+    tree = by_position(tree, inputs.schema.names)
     if is_concrete(inputs.x):
         for kernel in filter(is_kernel, jax.tree.leaves(tree, is_kernel)):
             type(kernel).check_inputs(kernel, np.asarray(inputs.x))

@@ -1,5 +1,6 @@
 """Several outputs, as rows that a column of indices tells apart."""
 
+import itertools
 from typing import ClassVar, final
 
 import equinox as eqx
@@ -8,8 +9,11 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from gpjax_lite._typing import AnyArray, Inputs, Matrix, UserArray, Vector
-from gpjax_lite.data.conversion import array_module
-from gpjax_lite.data.reading import read_count, read_points
+from gpjax_lite.data.conversion import LabelledRows, array_module, as_points
+from gpjax_lite.data.dataset import Points
+from gpjax_lite.data.precision import widest_dtype
+from gpjax_lite.data.reading import cast_inputs, read_count
+from gpjax_lite.data.schema import Schema
 from gpjax_lite.linalg.products import matmul
 from gpjax_lite.linalg.rounding import safe_sqrt
 from gpjax_lite.model.kernels.base import AbstractBlockKernel
@@ -20,6 +24,7 @@ from gpjax_lite.parameters.search_ranges import (
     SearchRange,
 )
 from gpjax_lite.parameters.spec import nonnegative, real
+from gpjax_lite.runtime.memory import require_memory
 
 _STARTS = 4  # starting points, each with its own pattern of signs in the weights
 _ENOUGH_ROWS = 11  # From this many, an output's scale and mean owe nothing to the other outputs.
@@ -129,11 +134,19 @@ def output_rows(x: UserArray, num_outputs: int) -> Float[Array, "rows d+1"]:
     """Each point once for each output, whose index is appended as the last column.
 
     It pairs with `y.ravel()` for `y` of shape `(len(x), num_outputs)`, and predictions at these
-    rows reshape to that.
+    rows reshape to that. The array remembers the names and kinds of a table's columns, and the
+    new one is named "output".
     """
-    x, count = read_points(x).x, read_count(num_outputs, "num_outputs", least=1)
-    index = np.tile(np.arange(count, dtype=x.dtype), len(x))
-    return array_module(x).column_stack([x.repeat(count, axis=0), index])
+    points, count = as_points(x, "x"), read_count(num_outputs, "num_outputs", least=1)
+    rows, schema = cast_inputs(points, "x", widest_dtype(points.x))
+    task = f"{count:,} outputs at {len(rows):,} points"
+    require_memory(2 * count * rows.size, rows.dtype, task, "Use fewer.")
+    index = np.tile(np.arange(count, dtype=rows.dtype), len(rows))
+    rows = array_module(rows).column_stack([rows.repeat(count, axis=0), index])
+    if names := schema.names:
+        name = next(n for i in itertools.count() if (n := "output" + "_" * i) not in names)
+        schema = Schema((*names, name), schema.times)
+    return LabelledRows.of(Points(rows, schema))
 
 
 def as_indices(column: Float[Array, " n"]) -> Int[Array, " n"]:
@@ -177,7 +190,7 @@ def output_averages(
 
 def output_sizes(scales: DataScales, index: Int[Array, " n"], count: int) -> Float[Array, " count"]:
     """The mean square of each output's targets, or the overall variance where that is 0."""
-    size = output_averages(scales, scales.data.y**2, index, count)
+    size = output_averages(scales, scales.data.masked(scales.data.y) ** 2, index, count)
     return jnp.where(size > 0, size, scales.y_variance)
 
 

@@ -1,7 +1,8 @@
 """The likelihood interface."""
 
 import abc
-from typing import ClassVar, NamedTuple, Self
+from collections.abc import Callable
+from typing import ClassVar, NamedTuple, Self, final
 
 import jax
 import jax.numpy as jnp
@@ -18,6 +19,7 @@ from gpjax_lite.model.likelihoods.quadrature import expectation, log_expectation
 from gpjax_lite.model.means import Mean
 from gpjax_lite.parameters.module import Parametrised
 from gpjax_lite.parameters.search_ranges import DataScales, SearchRange
+from gpjax_lite.runtime.trees import with_fields
 
 Latents = Float[Array, "*latents"]  # at one point: a scalar, or a vector if there are several
 
@@ -67,6 +69,19 @@ class AbstractLikelihood(Parametrised):
         """The independent prior of each latent function, or one that serves for each of them."""
         return (Latent(kernel, mean),)
 
+    def row_values(self, x: Float[Array, "n d"]) -> dict[str, Array]:
+        """Any fields that differ from row to row, by name, with their value in each row of `x`."""
+        return {}
+
+    @final
+    def map_over_rows[T](
+        self, method: Callable[..., T], row_values: dict[str, Array], *arrays: Array
+    ) -> T:
+        """`method(likelihood, *row)` for each row, with the likelihood of that row."""
+        return jax.vmap(lambda own, *row: method(with_fields(self, **own), *row))(
+            row_values, *arrays
+        )
+
     def expected_log_prob(self, y: Scalar, mean: Latents, variance: Latents) -> Scalar:
         """The mean of `log_prob` over independent Gaussian latent values."""
         return expectation(lambda f: self.log_prob(y, f), mean, variance)
@@ -102,7 +117,7 @@ class AbstractLikelihood(Parametrised):
         With several latent functions, `latent` holds the joint Gaussian of their values at each
         point: its mean has shape `(n, latents)`.
         """
-        return Predictive.of(self, latent)
+        return Predictive.of(self, latent, self.row_values(x))
 
     def predictive_log_prob(self, y: Scalar, latent: Normal) -> Scalar:
         """The log density of a new observation at one point."""

@@ -21,7 +21,7 @@ from gpjax_lite.model.distributions import (
 )
 from gpjax_lite.runtime.chunking import map_rows
 from gpjax_lite.runtime.jit import compiled
-from gpjax_lite.runtime.trees import is_concrete, with_fields
+from gpjax_lite.runtime.trees import assemble, is_concrete, with_fields
 from gpjax_lite.runtime.tuning import tuning
 
 if TYPE_CHECKING:  # A likelihood makes this class, so its module imports this one.
@@ -34,13 +34,17 @@ class Predictive(AbstractPrediction):
     likelihood: "AbstractLikelihood"
     latent: Normal
     moments: tuple[Values, Values]
+    row_values: dict[str, Array] | None = None  # as in the likelihood, if it has any
 
     @staticmethod
-    def of(likelihood: "AbstractLikelihood", latent: Normal) -> "Predictive":
+    def of(
+        likelihood: "AbstractLikelihood", latent: Normal, row_values: dict[str, Array]
+    ) -> "Predictive":
         if likelihood.latent_count == 1 and latent.covariance is not None:
             raise no_joint_prediction(likelihood)
-        moments = _each_point(type(likelihood).predictive_moments, likelihood, latent)
-        return Predictive(likelihood=likelihood, latent=latent, moments=moments)  # ty: ignore[missing-argument]
+        moments = _each_point(type(likelihood).predictive_moments, likelihood, row_values, latent)
+        parts = {"latent": latent, "moments": moments, "row_values": row_values or None}
+        return assemble(Predictive, likelihood=likelihood, **parts)
 
     # A property may implement an `eqx.AbstractVar`, but equinox's types present it as a field.
 
@@ -60,9 +64,7 @@ class Predictive(AbstractPrediction):
     def quantile(self, probability: UserArray) -> Values:
         probability = as_numbers(probability, "probability")
         probability = jnp.full(self.target_shape, probability, self.latent.mean.dtype)
-        values = _each_point(
-            type(self.likelihood).predictive_quantile, self.likelihood, self.latent, probability
-        )
+        values = self._at_points(type(self.likelihood).predictive_quantile, probability)
         return self._checked(values)
 
     def log_prob(self, y: UserArray) -> Values:
@@ -72,9 +74,7 @@ class Predictive(AbstractPrediction):
         y = y.astype(self.latent.mean.dtype)
         missing = jnp.isnan(y)
         filled = jnp.where(missing, 1, y)
-        values = _each_point(
-            type(self.likelihood).predictive_log_prob, self.likelihood, self.latent, filled
-        )
+        values = self._at_points(type(self.likelihood).predictive_log_prob, filled)
         return jnp.where(missing, jnp.nan, values)
 
     @property
@@ -83,9 +83,12 @@ class Predictive(AbstractPrediction):
 
     def select_points(self, index: Int[AnyArray, " m"], valid: Bool[AnyArray, " m"]) -> Self:
         """Here a latent covariance is between the functions at one point, not between points."""
-        parts = self.latent, self.moments
-        latent, moments = jax.tree.map(lambda values: take_points(values, index, valid), parts)
-        return with_fields(self, latent=latent, moments=moments)
+        parts = self.latent, self.moments, self.row_values
+        latent, moments, own = jax.tree.map(lambda values: take_points(values, index, valid), parts)
+        return with_fields(self, latent=latent, moments=moments, row_values=own)
+
+    def _at_points(self, method: Callable[..., Array], values: Array) -> Array:
+        return _each_point(method, self.likelihood, self.row_values or {}, self.latent, values)
 
     def _checked(self, values: Values) -> Values:
         unknown = is_concrete(values, self.latent) and jnp.isnan(values).all() and values.size
@@ -111,15 +114,20 @@ def _points(likelihood: "AbstractLikelihood", latent: Normal) -> tuple[int, ...]
 
 @compiled
 def _each_point[T](
-    method: Callable[..., T], likelihood: "AbstractLikelihood", latent: Normal, *values: Array
+    method: Callable[..., T],
+    likelihood: "AbstractLikelihood",
+    row_values: dict[str, Array],
+    latent: Normal,
+    *values: Array,
 ) -> T:
     """`method(likelihood, *values, latent)` at each point, of each dataset if there are several."""
 
-    def one_dataset(likelihood: "AbstractLikelihood", latent: Normal, *values: Array) -> T:
-        leaves, structure = jax.tree.flatten((*values, latent))
+    def one_dataset(likelihood: "AbstractLikelihood", *rows: object) -> T:
+        leaves, structure = jax.tree.flatten(rows)
 
         def one_point(*leaves: Array) -> T:
-            return method(likelihood, *structure.unflatten(leaves))
+            own, *row = structure.unflatten(leaves)
+            return method(with_fields(likelihood, **own), *row)
 
         return map_rows(jax.vmap(one_point), *leaves, size=tuning().quadrature_chunk)
 
@@ -130,4 +138,4 @@ def _each_point[T](
     function = one_dataset
     for _ in _points(likelihood, latent)[:-1]:
         function = functools.partial(over_datasets, function)
-    return function(likelihood, latent, *values)
+    return function(likelihood, row_values, *values, latent)

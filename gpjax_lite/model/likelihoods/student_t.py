@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax.scipy.special import ndtr
 
-from gpjax_lite._typing import Scalar
+from gpjax_lite._typing import Scalar, Vector
 from gpjax_lite.model.distributions import Normal
 from gpjax_lite.model.likelihoods.base import AbstractLikelihood
 from gpjax_lite.model.likelihoods.quadrature import gamma_expectation, invert, log_expectation
@@ -62,11 +62,7 @@ class StudentT(AbstractLikelihood):
 
     def latent_scales(self, scales: DataScales) -> DataScales:
         """The targets with outliers clipped, so that those do not inflate the scales."""
-        y = scales.data.y
-        median = jnp.nanmedian(y)
-        reach = 6 * jnp.nanmedian(jnp.abs(y - median))
-        reach = jnp.where(reach > 0, reach, jnp.inf)
-        return scales.with_targets(jnp.clip(y, median - reach, median + reach))
+        return scales.with_targets(without_outliers(scales.data.y))
 
     def search_ranges(self, scales: DataScales) -> dict[str, SearchRange]:
         noise, df = scales.noise(), 4.0
@@ -81,3 +77,13 @@ class StudentT(AbstractLikelihood):
     @property
     def _values(self) -> tuple[Scalar, Scalar]:
         return one_value(self, "df"), one_value(self, "scale")
+
+
+def without_outliers(y: Vector) -> Vector:
+    """`y`, clipped at six median absolute deviations from its median."""
+    median = jnp.nanmedian(y)
+    reach = 6 * jnp.nanmedian(jnp.abs(y - median))
+    reach = jnp.where(reach > 0, reach, jnp.inf)
+    return jnp.where(
+        y < median - reach, median - reach, jnp.where(y > median + reach, median + reach, y)
+    )

@@ -1,0 +1,73 @@
+"""Find the names of columns and the labels of rows, in whatever holds a table."""
+
+from collections.abc import Hashable, Mapping
+
+import numpy as np
+
+from gpjax_lite._typing import ColumnNames, Inspected
+
+
+def column_names(x: Inspected) -> ColumnNames:
+    """The names in a data frame, an Arrow table or a structured array; otherwise None."""
+    if isinstance(x, np.ndarray):
+        return x.dtype.names
+    if not hasattr(x, "columns"):
+        return None
+    names = tuple(x.column_names if hasattr(type(x), "column_names") else x.columns)
+    if len(set(names)) < len(names):
+        raise ValueError(f"A table has repeated column names: {list(names)}. Rename or drop them.")
+    return names
+
+
+def named_columns(x: Inspected, name: str) -> dict[Hashable, Inspected] | None:
+    """Each column of a table, of a mapping, or of a list of named rows; otherwise None."""
+    if names := column_names(x):
+        return {column: x[column] for column in names}
+    if isinstance(x, Mapping):
+        check_alignment({f"{name}[{column!r}]": values for column, values in x.items()})
+        return dict(x)
+    if not (names := row_names(x)):
+        return None
+    rows = [row._asdict() if hasattr(row, "_asdict") else row for row in x]
+    for i, row in enumerate(rows):
+        if not hasattr(row, "keys") or set(row.keys()) != set(names):
+            raise ValueError(f"Row {i} of {name} lacks the names of its first row, {list(names)}.")
+    return {column: [row[column] for row in rows] for column in names}
+
+
+def row_names(x: Inspected) -> ColumnNames:
+    """For a list of table rows, such as dicts, named tuples or pandas rows: the first's names."""
+    if not isinstance(x, list | tuple) or not x:
+        return None
+    if isinstance(first := x[0], Mapping):
+        return None if any(map(np.ndim, first.values())) else tuple(first)
+    return getattr(first, "_fields", None) or labels_of(first)
+
+
+def labels_of(values: Inspected) -> ColumnNames:
+    """The index of a pandas series, unless it only counts the entries."""
+    if (index := index_of(values)) is None or values.ndim != 1:
+        return None
+    return None if (labels := tuple(index)) == tuple(range(len(index))) else labels
+
+
+def check_alignment(arguments: Mapping[str, Inspected]) -> None:
+    """Rows pair up by position, so pandas objects of one length must have one index."""
+    indexed = [(name, i) for name, v in arguments.items() if (i := index_of(v)) is not None]
+    for (first, index), (name, other) in zip(indexed, indexed[1:], strict=False):
+        if len(index) != len(other) or index.equals(other) or list(index) == list(other):
+            continue
+        if set(index) == set(other):
+            raise ValueError(
+                f"{first} and {name} have the same index in different orders. Pass "
+                f"{name}.loc[{first}.index], or {name}.to_numpy() to pair rows by position."
+            )
+        raise ValueError(
+            f"{first} and {name} have different indexes. Take them from one table, or pass "
+            f"{name}.to_numpy() to pair rows by position."
+        )
+
+
+def index_of(values: Inspected) -> Inspected:
+    """The index of a pandas series or data frame; otherwise None."""
+    return values.index if hasattr(type(values), "iloc") else None
