@@ -82,7 +82,9 @@ def fit(
         outcome = _search(prepared, data, key, settings, progress)
         result = as_fit(gp, outcome, data, names)
         status = result.status
-        if isinstance(status, Status) and (finer := prepared.inference.refined(status, data)):
+        if isinstance(status, Status) and (
+            finer := prepared.inference.refined(status, prepared, data)
+        ):
             outcome = _search(with_fields(prepared, inference=finer), data, key, settings, progress)
             result = as_fit(gp, outcome, data, names)
     if isinstance(status := result.status, Status) and is_failed(status):

@@ -1,8 +1,5 @@
 """Tell optax optimisers apart by what they compute, so that equal ones share compiled code."""
 
-import functools
-from collections.abc import Hashable
-
 import jax
 import jax.numpy as jnp
 import optax
@@ -16,7 +13,7 @@ class ByValue:
 
     def __init__(self, optimizer: optax.GradientTransformation):
         self.init, self.update = optimizer.init, optax.with_extra_args_support(optimizer).update
-        self._key = _program(optimizer.init, self.update)
+        self._key = _program(self.init, self.update)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, ByValue) and self._key == other._key
@@ -25,8 +22,7 @@ class ByValue:
         return hash(self._key)
 
 
-@functools.lru_cache(maxsize=64)
-def _program(init: optax.TransformInitFn, update: optax.TransformUpdateExtraArgsFn) -> Hashable:
+def _program(init: optax.TransformInitFn, update: optax.TransformUpdateExtraArgsFn) -> object:
     """The text of its start and its step, constants included; or itself, if those are traced."""
 
     def step(z: Vector, slope: Vector) -> object:

@@ -75,7 +75,7 @@ class AbstractInference(Parametrised):
         """The method that a default fit uses, and leaves in its model. It may be more accurate."""
         return self
 
-    def refined(self, status: Status, data: Data) -> "AbstractInference | None":
+    def refined(self, status: Status, model: Model, data: Data) -> "AbstractInference | None":
         """A finer method with which to fit once more, if it would cure `status` at a fair cost."""
         return None
 

@@ -22,7 +22,13 @@ from gpjax_lite.linalg.cholesky import (
     solve_lower,
     solve_many,
 )
-from gpjax_lite.linalg.gaussian import conditional, precision, solve_both, solve_observed
+from gpjax_lite.linalg.gaussian import (
+    conditional,
+    precision,
+    solve_both,
+    solve_observed,
+    with_rounding_error,
+)
 from gpjax_lite.linalg.products import matmul
 from gpjax_lite.linalg.tiled_logpdf import gaussian_terms
 from gpjax_lite.linalg.tiles import Tiling
@@ -46,7 +52,9 @@ class ExactState(AbstractProjectionState, AbstractSolverState):
         def given_data(x: Array) -> tuple[Array, Array]:
             prior = kernel.evaluate_covariance(x, full_cov)
             cross = data.masked(kernel.evaluate_matrix(data.x, x))
-            return conditional(prior, cross, solve_many(self.factor, cross), self.weights)
+            change, left = conditional(prior, cross, solve_many(self.factor, cross), self.weights)
+            terms = self.weights[:, None] * cross
+            return change, with_rounding_error(left, prior, lambda: (terms**2).sum(0))
 
         if full_cov:
             return given_data(x)

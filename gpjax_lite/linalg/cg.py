@@ -161,7 +161,27 @@ def solve(system: AbstractSystem, rhs: Matrix, tolerance: float, total: Number =
     """`K⁻¹ rhs`, with derivatives."""
     white = system.whitener.times(rhs)
     solution = conjugate_gradients(system, white, tolerance, total).solution
-    return system.whitener.transposed(with_solve_derivatives(system, white, solution))
+    weights = system.whitener.transposed(with_solve_derivatives(system, white, solution))
+    return refined(system, rhs, weights, tolerance)
+
+
+def refined(system: AbstractSystem, rhs: Matrix, weights: Matrix, tolerance: float) -> Matrix:
+    """`weights`, which are near `K⁻¹ rhs`, after iterative refinement if they are float32.
+
+    Undoing the preconditioner leaves rounding errors along the leading eigenvectors of K, which
+    multiplies them. The residual of the whitened system does not show those, and that of K does.
+    """
+    if rhs.dtype != jnp.float32:
+        return weights
+    system, rhs, held = stop_gradient((system, rhs, weights))
+
+    def error(found: Matrix) -> Matrix:
+        return system.whitener.times(rhs - system.covariance_times(found))
+
+    solved = conjugate_gradients(system, error(held), tolerance ** (2 / 3))
+    found = held + system.whitener.transposed(solved.solution)
+    # That solve also chased the rounding error in the residual. The preconditioner alone does not.
+    return weights - held + (found + system.whitener.transposed(error(found)))
 
 
 def posterior_covariance(

@@ -1,5 +1,6 @@
 """Conditioning one block of a Gaussian on another, for GPs and finite Gaussians alike."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -9,6 +10,7 @@ from jaxtyping import Array, Float
 from gpjax_lite._typing import Covariance, Matrix, Number, Trees, Vector
 from gpjax_lite.linalg.cholesky import add_diagonal, invert_lower, log_determinant, solve_lower
 from gpjax_lite.linalg.products import matmul, squares
+from gpjax_lite.linalg.rounding import epsilon
 
 
 class GaussianSolve(NamedTuple):
@@ -38,7 +40,28 @@ def conditional(
 
     `cross` is their covariance with the observations, and `white` is `factor⁻¹ cross`.
     """
-    return matmul(weights, cross), conditional_covariance(prior, white)
+    return weighted_sum(weights, cross), conditional_covariance(prior, white)
+
+
+def weighted_sum(weights: Vector, rows: Matrix) -> Vector:
+    """`weights @ rows`. The terms nearly cancel, so float32 needs a sum's pairwise order."""
+    return (weights[:, None] * rows).sum(0) if rows.dtype == jnp.float32 else matmul(weights, rows)
+
+
+def with_rounding_error(
+    covariance: Covariance, prior: Covariance, squared_terms: Callable[[], Number] = float
+) -> Covariance:
+    """A covariance that was found by subtracting from `prior`, widened by float32's errors.
+
+    Those are the error of that subtraction, which could otherwise leave no variance at all, and the
+    error of the mean, for which `squared_terms` gives the sum of the squares of its terms.
+    """
+    if covariance.dtype != jnp.float32:
+        return covariance
+    before, after = (v if v.ndim == 1 else jnp.diagonal(v) for v in (prior, covariance))
+    error = 12 * epsilon(jnp.float32) * before + 8 * epsilon(jnp.float32) ** 2 * squared_terms()
+    error = jax.lax.stop_gradient(error + jnp.maximum(-after, 0))
+    return covariance + error if prior.ndim == 1 else add_diagonal(covariance, error)
 
 
 def conditional_covariance(

@@ -22,12 +22,14 @@ from gpjax_lite.inference.kronecker.algebra import (
     contracted_rows,
     explained,
     inverse_diagonal,
+    log_determinant,
     quadratic,
 )
 from gpjax_lite.inference.kronecker.separation import axis_matrices, separate
 from gpjax_lite.inference.model import Model
 from gpjax_lite.inference.solver_state import AbstractSolverState
 from gpjax_lite.inference.state import Prediction
+from gpjax_lite.linalg.gaussian import with_rounding_error
 from gpjax_lite.linalg.rounding import epsilon
 from gpjax_lite.linalg.sorting import sort_order
 from gpjax_lite.model.kernels.base import nested_kernels
@@ -57,7 +59,9 @@ class KroneckerState(AbstractSolverState):
             cross = axis_matrices(kernel, list(x.T), ticks)
             prior = kernel.evaluate_covariance(x, full_cov)
             covariance = prior - explained(self.matrix, cross, full=full_cov)
-            return contract(cross, self.weights), covariance
+            return contract(cross, self.weights), with_rounding_error(
+                covariance, prior, lambda: contract([c**2 for c in cross], self.weights**2)
+            )
 
         return at(x) if full_cov else map_rows(at, x, size=contracted_rows(self.rows.shape))
 
@@ -164,8 +168,8 @@ def _system(model: Model, data: Data, rows: Array) -> tuple[KroneckerMatrix, Gri
 
 
 def _evidence(matrix: KroneckerMatrix, grid: Grid, data: Data) -> Evidence:
-    log_determinant = jnp.where(data.count > 0, jnp.log(matrix.spectrum).sum(), 0)
-    return Evidence(quadratic(matrix, grid), log_determinant, data.count)
+    volume = jnp.where(data.count > 0, log_determinant(matrix), 0)
+    return Evidence(quadratic(matrix, grid), volume, data.count)
 
 
 def _ticks(data: Data, rows: Array) -> list[Array]:

@@ -20,7 +20,12 @@ from gpjax_lite.linalg.cholesky import (
     solve_lower,
     solve_many,
 )
-from gpjax_lite.linalg.gaussian import conditional_covariance, precision, solve_both
+from gpjax_lite.linalg.gaussian import (
+    conditional_covariance,
+    precision,
+    solve_both,
+    with_rounding_error,
+)
 from gpjax_lite.linalg.products import matmul
 
 LatentValues = Float[Array, "latents n"]
@@ -94,7 +99,9 @@ class Sites(NamedTuple):
         """The posterior variances or covariances of latent values with this `prior`."""
         joint, identity = prior.ndim == 3, jnp.eye(len(self.uppers), dtype=prior.dtype)
         white = map_latents(lambda upper, k: solve_many(upper.T, k), self.uppers, cross)
-        own = map_latents(conditional_covariance, prior, white)
+        own = map_latents(
+            lambda k, w: with_rounding_error(conditional_covariance(k, w), k), prior, white
+        )
         covariance = jnp.einsum("ci...,cd->ic...d", own, identity, precision="highest")
         if self.coupling is None:
             return covariance

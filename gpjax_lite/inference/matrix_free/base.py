@@ -26,6 +26,7 @@ from gpjax_lite.linalg.cg import (
     conjugate_gradients,
     estimated_terms,
     inverse_form,
+    refined,
     with_solve_derivatives,
 )
 from gpjax_lite.linalg.gaussian import best_intercept
@@ -156,10 +157,17 @@ class AbstractMatrixFree(AbstractSeeded):
         system, order, targets, jitter = problem = self.whitened(model, data)
         evidence, solved = self.estimate(problem, data, profile_mean=False)
         solution = with_solve_derivatives(system, targets[:, :1], solved.solution[:, :1])
+        residual = model.residual(data)[order, None]
+        weights = refined(system, residual, system.whitener.transposed(solution), self.tolerance)
+        if weights.dtype == jnp.float32:  # At the rows, the mean must be right within the noise.
+            errors = (residual - system.covariance_times(weights))[jnp.argsort(order), 0]
+            holds = data.average(errors**2 / (model.noise_variance(data) + jitter)) < 1
+            missed = jnp.maximum(evidence.diagnosis, unless(holds, Status.UNCONVERGED_SOLVE))
+            evidence = evidence._replace(diagnosis=missed)
         return self.state_type(
             covariance=system,
             order=order,
-            ordered_weights=system.whitener.transposed(solution)[:, 0],
+            ordered_weights=weights[:, 0],
             evidence=evidence,
             jitter=jitter,
             iterations=solved.iterations,
@@ -182,7 +190,7 @@ class AbstractMatrixFree(AbstractSeeded):
             return status.message
         return (
             "is inexact, as conjugate gradients missed their tolerance; raise max_iterations or "
-            "rank, or give the likelihood more noise"
+            "rank, give the likelihood more noise, or use float64"
         )
 
     def whitened(self, model: Model, data: Data) -> Whitened:
@@ -192,7 +200,7 @@ class AbstractMatrixFree(AbstractSeeded):
         prior = jnp.where(prior > 0, prior, data.average(prior))
         # Below this, rounding in the products would make the matrix indefinite.
         eps = epsilon(noise.dtype)
-        least = jnp.maximum(4 * jnp.sqrt(data.count + 16) * eps, eps**self.floor_power)
+        least = jnp.maximum(24 * jnp.sqrt(data.count + 16) * eps, eps**self.floor_power)
         least = jnp.maximum(least * prior, negligible(noise.dtype))
         added = jnp.where(data.observed & (noise < least), least - noise, 0)
         noise, observed = data.masked(noise + added, 1)[order], data.observed[order]

@@ -30,9 +30,10 @@ from gpjax_lite.inference.smoothers import AbstractSmoother, KernelExpansion
 from gpjax_lite.inference.solver_state import AbstractSolverState
 from gpjax_lite.inference.state import AbstractProjectionState, Prediction
 from gpjax_lite.linalg.cg import posterior_covariance, solve
-from gpjax_lite.linalg.gaussian import best_intercept
+from gpjax_lite.linalg.gaussian import best_intercept, weighted_sum, with_rounding_error
 from gpjax_lite.linalg.operators import Chain, Dense, Sparse
 from gpjax_lite.linalg.products import matmul, outer_sum
+from gpjax_lite.linalg.rounding import epsilon
 from gpjax_lite.model.kernels.base import AbstractKernel
 from gpjax_lite.runtime.chunking import split_rows
 from gpjax_lite.runtime.devices import devices, over_devices
@@ -66,7 +67,9 @@ class TiledCovariance(AbstractCovariance):
         def predict(x: Inputs) -> tuple[Array, Array]:
             cross = kernel.evaluate_matrix(self.x, x)
             prior = kernel.evaluate_covariance(x, full_cov)
-            return matmul(weights, cross), posterior_covariance(self, cross, prior)
+            left, terms = posterior_covariance(self, cross, prior), weights[:, None] * cross
+            widened = with_rounding_error(left, prior, lambda: (terms**2).sum(0))
+            return weighted_sum(weights, cross), widened
 
         return in_batches(predict, x, len(self.x), full_cov)
 
@@ -131,7 +134,9 @@ class Iterative(AbstractMatrixFree):
         neighbours = earlier_neighbours(
             *stop_gradient((kernel, x, noise)), min(self.neighbours, len(x))
         )
-        local = vecchia_factor(kernel, x, noise, factor, neighbours)
+        # With less noise than this, rounding would swamp the identity in the deflation's I + UᵀU.
+        least = 48 * epsilon(x.dtype) * jax.lax.stop_gradient((factor**2).sum())
+        local = vecchia_factor(kernel, x, jnp.maximum(noise, least), factor, neighbours)
         diagonal = jnp.where(observed, local.entries[0], 1)
         local = Sparse(local.indices, jnp.where(observed[None], local.entries, 0), local.width)
         basis = local.times(factor)

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 import jax
 import numpy as np
 
+from gpjax_lite._typing import CheckedArray
 from gpjax_lite.model.kernels.normal_form import Factor
 from gpjax_lite.model.kernels.periodic import Periodic
 from gpjax_lite.model.kernels.state_space import shortest_lengthscale
@@ -12,6 +13,7 @@ from gpjax_lite.parameters.module import parameters
 from gpjax_lite.runtime.trees import is_concrete
 
 _ALONE, _IN_PRODUCT, _MOST = 32, 16, 1024  # harmonics
+MOST_GIVEN = 2499  # Each adds two states or features.
 
 
 def count_harmonics(
@@ -28,13 +30,22 @@ def count_harmonics(
     return counts
 
 
+def has_unknown_lengthscale(products: list[list[Factor]]) -> bool:
+    """Whether a periodic lengthscale is traced, so that its harmonics may turn out too few."""
+    kernels = (f.kernel for product in products for f in product if isinstance(f.kernel, Periodic))
+    return any(_readable(kernel.lengthscale) is None for kernel in kernels)
+
+
+def _readable(value: CheckedArray) -> float | None:
+    """The least entry, if it is concrete, as it is under `grad` alone."""
+    value = value if is_concrete(value) else jax.lax.stop_gradient(value)
+    return float(np.min(np.asarray(value))) if is_concrete(value) else None
+
+
 def _enough(factor: Factor, count: int, may_grow: bool) -> int:
     """Enough for the lengthscale and its lower bound, where those can be read."""
     declared = parameters(factor.kernel)["lengthscale"]
-    given = [declared.limits[0]] + ([] if declared.spec.left_out else [declared.value])
-    given = [v if is_concrete(v) else jax.lax.stop_gradient(v) for v in given]  # under `grad`
-    known = [np.asarray(v).min() for v in given if is_concrete(v)]
-    least = min((v for v in known if v > 0), default=np.inf)
+    least = min(filter(None, map(_readable, (declared.limits[0], declared.value))), default=np.inf)
     while least < 0.999 * shortest_lengthscale(count):
         if not may_grow or count >= _MOST:
             advice = "Use" if may_grow else "Raise harmonics, or use"

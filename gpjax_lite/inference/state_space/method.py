@@ -1,9 +1,11 @@
 """Inference in linear time along one column."""
 
 import functools
+from collections.abc import Callable
 from typing import ClassVar, Self, final
 
 import equinox as eqx
+import equinox.internal as eqxi
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int, PRNGKeyArray
@@ -19,7 +21,11 @@ from gpjax_lite.inference.state import Prediction
 from gpjax_lite.inference.state_space import block_kalman, row_kalman
 from gpjax_lite.inference.state_space.block_kalman import Block
 from gpjax_lite.inference.state_space.block_smoother import Smoother
-from gpjax_lite.inference.state_space.harmonics import count_harmonics
+from gpjax_lite.inference.state_space.harmonics import (
+    MOST_GIVEN,
+    count_harmonics,
+    has_unknown_lengthscale,
+)
 from gpjax_lite.inference.state_space.process import Process
 from gpjax_lite.inference.state_space.row_kalman import RowSmoother
 from gpjax_lite.inference.state_space.scan import Segment, accumulate
@@ -38,6 +44,8 @@ from gpjax_lite.runtime.trees import with_fields
 from gpjax_lite.runtime.tuning import tuning
 
 _WIDEST = 5000  # states and features
+_RESERVES, _RESERVED_ENTRIES = (8, 4, 2), 2**27
+_REFINEMENT, _REFIT_WORK = 4, 2e9  # times the harmonics; multiplications in one evaluation
 
 
 class StateSpaceState(AbstractSolverState):
@@ -51,17 +59,24 @@ class StateSpaceState(AbstractSolverState):
     method: "StateSpace"
 
     def predict(self, model: Model, data: Data, x: Inputs, full_cov: bool) -> Prediction:
-        process, column = self.method.process(model, data)
-        method = self.smoother.joint if full_cov else (self.by_rows or self.smoother).marginals
-        return method(process, x[:, column])
+        def by(state: StateSpaceState) -> Prediction:
+            process, column = state.method.process(model, data)
+            smoother = state.smoother
+            method = smoother.joint if full_cov else (state.by_rows or smoother).marginals
+            return method(process, x[:, column])
+
+        return self._ask(by, model, data)
 
     def solve(self, model: Model, data: Data, rhs: Float[Array, "n k"]) -> Float[Array, "n k"]:
         """`K⁻¹ rhs`, which is the gradient of half the quadratic form."""
 
-        def half(values: Array) -> Array:
-            return jnp.trace(self.method.filter(model, data, values, self.order).information) / 2
+        def by(method: StateSpace) -> Array:
+            def half(values: Array) -> Array:
+                return jnp.trace(method.filter(model, data, values, self.order).information) / 2
 
-        return map_rows(lambda rows: jax.grad(half)(rows.T).T, rhs.T, size=64).T
+            return map_rows(lambda rows: jax.grad(half)(rows.T).T, rhs.T, size=64).T
+
+        return self.method.with_enough_harmonics(model, lambda: by(self.method), by)
 
     def inverse_diagonal(self, model: Model, data: Data) -> Vector:
         return self._noise_posterior(model, data)[1]
@@ -72,8 +87,18 @@ class StateSpaceState(AbstractSolverState):
     def _noise_posterior(self, model: Model, data: Data) -> tuple[Vector, Vector]:
         """`K⁻¹ (y - mean)` and the diagonal of `K⁻¹`, which one pass gives together."""
         rank = jnp.argsort(self.order)
-        weights, diagonal = self.smoother.precisions(self.method.process(model, data)[0])
+        weights, diagonal = self._ask(
+            lambda state: state.smoother.precisions(state.method.process(model, data)[0]),
+            model,
+            data,
+        )
         return weights[rank], diagonal[rank]
+
+    def _ask[T](self, question: Callable[["StateSpaceState"], T], model: Model, data: Data) -> T:
+        """The answer of this state, or of one with more harmonics if it has too few."""
+        return self.method.with_enough_harmonics(
+            model, lambda: question(self), lambda method: question(method.condition(model, data))
+        )
 
 
 class _SortedRows(AbstractTrainer):
@@ -82,9 +107,20 @@ class _SortedRows(AbstractTrainer):
     order: Int[Array, " n"]
 
     def step(self, model: Model, data: Data, profile_mean: bool) -> tuple[Evidence, Self]:
-        method = method_of(model, StateSpace)
+        method, declared = method_of(model, StateSpace), parameters(model)
+        if not any(declared[f"{path}.lengthscale"].spec.fixed for path, _ in method.counts):
+            method = with_fields(method, reserve=1)  # The search keeps within the harmonics' reach.
+        return self.evidence(method, model, data, profile_mean), self
+
+    def evidence(
+        self, method: "StateSpace", model: Model, data: Data, profile_mean: bool
+    ) -> Evidence:
         values = jnp.stack([model.residual(data)] + [jnp.ones_like(data.y)] * profile_mean, axis=1)
-        return method.summarise(model, data, method.filter(model, data, values, self.order)), self
+
+        def by(method: StateSpace) -> Evidence:
+            return method.summarise(model, data, method.filter(model, data, values, self.order))
+
+        return method.with_enough_harmonics(model, lambda: by(method), by)
 
 
 class StateSpace(AbstractInference):
@@ -104,10 +140,12 @@ class StateSpace(AbstractInference):
     parallel: bool | None = eqx.field(static=True, default=None)
     # The harmonics of each periodic factor by path, as `resolve` last chose them.
     counts: tuple[tuple[str, int], ...] = eqx.field(static=True, default=(), init=False, repr=False)
+    # How many times as many stand ready, in case a lengthscale that was traced is too short.
+    reserve: int = eqx.field(static=True, default=1, init=False, repr=False)
 
     def __check_init__(self) -> None:
         if self.harmonics is not None:
-            read_count(self.harmonics, "harmonics", least=1)
+            read_count(self.harmonics, "harmonics", least=1, most=MOST_GIVEN)
         if self.parallel not in (None, True, False):
             raise ValueError(f"parallel is {self.parallel!r}, but must be True, False or None.")
 
@@ -116,7 +154,48 @@ class StateSpace(AbstractInference):
         products = _products(model, data)
         _time_column(products)
         counts = count_harmonics(products, self.harmonics, dict(self.counts))
-        return with_fields(self, counts=tuple(counts.items()))
+        method = with_fields(self, counts=tuple(counts.items()), reserve=1)
+        if self.harmonics is None and has_unknown_lengthscale(products):
+            fitting = (f for f in _RESERVES if method._widened(f)._is_modest(model, data))
+            return with_fields(method, reserve=next(fitting, 1))
+        return method
+
+    def refined(self, status: Status, model: Model, data: Data) -> Self | None:
+        if status != Status.FEW_HARMONICS or self.harmonics is not None:
+            return None
+        finer = self._widened(_REFINEMENT)
+        size, width = finer._sizes(model, data)
+        return finer if len(data.y) * width * (size + width) <= _REFIT_WORK else None
+
+    def with_enough_harmonics[T](
+        self, model: Model, usual: Callable[[], T], widened: Callable[[Self], T]
+    ) -> T:
+        """`usual()`, or else, if a traced lengthscale needs the reserve, `widened(method)`."""
+        if self.reserve == 1:
+            return usual()
+        # Under `vmap`, a condition for each member would make them all pay for both branches.
+        too_few = eqxi.unvmap_any((self._lengthscale_margins(model) < 1).any())
+        return jax.lax.cond(
+            too_few, jax.checkpoint(lambda: widened(self._widened(self.reserve))), usual
+        )
+
+    def _widened(self, factor: int) -> Self:
+        return with_fields(self, counts=tuple((k, n * factor) for k, n in self.counts), reserve=1)
+
+    def _sizes(self, model: Model, data: Data) -> tuple[int, int]:
+        """The number of states, and that of states and features."""
+
+        def sizes(model: Model) -> tuple[int, int]:
+            process = Process.of(_products(model, data), dict(self.counts), data.y.dtype)
+            return process.size, process.size + process.feature_count
+
+        return eqx.filter_eval_shape(sizes, model)
+
+    def _is_modest(self, model: Model, data: Data) -> bool:
+        """Whether its arrays are small enough to set aside, though they may never be used."""
+        size, width = self._sizes(model, data)
+        entries = len(data.y) * (width + size * width / 32)
+        return width <= _WIDEST // 4 and entries <= _RESERVED_ENTRIES
 
     def explain(self, status: Status) -> str:
         if status != Status.FEW_HARMONICS:
@@ -131,7 +210,8 @@ class StateSpace(AbstractInference):
         }
 
     def evidence(self, model: Model, data: Data, profile_mean: bool = False) -> Evidence:
-        return _SortedRows(_sort(model, data)).step(model, data, profile_mean)[0]
+        rows = _SortedRows(_sort(model, data))
+        return rows.evidence(self, model, data, profile_mean)
 
     def trainer(
         self, model: Model, data: Data, batch_size: int | None, key: PRNGKeyArray
@@ -160,7 +240,11 @@ class StateSpace(AbstractInference):
             smoother=smoother,
             by_rows=RowSmoother.of(process, pieces, self._parallel) if narrow else None,
             order=order,
-            evidence=self.summarise(model, data, smoother.total),
+            evidence=self.with_enough_harmonics(
+                model,
+                lambda: self.summarise(model, data, smoother.total),
+                lambda method: method.evidence(model, data),
+            ),
             jitter=smoother.total.jitter,
             method=self,
         )

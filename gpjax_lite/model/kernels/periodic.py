@@ -49,7 +49,7 @@ class Periodic(AbstractBlockKernel):
 
     @final
     def state_space(self, harmonics: int = 32) -> StateSpaceForm:
-        """The Fourier series, cut after so many `harmonics`. It is NaN if they are too few."""
+        """The Fourier series, cut after so many `harmonics`."""
         values = (one_value(self, name) for name in ("lengthscale", "variance", "period"))
         return periodic_form(*values, harmonics=harmonics)
 

@@ -193,8 +193,7 @@ def periodic_form(
         turns = over_times(multiples, t) * (jnp.fmod(t, period) / period)[None]
         return sine(turns + over_times(phases, t))
 
-    unresolved = jnp.where(lengthscale > 0.999 * shortest_lengthscale(harmonics), 0, np.nan)
-    return StateSpaceForm(variance * kept / (1 + weights.sum()) + unresolved, features)
+    return StateSpaceForm(variance * kept / (1 + weights.sum()), features)
 
 
 @functools.cache
