@@ -79,10 +79,10 @@ def maximize(
     if not callable(acquisition):
         raise TypeError(f"acquisition is {acquisition!r}. Pass a function of points.")
     data = acquisition.posterior.data if isinstance(acquisition, AbstractAcquisition) else None
-    box, starts = _read_box(lower, upper, data), read_count(starts, "starts", least=1)
+    box, starts = _read_box(lower, upper, data), read_count(starts, "starts", 1, 10_000)
     if isinstance(acquisition, AbstractAcquisition):
         bind(acquisition.posterior.prepared.kernel, Data(box, box[:, 0]))
-    unit_points = sobol_points(read_count(candidates, "candidates", least=starts), box.shape[1])
+    unit_points = sobol_points(read_count(candidates, "candidates", starts, 2**24), box.shape[1])
     found = _maximize(acquisition, box, unit_points, key, starts)
     if is_concrete(found) and not np.isfinite(np.asarray(found.value)):
         raise FloatingPointError(

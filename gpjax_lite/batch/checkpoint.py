@@ -6,7 +6,6 @@ of some datasets and their results as named arrays. A file appears only once it 
 
 import functools
 import json
-import zipfile
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import BinaryIO
@@ -23,7 +22,7 @@ from gpjax_lite.batch.jobs import Result
 from gpjax_lite.fitting.search import Outcome
 from gpjax_lite.parameters.module import parameters
 from gpjax_lite.parameters.spec import Parameter
-from gpjax_lite.runtime.files import replacing
+from gpjax_lite.runtime.files import DAMAGE, replacing
 
 _VERSION = 2
 
@@ -71,7 +70,10 @@ def saved_chunks(folder: Path, template: Result) -> Iterator[tuple[Indices, Resu
     """The results in a folder, in the structure of `template`. Damaged ones are fitted again."""
     files = sorted(folder.glob("chunk-*.npz"))
     _barrier()  # Every host lists the same files, because none has written yet.
+    expected = {"indices": (), **{k: v.shape[1:] for k, v in _as_arrays(template).items()}}
     for arrays in filter(None, map(read_chunk, files)):
+        if {name: v.shape[1:] for name, v in arrays.items()} != expected:
+            continue
         yield arrays["indices"], _from_arrays(arrays, template)
 
 
@@ -80,7 +82,7 @@ def read_chunk(file: Path) -> dict[str, np.ndarray] | None:
     try:
         with file.open("rb") as stream, np.load(stream) as saved:
             return dict(saved)
-    except (zipfile.BadZipFile, EOFError, ValueError):
+    except DAMAGE:
         return None
 
 

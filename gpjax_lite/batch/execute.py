@@ -27,8 +27,9 @@ from gpjax_lite.runtime.devices import (
     platform,
     spans_hosts,
 )
-from gpjax_lite.runtime.host import core_count
+from gpjax_lite.runtime.host import core_count, host_memory
 from gpjax_lite.runtime.jit import compiled
+from gpjax_lite.runtime.memory import require_memory
 from gpjax_lite.runtime.trees import with_fields
 from gpjax_lite.runtime.tuning import tuning
 
@@ -166,6 +167,9 @@ def collect[R](pieces: Iterable[tuple[Indices, R]], count: int) -> R:
     whole = None
     for indices, piece in pieces:
         if whole is None:
+            each = sum(v[0].nbytes for v in jax.tree.leaves(piece) if eqx.is_array(v))
+            advice = "Pass fewer datasets or points at a time, or keep less of each."
+            require_memory(count * each, np.uint8, "The result", advice, host_memory())
             whole = jax.tree.map(
                 lambda v: np.empty((count, *v.shape[1:]), v.dtype) if eqx.is_array(v) else v, piece
             )

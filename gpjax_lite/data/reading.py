@@ -195,7 +195,7 @@ def read_std(
 
 
 def read_count(
-    count: object, name: str = "num_samples", least: int = 0, most: float = np.inf
+    count: object, name: str = "num_samples", least: int = 0, most: float = MOST_COUNT
 ) -> int:
     if not isinstance(count, int | np.integer) or count < least:
         raise ValueError(f"{name} is {count!r}, but must be an integer of at least {least}.")

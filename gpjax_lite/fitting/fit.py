@@ -2,7 +2,6 @@
 
 import dataclasses
 import time
-from concurrent.futures import Executor
 
 import jax
 import jax.numpy as jnp
@@ -28,7 +27,7 @@ from gpjax_lite.inference.model import Model
 from gpjax_lite.inference.status import Status, is_failed
 from gpjax_lite.parameters.module import parameters, with_values
 from gpjax_lite.runtime.devices import following, spans_hosts
-from gpjax_lite.runtime.jit import compile_together, compiled
+from gpjax_lite.runtime.jit import Compiler, compile_together, compiled
 from gpjax_lite.runtime.trees import is_concrete, stop_gradient, with_fields
 from gpjax_lite.runtime.tuning import tuning
 
@@ -153,7 +152,7 @@ def _with_room(search: Search) -> tuple[Search, int]:
 
 
 def _precompile(
-    pool: Executor,
+    pool: Compiler,
     model: Model,
     searched: Data,
     data: Data,

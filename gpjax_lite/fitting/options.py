@@ -89,7 +89,7 @@ def read_settings(
         raise ValueError(f"objective is {objective!r}. Choose from {list(OBJECTIVES)}.")
     if optimizer is not None and not hasattr(optimizer, "update"):
         raise TypeError(f"optimizer is {optimizer!r}. Pass one such as optax.adam(0.05).")
-    max_steps = min(read_count(max_steps, "max_steps"), MOST_COUNT)
+    max_steps = min(read_count(max_steps, "max_steps", most=np.inf), MOST_COUNT)
     batch_size = _read_batch_size(batch_size, gp.inference, rows)
     if batch_size is not None:
         optimizer = optimizer or _minibatch_adam(max_steps)
@@ -108,7 +108,7 @@ def _read_batch_size(batch_size: int | None, method: AbstractInference, rows: in
     """None if each step takes all the rows."""
     if batch_size is None:
         return None
-    batch_size = read_count(batch_size, "batch_size", least=1)
+    batch_size = read_count(batch_size, "batch_size", least=1, most=np.inf)
     if not method.accepts_minibatches:
         raise Unsupported(
             f"{type(method).__name__} uses every row at every step. Drop batch_size, or use SVGP."

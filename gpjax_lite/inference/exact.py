@@ -121,7 +121,7 @@ class Exact(AbstractInference):
         model.require_gaussian()
         n = len(data.y)
         task = f"Exact inference on {n:,} rows"
-        require_memory(3 * n**2, data.y.dtype, task, "Use fewer rows, or another method.")
+        require_memory(4 * n**2, data.y.dtype, task, "Use fewer rows, or another method.")
         return self
 
     def evidence(self, model: Model, data: Data, profile_mean: bool = False) -> Evidence:

@@ -1,12 +1,21 @@
-"""Write a file so that it appears under its name only once it is complete."""
+"""Write files that appear only once they are complete, and recognise damaged ones."""
 
 import contextlib
 import os
 import shutil
+import tokenize
 import uuid
+import zipfile
+import zlib
 from collections.abc import Generator
 from pathlib import Path
 from typing import BinaryIO
+
+# What zipfile, json, NumPy and our own readers raise on bytes that they did not expect.
+DAMAGE = (
+    *(zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError, SyntaxError),
+    *(tokenize.TokenError, ArithmeticError, AttributeError, LookupError, TypeError, ValueError),
+)
 
 
 @contextlib.contextmanager

@@ -3,7 +3,8 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from concurrent.futures import Executor, ThreadPoolExecutor
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
+from typing import NamedTuple
 
 import equinox as eqx
 import jax
@@ -14,6 +15,9 @@ from gpjax_lite._typing import AnyArray
 from gpjax_lite.runtime.devices import following
 from gpjax_lite.runtime.memory import require_memory
 from gpjax_lite.runtime.workarounds import PROGRAMS
+
+_WORKSPACE = 3  # The arrays on the way to a result take up to about so many times its size.
+_FEWER = "Ask for fewer draws, points or rows at a time."
 
 
 @jax.tree_util.register_static
@@ -52,7 +56,7 @@ class compiled[**P, R]:
             with jax.default_matmul_precision("highest"):
                 results, rest = _split(call(*args, **kwargs), floats=False)
             size = sum(v.size * v.dtype.itemsize for v in jax.tree.leaves(results))
-            require_memory(size, np.uint8, "The result", "Ask for fewer draws or points at a time.")
+            require_memory(_WORKSPACE * size, np.uint8, "This call", _FEWER)
             return results, rest
 
         flat.__name__ = getattr(function, "__name__", "compiled")
@@ -64,19 +68,40 @@ class compiled[**P, R]:
             arrays, static = self._jit(arrays, static)
         return static.filled(arrays)
 
-    def precompile(self, pool: Executor, *args: object) -> R:
+    def precompile(self, pool: "Compiler", *args: object) -> R:
         """Start compiling for these arguments or their shapes, and return the result's shapes."""
         flat = _split((args, {}), floats=True)
         with following():
-            pool.submit(self._jit.lower(*flat).compile)
+            pool.start(self._jit.lower(*flat))
             shapes, static = self._jit.eval_shape(*flat)
         return static.filled(shapes)
+
+
+class Compiler(NamedTuple):
+    """Compiles programs in other threads."""
+
+    threads: Executor
+    programs: list[Future[jax.stages.Compiled]]
+
+    def start(self, program: jax.stages.Lowered) -> None:
+        self.programs.append(self.threads.submit(program.compile))
+
+    def peak_bytes(self) -> int:
+        """The most that any of them needs on a device, as XLA has planned it."""
+        plans = (program.result().memory_analysis() for program in self.programs)
+        sizes = (
+            plan.argument_size_in_bytes + plan.output_size_in_bytes + plan.temp_size_in_bytes
+            for plan in plans
+            if plan is not None
+        )
+        return max(sizes, default=0)
 
 
 def compile_together(precompile: Callable[..., object], *args: object) -> None:
     """On first seeing these shapes, compile side by side all that `precompile(pool, *args)` starts.
 
-    XLA compiles one program mostly on one core, and Python can trace the next meanwhile.
+    XLA compiles one program mostly on one core, and Python can trace the next meanwhile. If any of
+    them cannot fit in memory, this raises before the first has run.
     """
     arrays, static = _split(args, floats=True)
     shapes = jax.tree.map(_shape, arrays)
@@ -87,8 +112,10 @@ def compile_together(precompile: Callable[..., object], *args: object) -> None:
 def _compile_once(
     precompile: Callable[..., object], shapes: tuple[object, ...], static: _Static
 ) -> None:
-    with ThreadPoolExecutor() as pool:
-        precompile(pool, *static.filled(shapes))
+    with ThreadPoolExecutor() as threads:
+        precompile(pool := Compiler(threads, []), *static.filled(shapes))
+    advice = "Use fewer rows, or an inference method for large data, such as SGPR or SVGP."
+    require_memory(pool.peak_bytes(), np.uint8, "This fit", advice)
 
 
 def _shape(array: AnyArray) -> jax.ShapeDtypeStruct:

@@ -17,15 +17,12 @@ def memory_limit(kind: str | None) -> int:
     return statistics.get("bytes_limit") or host_memory()
 
 
-def available_memory() -> int:
-    """`memory_limit` for the device that is in use."""
-    return memory_limit(jax.config.jax_default_device and platform())
-
-
-def require_memory(entries: float, dtype: DTypeLike, task: str, advice: str) -> None:
-    """Refuse a task whose arrays cannot fit, before anything is allocated."""
+def require_memory(
+    entries: float, dtype: DTypeLike, task: str, advice: str, limit: int | None = None
+) -> None:
+    """Refuse a task whose arrays cannot fit on the device, or else within `limit` bytes."""
     needed = entries * jnp.dtype(dtype).itemsize
-    if needed > (limit := available_memory()):
+    if needed > (limit := limit or memory_limit(jax.config.jax_default_device and platform())):
         raise MemoryError(
             f"{task} needs about {needed / 2**30:,.1f} GiB, and the device has "
             f"{limit / 2**30:,.1f} GiB. {advice}"

@@ -2,10 +2,8 @@
 
 import json
 import os
-import tokenize
 import warnings
 import zipfile
-import zlib
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import IO
@@ -14,7 +12,7 @@ import jax
 import numpy as np
 
 from gpjax_lite._typing import JSON, Inspected
-from gpjax_lite.runtime.files import replacing
+from gpjax_lite.runtime.files import DAMAGE, replacing
 from gpjax_lite.storage.migrations import VERSION, migrate
 from gpjax_lite.storage.names import supplied
 from gpjax_lite.storage.reader import Mismatch, Reader
@@ -22,12 +20,6 @@ from gpjax_lite.storage.writer import Writer
 
 FORMAT = "gpjax-lite"
 _MANIFEST = "manifest.json"
-
-# What zipfile, json, NumPy and the reader raise on bytes that they did not expect.
-_DAMAGE = (
-    *(zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError, SyntaxError),
-    *(tokenize.TokenError, ArithmeticError, AttributeError, LookupError, TypeError, ValueError),
-)
 
 
 def save(path: str | os.PathLike[str], obj: object) -> None:
@@ -74,7 +66,7 @@ def load(
             obj = reader.value(migrate(manifest["content"], manifest["version"]), "obj")
         except Mismatch as reason:
             raise ValueError(f"{path} {reason}.") from None
-        except _DAMAGE as error:
+        except DAMAGE as error:
             raise ValueError(f"{path} is damaged ({error!r}). Restore it from a copy.") from error
     if reader.rounded:
         warnings.warn(f"{path} was rounded to float32, as JAX's 64-bit mode is off.", stacklevel=2)
@@ -108,7 +100,7 @@ def _open(file: IO[bytes], path: Path) -> tuple[zipfile.ZipFile, dict[str, JSON]
     try:
         archive = zipfile.ZipFile(file)
         manifest = json.loads(archive.read(_MANIFEST)) if _MANIFEST in archive.namelist() else None
-    except _DAMAGE as error:
+    except DAMAGE as error:
         raise ValueError(damaged if b"PK".startswith(start) else foreign) from error
     if not isinstance(manifest, dict) or manifest.get("format") != FORMAT:
         raise ValueError(foreign)

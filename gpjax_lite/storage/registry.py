@@ -42,7 +42,7 @@ from gpjax_lite.inference.kronecker.method import Kronecker, KroneckerState
 from gpjax_lite.inference.laplace.method import Laplace, LaplaceState
 from gpjax_lite.inference.laplace.newton import Mode
 from gpjax_lite.inference.laplace.sites import Sites
-from gpjax_lite.inference.matrix_free.grid import Circulant, Lattice
+from gpjax_lite.inference.matrix_free.grid import Bordered, Circulant, Lattice
 from gpjax_lite.inference.matrix_free.interpolated import (
     GridSystem,
     InterpolatedCovariance,
@@ -211,6 +211,7 @@ _STATES = {
     "InterpolatedCovariance": InterpolatedCovariance,
     "Lattice": Lattice,
     "Circulant": Circulant,
+    "Bordered": Bordered,
     "Deflation": Deflation,
     "Dense": Dense,
     "Sparse": Sparse,

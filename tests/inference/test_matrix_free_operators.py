@@ -42,7 +42,7 @@ def test_lattice_against_dense_matrices(shape, rng):
     def compute(x):
         lattice = Lattice.around(x, shape)
         rows, identity = lattice.interpolation(x, jnp.ones(30)), jnp.eye(lattice.size)
-        operators = rows, lattice.circulant(kernel), lattice.square(rows)
+        operators = rows, lattice.covariance(kernel), lattice.square(rows)
         priors = (
             lattice.cross(kernel, x),
             lattice.evaluate_matrix(kernel, x),

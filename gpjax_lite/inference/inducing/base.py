@@ -94,7 +94,7 @@ class AbstractInducing(AbstractInference):
         given = declared(inducing)
         self.held, self.columns, self.times = given.spec.fixed, None, ()
         if given.value is None or isinstance(given.value, numbers.Number):
-            self.inducing, self.count = None, read_count(given.value, "inducing", least=1)
+            self.inducing, self.count = None, read_count(given.value, "inducing", 1, np.inf)
             return
         points = given.value
         if given.spec.each_ndim is None:

@@ -126,7 +126,7 @@ class Laplace(AbstractInference):
         n, count = len(data.y), model.likelihood.latent_count
         task = f"Laplace inference on {n:,} rows and {count} latent function(s)"
         advice = "Use inference=SVGP(inducing), which needs no n × n matrix."
-        require_memory(6 * count * n**2, data.y.dtype, task, advice)
+        require_memory(12 * count * n**2, data.y.dtype, task, advice)
         return self
 
     @final

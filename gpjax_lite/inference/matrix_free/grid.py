@@ -17,6 +17,8 @@ from gpjax_lite.linalg.products import matmul
 from gpjax_lite.model.kernels.base import AbstractKernel
 
 STENCIL = 4  # nodes along each axis that a point is interpolated from
+FAR_ROWS = 16  # the most that stay off the grid
+_SAMPLE = 256  # rows from which the extent of the bulk is judged
 
 
 class Circulant(AbstractOperator):
@@ -34,40 +36,74 @@ class Circulant(AbstractOperator):
         return result[:, *map(slice, self.shape)].reshape(v.T.shape).T
 
 
-class Lattice(eqx.Module):
-    """An infinite regular lattice, of which a grid of some `shape` covers the data."""
+class Bordered(AbstractOperator):
+    """A kernel's matrix on a grid and at a few further points."""
 
-    origin: Float[Array, " d"]  # the data's lowest corner, which is node (1, 1, ...)
+    grid: Circulant
+    border: Float[Array, "size few"]  # the last columns
+
+    def times(self, v: Matrix) -> Matrix:
+        few = self.border.shape[1]
+        on_grid = self.grid.times(v[:-few]) + matmul(self.border[:-few], v[-few:])
+        return jnp.vstack([on_grid, matmul(v.T, self.border).T])
+
+
+class Lattice(eqx.Module):
+    """An infinite regular lattice, of which a grid of some `shape` covers the bulk of the data.
+
+    A few rows that lie far from the rest would stretch the grid, so each is a node of its own.
+    """
+
+    origin: Float[Array, " d"]  # the bulk's lowest corner, which is node (1, 1, ...)
     step: Float[Array, " d"]
+    far: Float[Array, "few d"]  # those nodes, relative to the grid's first
+    far_rows: Int[Array, " few"]  # their rows; one that is not needed is past the last row
     shape: tuple[int, ...] = eqx.field(static=True)
 
     @staticmethod
-    def around(x: Inputs, shape: tuple[int, ...]) -> "Lattice":
-        x = jax.lax.stop_gradient(x)
-        span = jnp.ptp(x, axis=0)
-        cells = np.array(shape, x.dtype) - (STENCIL - 1)
-        return Lattice(x.min(0), jnp.where(span > 0, span, 1) / cells, shape)
+    def around(x: Inputs, shape: tuple[int, ...], observed: Array | bool = True) -> "Lattice":
+        """For rows in random order, with the observed ones first."""
+        held, observed = jax.lax.stop_gradient(x), jnp.broadcast_to(observed, len(x))
+        rows = _far_rows(held, observed)
+        bulk = (observed | ~observed.any()).at[rows].set(False, mode="drop")[:, None]
+        low, high = (
+            held.min(0, initial=jnp.inf, where=bulk),
+            held.max(0, initial=-jnp.inf, where=bulk),
+        )
+        step = jnp.where(high > low, high - low, 1) / (np.array(shape, x.dtype) - (STENCIL - 1))
+        far = (x - low[None]).at[rows].get(mode="fill", fill_value=0) + step[None]
+        return Lattice(low, step, far, rows, shape)
 
     @property
     def size(self) -> int:
-        return math.prod(self.shape)
+        return math.prod(self.shape) + len(self.far)
 
     @property
     def nodes(self) -> Float[Array, "size d"]:
-        """The grid's nodes relative to the first, since a stationary kernel sees only lags."""
-        return self._points([np.arange(length) for length in self.shape])
+        """All nodes, relative to the first, since a stationary kernel sees only lags."""
+        return jnp.vstack([self._points([np.arange(length) for length in self.shape]), self.far])
 
-    def circulant(self, kernel: AbstractKernel) -> Circulant:
+    def covariance(self, kernel: AbstractKernel) -> Bordered:
+        """The kernel's matrix at the nodes."""
         torus = _torus(self.shape)
         lags = self._points([np.fft.fftfreq(length, 1 / length).round() for length in torus])
-        return Circulant(jnp.fft.rfftn(_at_lags(kernel, lags).reshape(torus)).real, self.shape)
+        grid = Circulant(jnp.fft.rfftn(_at_lags(kernel, lags).reshape(torus)).real, self.shape)
+        return Bordered(grid, kernel.evaluate_matrix(self.nodes, self.far))
 
     def interpolation(self, x: Inputs, scale: Float[Array, " n"]) -> Sparse:
-        """From the grid to points inside it, with each row multiplied by `scale`."""
+        """From the nodes to the rows around which it was built, each multiplied by `scale`."""
+        inside = (scale != 0).at[self.far_rows].set(False, mode="drop")
+        x = jnp.where(inside[:, None], x, self.origin[None])
         first, weights = self._locate(x, last=np.array(self.shape, x.dtype) - STENCIL)
         first = (first.astype(jnp.int32) * self._strides()[None]).sum(1, dtype=jnp.int32)
         indices = self._offsets(np.arange(STENCIL))[:, None] + first[None]
-        return Sparse(jnp.asarray(indices), _outer(weights) * scale[None], self.size)
+        own = jnp.arange(self.size - len(self.far), self.size, dtype=jnp.int32)[None]
+        whole = jnp.eye(len(indices), 1, dtype=x.dtype)
+        return Sparse(
+            jnp.asarray(indices).at[:, self.far_rows].set(own, mode="drop"),
+            _outer(weights).at[:, self.far_rows].set(whole, mode="drop") * scale[None],
+            self.size,
+        )
 
     def square(self, interpolation: Sparse) -> Sparse:
         """`Wᵀ W` for an interpolation W. Only nodes that share a stencil have an entry."""
@@ -91,6 +127,7 @@ class Lattice(eqx.Module):
     def cross(self, kernel: AbstractKernel, x: Inputs) -> Float[Array, "size m"]:
         """The covariance of the grid with points anywhere, each interpolated from its own nodes."""
         lags = [np.arange(1 - STENCIL, length)[::-1] for length in self.shape]
+        stencil = self._points([np.arange(STENCIL)] * len(self.shape))
 
         def one(first: Array, weights: Array) -> Array:
             table = _at_lags(kernel, (first * self.step)[None] - self._points(lags))
@@ -100,7 +137,9 @@ class Lattice(eqx.Module):
                     jax.lax.slice_in_dim(table, i, i + length, axis=axis) for i in range(STENCIL)
                 )
                 table = functools.reduce(jnp.add, map(jnp.multiply, weights[axis], parts))
-            return jnp.flip(table).ravel()
+            corners = stencil + (first * self.step)[None]
+            far = matmul(_outer(weights[..., None])[:, 0], kernel.evaluate_block(corners, self.far))
+            return jnp.concatenate([jnp.flip(table).ravel(), far])
 
         return jax.vmap(one, (0, 2), 1)(*self._locate(x))
 
@@ -148,6 +187,21 @@ class Lattice(eqx.Module):
         """How far along the flattened grid each combination of moves goes."""
         combinations = np.array(list(itertools.product(moves, repeat=len(self.shape))))
         return (combinations @ self._strides()).astype(np.int32)
+
+
+def _far_rows(x: Inputs, observed: Array) -> Int[Array, " few"]:
+    """Those that lie beyond the middle four fifths of a column by more than that part's length."""
+    sample = jnp.where(observed[:, None], x, jnp.nan)[:_SAMPLE]
+    low, high = (
+        jnp.nanquantile(sample, q, 0, method=m) for q, m in ((0.1, "lower"), (0.9, "higher"))
+    )
+    beyond = (
+        jnp.maximum(low[None] - x, x - high[None])
+        / jnp.where(high > low, high - low, jnp.inf)[None]
+    )
+    scores = jnp.where(observed, beyond.max(1), 0).astype(jnp.float32)
+    scores, rows = jax.lax.top_k(scores, min(FAR_ROWS, len(x)))
+    return jnp.where(scores > 1, rows, len(x))
 
 
 def _torus(shape: tuple[int, ...]) -> tuple[int, ...]:

@@ -7,7 +7,7 @@ from jaxtyping import Array, Float, Int
 from gpjax_lite._typing import Covariance, Inputs, Matrix, Scalar
 from gpjax_lite.data.dataset import Data
 from gpjax_lite.inference.matrix_free.base import AbstractCovariance, in_batches
-from gpjax_lite.inference.matrix_free.grid import Circulant, Lattice
+from gpjax_lite.inference.matrix_free.grid import Bordered, Lattice
 from gpjax_lite.inference.matrix_free.preconditioners import Deflation
 from gpjax_lite.inference.matrix_free.resolution import CHECKED, MOST_LOST, signal_lost
 from gpjax_lite.inference.state import Prediction
@@ -35,7 +35,7 @@ class WeightedColumns(AbstractOperator):
 class GridSystem(AbstractSystem):
     """The system for vectors `W c`, in terms of c. Its cost does not depend on n."""
 
-    prior: Circulant
+    prior: Bordered
     information: AbstractOperator  # H = Wᵀ D⁻¹ W
     deflation: Deflation[WeightedColumns]
     tolerance: float = eqx.field(static=True)

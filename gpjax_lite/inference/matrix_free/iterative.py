@@ -121,9 +121,10 @@ class Iterative(AbstractMatrixFree):
 
     def resolve(self, model: Model, data: Data) -> Self:
         model.require_gaussian()
-        n = len(data.y)
-        columns = 6 * min(self.rank, n) + 4 * min(self.neighbours, n) + 12 * self.probes
-        advice = "Lower rank, or use inference=SGPR(inducing)."
+        n, neighbours = len(data.y), min(self.neighbours, len(data.y))
+        columns = 6 * min(self.rank, n) + 4 * neighbours + 12 * self.probes
+        columns += neighbours * (neighbours + min(self.rank, n)) // 16
+        advice = "Lower rank, neighbours or probes, or use inference=SGPR(inducing)."
         require_memory(n * columns, data.y.dtype, f"Iterative inference on {n:,} rows", advice)
         return self
 

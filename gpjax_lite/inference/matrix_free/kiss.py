@@ -73,7 +73,8 @@ class KISS(AbstractMatrixFree):
     """A stationary kernel on up to three columns, interpolated from a grid, in O(n) time.
 
     Args:
-        grid_size: The nodes along every column, or along each. The grid spans the training inputs.
+        grid_size: The nodes along every column, or along each. The grid spans the training inputs,
+            apart from up to 16 far ones, which are treated exactly.
         rank: The size of the preconditioner.
         probes: How many random vectors estimate the log determinant.
         tolerance: The relative residual at which the solve for the mean stops.
@@ -113,7 +114,10 @@ class KISS(AbstractMatrixFree):
         self, kernel: AbstractKernel, x: Inputs, noise: Float[Array, " n"], observed: Array
     ) -> InterpolatedCovariance:
         n, d = x.shape
-        lattice, scale = Lattice.around(x, self._shape(d)), jnp.where(observed, noise**-0.5, 0)
+        lattice, scale = (
+            Lattice.around(x, self._shape(d), observed),
+            jnp.where(observed, noise**-0.5, 0),
+        )
         rows = lattice.interpolation(x, scale)
         banded = (2 * STENCIL - 1) ** d * lattice.size < 2 * STENCIL**d * n
         information = lattice.square(rows) if banded else NormalMatrix(rows)
@@ -128,7 +132,7 @@ class KISS(AbstractMatrixFree):
             # A traced kernel cannot be refused in advance.
             scale=jnp.where(_is_stationary(*stop_gradient((kernel, x))), scale, jnp.nan),
             grid=GridSystem(
-                prior=lattice.circulant(kernel),
+                prior=lattice.covariance(kernel),
                 information=information,
                 deflation=deflation,
                 tolerance=self.tolerance,

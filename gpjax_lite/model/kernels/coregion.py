@@ -50,7 +50,7 @@ class Coregion(AbstractBlockKernel):
     )
 
     def __check_init__(self) -> None:
-        read_count(self.num_outputs, "Coregion.num_outputs", least=1)
+        read_count(self.num_outputs, "Coregion.num_outputs", least=1, most=20_000)
         if read_count(self.rank, "Coregion.rank", least=1) > self.num_outputs:
             raise ValueError(
                 f"Coregion.rank is {self.rank}, but must be at most num_outputs, "

@@ -52,7 +52,7 @@ class SpectralMixture(AbstractBlockKernel):
     )
 
     def __check_init__(self) -> None:
-        read_count(self.num_components, "SpectralMixture.num_components", least=1)
+        read_count(self.num_components, "SpectralMixture.num_components", least=1, most=1000)
 
     def components(self, width: int) -> tuple[Array, Array, Array]:
         """Frequencies and lengthscales of shape `(q, width)`, and variances of shape `(q,)`."""

@@ -80,7 +80,7 @@ class Categorical(AbstractDiscrete):
 
     def __check_init__(self) -> None:
         if self.num_classes is not None:
-            read_count(self.num_classes, "num_classes", least=2)
+            read_count(self.num_classes, "num_classes", least=2, most=10_000)
 
     @property
     def latent_count(self) -> int:
