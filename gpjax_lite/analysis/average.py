@@ -124,7 +124,7 @@ class Averaged(eqx.Module):
         rebuild = unconstrain(self.model)[1]
 
         def one(free: Free, *rest: Array) -> T:
-            return function(condition(rebuild(free), self.data), *rest)
+            return function(condition(rebuild(free), self.data.without_origins()), *rest)
 
         return jax.lax.map(lambda row: one(*row), (samples, *more))
 

@@ -7,7 +7,7 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from gpjax_lite._typing import CheckedArray, UserArray
-from gpjax_lite.data.conversion import as_numbers, as_points
+from gpjax_lite.data.conversion import array_module, as_numbers, as_points
 from gpjax_lite.data.dataset import Data, Points, repeat_last
 from gpjax_lite.data.labels import as_ids
 from gpjax_lite.data.precision import check_targets_survive, working_dtype
@@ -90,7 +90,7 @@ class Datasets(eqx.Module):
                 return np.zeros((*within.shape, *rows.shape[1:]), rows.dtype)
             return rows.take(within + starts * (len(rows) == len(self.y)), axis=0, mode="clip")
 
-        x: CheckedArray = np.where(lengths[..., None] > 0, take(self.x), 0)
+        x: CheckedArray = array_module(self.x).where(lengths[..., None] > 0, take(self.x), 0)
         y: CheckedArray = np.where(np.arange(size) < lengths, take(self.y), np.nan)
         std: CheckedArray = None if self.y_std is None else take(self.y_std)
         return Data(x, y, std, self.schema)

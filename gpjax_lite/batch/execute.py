@@ -23,6 +23,7 @@ from gpjax_lite.runtime.devices import (
     devices,
     following,
     in_this_context,
+    on_one_device,
     over_devices,
     platform,
     spans_hosts,
@@ -150,6 +151,18 @@ def execute[O, R](
             yield from (finish(chunk, future.result()) for chunk, future in running)
         finally:
             pool.shutdown(cancel_futures=True)
+
+
+def execute_traced[O, R](job: Job[O, R], options: O, batch: Batch) -> R:
+    """All the results at once, as ordinary JAX, for options or inputs that are being traced."""
+    count, rows = len(batch.data), max(int(batch.data.lengths.max()), 1)
+    schedule = batch.schedule(Schedule.LOCKSTEP, fitted=True)
+    matrices = 4 * (1 if schedule == Schedule.TOGETHER else count)
+    task = f"Predicting {count:,} datasets under a JAX transform"
+    require_memory(matrices * rows**2, batch.data.y.dtype, task, "Use fewer, or fits[i].")
+    with on_one_device():
+        items = batch.pack(Chunk(np.arange(count), Layout(schedule, (rows,), count)))
+        return _program(job, options, items.layout, items.common, (items.rows, items.real))
 
 
 def blank_results[O, R](job: Job[O, R], options: O, batch: Batch, chunk: Chunk) -> R:

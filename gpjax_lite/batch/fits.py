@@ -12,7 +12,15 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from gpjax_lite._typing import AnyArray, CheckedArray, Vector
 from gpjax_lite.batch.datasets import Datasets, Indices
-from gpjax_lite.batch.execute import Batch, Item, Items, collect, execute, planned_workers
+from gpjax_lite.batch.execute import (
+    Batch,
+    Item,
+    Items,
+    collect,
+    execute,
+    execute_traced,
+    planned_workers,
+)
 from gpjax_lite.batch.queries import Query, read_query
 from gpjax_lite.batch.reading import PerDataset
 from gpjax_lite.batch.schedule import plan
@@ -32,7 +40,7 @@ from gpjax_lite.model.kernels.base import bind
 from gpjax_lite.model.student import Student
 from gpjax_lite.parameters.module import parameters
 from gpjax_lite.runtime.tables import Table, Tabular
-from gpjax_lite.runtime.trees import with_fields
+from gpjax_lite.runtime.trees import is_concrete, with_fields
 
 
 class Fits(Tabular):
@@ -115,11 +123,11 @@ class Fits(Tabular):
 
     def sample(
         self, key: PRNGKeyArray, x: PerDataset | Datasets, num_samples: int = 1
-    ) -> Float[np.ndarray, "datasets samples m"]:
+    ) -> Float[AnyArray, "datasets samples m"]:
         """Joint draws of each latent function. Dataset `i` uses `jax.random.fold_in(key, i)`."""
         count = read_count(num_samples)
         query = read_query(x, None, self.data)
-        return np.asarray(self._ask(_sample, (key, count), query, True, count))
+        return self._ask(_sample, (key, count), query, True, count)
 
     def loo(self) -> AbstractPrediction:
         """The prediction of each training row from the other rows of its dataset."""
@@ -144,7 +152,10 @@ class Fits(Tabular):
         def own(indices: Indices) -> _Request:
             return _Request(*query.at(indices), valid(indices), indices, self.widths_of(indices))
 
-        return self._run(job, options, Batch(self.model, self.data, own), entries)
+        batch = Batch(self.model, self.data, own)
+        if is_concrete(options, points):
+            return self._run(job, options, batch, entries)
+        return execute_traced(job, options, batch)
 
     def _valid_points(self, lengths: Indices) -> Callable[[Indices], np.ndarray]:
         """For some datasets: which of the padded points are theirs. One that failed has none."""
@@ -177,7 +188,7 @@ class _Request(NamedTuple):
 
 
 def _posterior(item: Item) -> Posterior:
-    return condition(prepare(item.gp, item.data), item.data, item.own.widths)
+    return condition(prepare(item.gp, item.data), item.data.without_origins(), item.own.widths)
 
 
 def _predict_f(items: Items, full_cov: bool) -> Normal | Student:

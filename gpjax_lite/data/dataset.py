@@ -76,6 +76,10 @@ class Data(eqx.Module):
         xp = copied.y.__array_namespace__()
         return dataclasses.replace(copied, y=xp.where(np.arange(size) < rows, copied.y, np.nan))
 
+    def without_origins(self) -> Self:
+        """The data, for new inputs that have been read already and so must not be shifted again."""
+        return dataclasses.replace(self, schema=dataclasses.replace(self.schema, origins=()))
+
     def average(self, values: Float[Array, "n ..."]) -> Float[Array, "..."]:
         """The mean over observed rows; zero if there are none."""
         return self.masked(values).sum(0) / jnp.maximum(self.count, 1)

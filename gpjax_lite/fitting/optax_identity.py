@@ -31,7 +31,7 @@ def _program(init: optax.TransformInitFn, update: optax.TransformUpdateExtraArgs
     z = jax.ShapeDtypeStruct((1,), jnp.result_type(float))
     try:
         traced = jax.jit(step).trace(z, z)
-    except (TypeError, AttributeError) as error:
+    except (TypeError, AttributeError, ValueError) as error:
         raise TypeError(
             f"optimizer cannot step a plain vector from a loss and its gradient ({error}). Those "
             "that need more, such as lookahead, sam and sophia, need a loop of your own."

@@ -1,10 +1,9 @@
 """What the data suggest for each parameter of a model: its starts, bounds, step and prior."""
 
-import jax
 import jax.numpy as jnp
 
-from gpjax_lite._typing import Scalar
 from gpjax_lite.data.dataset import Data
+from gpjax_lite.data.informative import informative
 from gpjax_lite.fitting.mean_start import least_squares_ranges, unscaled_parameters
 from gpjax_lite.inference.model import Model
 from gpjax_lite.model.kernels.normal_form import factors_of
@@ -15,7 +14,6 @@ from gpjax_lite.parameters.periodogram import period_range, without_period
 from gpjax_lite.parameters.search_ranges import DataScales, SearchRange, nested
 from gpjax_lite.runtime.trees import cast, stop_gradient, with_fields
 
-_IGNORED = 10.0  # A row whose y_std is this many standard deviations of y sets no scale.
 _KEPT_PEAKS = 4  # of the whole periodogram, among the choices for a further period
 
 Ranges = dict[str, SearchRange]
@@ -23,7 +21,7 @@ Ranges = dict[str, SearchRange]
 
 def search_ranges(model: Model, data: Data, has_priors: bool) -> Ranges:
     """The mean's ranges come from the targets, and the other parts' from the residuals."""
-    ranges, data = {}, _informative(data)
+    ranges, data = {}, informative(data)
     if model.transform is not None:  # The other parts see y as the transform's middle start has it.
         found = cast(model.transform, data.y.dtype).search_ranges(DataScales.of(data))
         ranges = nested("transform", found)
@@ -44,24 +42,6 @@ def search_ranges(model: Model, data: Data, has_priors: bool) -> Ranges:
     for part in ("kernel", "likelihood", "inference"):
         ranges |= nested(part, getattr(model, part).search_ranges(scales))
     return model.inference.restrict_ranges(ranges | of_mean | _periods(model, scales, ranges))
-
-
-def _informative(data: Data) -> Data:
-    """The data without the rows whose `y_std` says to ignore them, whatever their `y`."""
-    if data.y_std is None:
-        return data
-    rows, std = stop_gradient((data, data.y_std))
-    y = rows.residual(jnp.nanmedian(rows.y))
-
-    def reweighted(_: int, spread: Scalar) -> Scalar:
-        """The standard deviation of y, with little weight on rows whose error bars exceed it."""
-        weights = rows.masked(1 / (1 + (std / spread) ** 2)) ** 2
-        weights /= weights.sum()
-        return jnp.linalg.norm(jnp.sqrt(weights) * (y - (weights * y).sum()))
-
-    ignored = std > _IGNORED * jax.lax.fori_loop(0, 16, reweighted, jnp.abs(y).max())
-    rest = with_fields(data, y=jnp.where(ignored, jnp.nan, data.y), complete=False)
-    return with_fields(rest, y=jnp.where((rest.count < 3) | rest.constant, data.y, rest.y))
 
 
 def _mean_ranges(model: Model, scales: DataScales) -> tuple[Ranges, DataScales]:

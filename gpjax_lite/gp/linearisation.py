@@ -20,6 +20,7 @@ from jaxtyping import Array, Float
 
 from gpjax_lite._typing import Inputs, Matrix, Scalar, Vector
 from gpjax_lite.data.dataset import Data
+from gpjax_lite.data.informative import informative
 from gpjax_lite.inference.model import Model
 from gpjax_lite.inference.regression_view import RegressionView
 from gpjax_lite.inference.smoothers import AbstractSmoother
@@ -97,7 +98,8 @@ class Linearisation(eqx.Module):
         learned = 1 - (found.root**2).sum(1)  # how far each variance has fallen from 1
         of_mean = _flat({k: jnp.full_like(w, _in_mean(k)) for k, w in widths.items()}, data)
         others = (learned * (1 - of_mean)).sum() if weights is not None else sizes
-        tails = Tails.of(data.count, (learned * of_mean).sum(), jnp.asarray(others, data.y.dtype))
+        rows = informative(data).count
+        tails = Tails.of(rows, (learned * of_mean).sum(), jnp.asarray(others, data.y.dtype))
         # Targets that are all alike show no scale, and keep the one that the fit assumed.
         tails = tails._replace(inflation=jnp.where(data.constant, 1, tails.inflation))
         return with_fields(found, tails=tails)

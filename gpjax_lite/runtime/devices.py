@@ -41,7 +41,12 @@ def following(*trees: object) -> contextlib.AbstractContextManager[object]:
         return _CHOSEN(chosen if (chosen := _placement(trees)) else devices())
     meshes = (jax.typeof(v).sharding.mesh for v in jax.tree.leaves(trees) if not is_concrete(v))
     everywhere = any(math.prod(mesh.axis_sizes) == len(devices()) for mesh in meshes)
-    return _CHOSEN(devices() if everywhere else (jax.local_devices(backend=platform())[0],))
+    return _CHOSEN(devices()) if everywhere else on_one_device()
+
+
+def on_one_device() -> contextlib.AbstractContextManager[object]:
+    """A context in which no rows are split, so that JAX places the work as it would any other."""
+    return _CHOSEN((jax.local_devices(backend=platform())[0],))
 
 
 def _placement(tree: object) -> Devices:

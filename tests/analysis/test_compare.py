@@ -82,3 +82,9 @@ def test_other_methods_hold_their_own_parameters():
     sparse, exact = (uncertainty(result).std for result in ranked.fits)
     np.testing.assert_allclose(list(sparse.values()), list(exact.values()), rtol=0.1)
     assert set(log_density(gp, X, Y)[1]) == set(exact)
+
+
+def test_densities_are_not_ranked_against_probabilities():
+    counts = gpl.GP(gpl.RBF(), likelihood=gpl.Poisson(), inference=gpl.Laplace())
+    with pytest.raises(ValueError, match="cannot be ranked"):
+        gpl.compare([gpl.GP(gpl.RBF()), counts], [0, 1, 2], [1, 0, 3])

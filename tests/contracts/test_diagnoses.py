@@ -180,9 +180,9 @@ def test_a_fault_is_reported_with_shared_parameters():
 
 @slow
 def test_fitted_noise_does_not_hide_a_coarse_grid(rng):
-    """One far input stretches the grid, and a fit can then explain the signal as noise."""
-    x = np.r_[rng.uniform(0, 100, 199), 5000]
-    y = np.r_[(500 + 20 * np.sin(x / 3) + 0.2 * x + rng.normal(size=200))[:-1], 510]
+    """Many far inputs stretch the grid, and a fit can then explain the signal as noise."""
+    x = np.r_[rng.uniform(0, 100, 180), 5000 + np.arange(20)]
+    y = np.r_[(500 + 20 * np.sin(x / 3) + 0.2 * x + rng.normal(size=200))[:-20], np.full(20, 510)]
     gp = gpl.GP(gpl.Matern52(), inference=gpl.KISS(100))
     assert_reports(warns_once("grid_size", gpl.fit, gp, x, y, progress=False), Status.COARSE_GRID)
 

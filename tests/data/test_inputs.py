@@ -86,7 +86,7 @@ def test_columns_are_matched_by_name():
         (([0, 1], [1, 2], [0.1, np.nan]), "y_std has nan"),
         ((pd.DataFrame({"town": ["a", "b"]}), [1, 2]), r"x\['town'\] holds the text"),
         ((pd.Series([0, 1]), pd.Series([1, 2], index=[1, 0])), "different orders"),
-        ((np.array([2**30, 2**30 + 1]), np.ones(2, np.float32)), "merges distinct"),
+        ((np.array([2**60, 2**60 + 1]), np.ones(2, np.float32)), "too close"),
     ],
 )
 def test_bad_data_are_named(arguments, message):

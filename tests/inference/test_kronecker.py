@@ -150,3 +150,38 @@ def test_volcano_is_interpolated_to_within_a_metre(public_data):
     fit = gpl.fit(gpl.GP(kernel, inference=Kronecker()), x, y)
     assert fit.converged
     assert np.std(fit.posterior.loo().mean - y) < 1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("quantity", ["evidence", "loo", "slope"])
+def test_second_derivatives_at_repeated_eigenvalues(quantity, rng):
+    """The grid covers whole periods evenly, and a change in the period splits the eigenvalues."""
+    x = np.stack(np.meshgrid(np.arange(8) / 4, np.arange(5.0)), -1).reshape(-1, 2)
+    y = np.sin(2 * x.sum(1)) + rng.normal(0, 0.1, 40)
+
+    def result(p, method):
+        kernel = gpl.Periodic(*p[:3]).on(0) * gpl.Matern32(p[3]).on(1)
+        posterior = gpl.GP(kernel, likelihood=gpl.Gaussian(p[4]), inference=method).condition(x, y)
+        if quantity == "slope":
+            return jax.grad(lambda at: posterior.predict_f(at).std[0])(np.array([[0.3, 1.2]]))
+        if quantity == "loo":
+            return posterior.loo().log_prob(y).sum()
+        return posterior.log_marginal_likelihood
+
+    derivative = jax.jacfwd if quantity == "slope" else jax.hessian
+    found, expected = (
+        jax.jit(derivative(lambda p, method=method: result(p, method)))(
+            np.array([0.8, 1.3, 1, 2, 0.1])
+        )
+        for method in (gpl.Kronecker(shape=(8, 5)), gpl.Exact())
+    )
+    np.testing.assert_allclose(found, expected, rtol=1e-7, atol=1e-9)
+
+
+def test_an_update_off_the_grid_stays_exact():
+    x, new = np.indices((5, 4)).reshape(2, -1).T, [[1.5, 2.5]]
+    found, expected = (
+        gpl.GP(gpl.RBF(), inference=method).condition(x, x[:, 0]).update(new, [1.0]).predict_f(x)
+        for method in (gpl.Kronecker(), gpl.Exact())
+    )
+    np.testing.assert_allclose(found.mean, expected.mean)

@@ -244,11 +244,20 @@ def test_bad_options_are_refused(options):
 
 
 @slow
-def test_a_short_periodic_lengthscale_is_served_or_gives_nan():
+def test_a_short_periodic_lengthscale_is_served_even_if_it_is_traced():
     x, y, _ = messy(n=70)
     ours, exact = pair(gpl.Periodic(0.06, period=3.0))
     agree(jax.grad(lambda gp: gp.log_marginal_likelihood(x, y)), ours, exact, rtol=1e-6)
-    assert np.isnan(jax.jit(gpl.GP.log_marginal_likelihood)(ours, x, y))
+
+    def results(gp):
+        posterior = gp.condition(x, y)
+        latent = posterior.predict_f(x[:5] + 0.01)
+        evidence = gp.log_marginal_likelihood(x, y), posterior.log_marginal_likelihood
+        return *evidence, latent.mean, latent.variance
+
+    agree(jax.jit(results), ours, exact, rtol=1e-6)
+    beyond = jax.jit(gpl.GP.evidence)(pair(gpl.Periodic(0.004, period=3.0))[0], x, y)
+    assert np.isfinite(beyond.total()) and beyond.status == gpl.Status.FEW_HARMONICS
 
 
 @slow

@@ -155,7 +155,7 @@ class StateSpace(AbstractInference):
         _time_column(products)
         counts = count_harmonics(products, self.harmonics, dict(self.counts))
         method = with_fields(self, counts=tuple(counts.items()), reserve=1)
-        if self.harmonics is None and has_unknown_lengthscale(products):
+        if has_unknown_lengthscale(products):
             fitting = (f for f in _RESERVES if method._widened(f)._is_modest(model, data))
             return with_fields(method, reserve=next(fitting, 1))
         return method
@@ -174,7 +174,7 @@ class StateSpace(AbstractInference):
         if self.reserve == 1:
             return usual()
         # Under `vmap`, a condition for each member would make them all pay for both branches.
-        too_few = eqxi.unvmap_any((self._lengthscale_margins(model) < 1).any())
+        too_few = eqxi.unvmap_any((self._lengthscale_margins(model) < 0.999).any())
         return jax.lax.cond(
             too_few, jax.checkpoint(lambda: widened(self._widened(self.reserve))), usual
         )

@@ -11,6 +11,7 @@ import numpy as np
 from jaxtyping import PRNGKeyArray
 
 from gpjax_lite._typing import Inputs, Matrix, PerColumn, Scalar, Vector
+from gpjax_lite.data.reading import read_count
 from gpjax_lite.linalg.products import matmul
 from gpjax_lite.linalg.rounding import safe_sqrt
 from gpjax_lite.model.kernels.base import AbstractBlockKernel
@@ -90,6 +91,7 @@ class Polynomial(_AbstractDotProduct):
     def __check_init__(self) -> None:
         if not isinstance(self.degree, int | np.integer) or self.degree < 1:
             raise ValueError(f"Polynomial.degree is {self.degree!r}, but must be an integer ≥ 1.")
+        read_count(self.degree, "Polynomial.degree", most=50)
 
     @property
     def _degree(self) -> int:
