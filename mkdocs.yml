@@ -21,6 +21,7 @@ nav:
   - index.md
   - Modelling:
       - models.md
+      - data.md
       - more-kernels.md
       - likelihoods.md
       - fitting.md

@@ -168,6 +168,11 @@ class GPRegressor(MultiOutputMixin, RegressorMixin, _Estimator):
             return mean, _join([np.asarray(p.variance)[:rows] ** 0.5 for p in predictions])
         return mean
 
+    def score(self, X: UserArray, y: UserArray, sample_weight: UserArray | None = None) -> float:
+        """The coefficient of determination, R²."""
+        check_alignment({"X": X, "y": y, "sample_weight": sample_weight})
+        return super().score(X, y, sample_weight)
+
     def sample_y(
         self, X: UserArray, n_samples: int = 1, random_state: RandomState = 0
     ) -> np.ndarray:
@@ -249,6 +254,11 @@ class GPClassifier(ClassifierMixin, _Estimator):
         """The most probable label."""
         chances = self.predict_proba(X)
         return self.classes_[chances.argmax(axis=1)]
+
+    def score(self, X: UserArray, y: UserArray, sample_weight: UserArray | None = None) -> float:
+        """The share of labels that `predict` gets right."""
+        check_alignment({"X": X, "y": y, "sample_weight": sample_weight})
+        return super().score(X, y, sample_weight)
 
 
 def _has_schema(X: Inspected) -> bool:

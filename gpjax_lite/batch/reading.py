@@ -7,7 +7,7 @@ import numpy as np
 
 from gpjax_lite._typing import ColumnNames, Inspected, UserArray
 from gpjax_lite.batch.datasets import Datasets, Indices, assemble_datasets
-from gpjax_lite.data.conversion import LabelledRows, as_numbers, as_points
+from gpjax_lite.data.conversion import LabelledRows, array_module, as_numbers, as_points
 from gpjax_lite.data.dataset import Points
 from gpjax_lite.data.labels import as_ids, find
 from gpjax_lite.data.precision import widest_dtype
@@ -37,8 +37,8 @@ def read_datasets(
     if not is_concrete(xs, ys, y_std):
         raise TypeError("fit_many runs on the host. Under a JAX transform, use vmap over fit.")
     if column_names(ys) and set(column_names(xs) or ()) == set(column_names(ys) or ()):
-        xs = _by_id(xs)
-    ids = as_ids(list(by_id)) if isinstance(by_id := _by_id(ys), Mapping) else None
+        xs = _as_mapping(xs)
+    ids = as_ids(list(by_id)) if isinstance(by_id := _as_mapping(ys), Mapping) else None
     y, lengths = join_values(ys, "ys", ids)
     ids = np.arange(len(lengths)) if ids is None else ids
     points, are_common = _join_inputs(xs, ids, lengths, schema.names if schema else None)
@@ -94,7 +94,7 @@ def is_table(values: Inspected) -> bool:
     return bool(column_names(values) or (row_names(values) and not labels_of(values[0])))
 
 
-def _by_id(values: Inspected) -> Inspected:
+def _as_mapping(values: Inspected) -> Inspected:
     """A mapping from ids for a wide table, which has a dataset in each column, or for a labelled
     series of arrays. Anything else passes as it is."""
     if names := column_names(values):
@@ -105,7 +105,7 @@ def _by_id(values: Inspected) -> Inspected:
 
 def entries(values: Inspected, name: str, ids: np.ndarray | None) -> Sequence[Inspected]:
     """The entry for each dataset, from a sequence or from a mapping by id."""
-    if not isinstance(values := _by_id(values), Mapping):
+    if not isinstance(values := _as_mapping(values), Mapping):
         return list(values)
     positions = None if ids is None else find(ids, as_ids(list(values)))
     if positions is None or len(positions) != len(values) or (positions < 0).any():
@@ -198,5 +198,5 @@ def _concatenate(parts: Sequence[np.ndarray]) -> np.ndarray:
     """Empty datasets do not affect the width or the dtype."""
     parts = [part for part in parts if len(part)] or parts[:1]
     if len({part.dtype for part in parts}) == 1:
-        return np.concatenate(parts)
-    return np.concatenate(parts, dtype=widest_dtype(*parts))
+        return array_module(parts).concatenate(parts)
+    return array_module(parts).concatenate(parts, dtype=widest_dtype(*parts))

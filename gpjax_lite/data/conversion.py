@@ -2,6 +2,7 @@
 
 import datetime
 from types import ModuleType
+from typing import SupportsIndex
 
 import jax.numpy as jnp
 import numpy as np
@@ -24,9 +25,20 @@ class LabelledRows(np.ndarray):
 
     def __getitem__(self, rows: Inspected) -> Inspected:
         chosen = super().__getitem__(rows)
-        if not isinstance(rows, tuple) and np.shape(chosen)[1:] == self.shape[1:]:
+        columns = rows[1:] if isinstance(rows, tuple) else ()
+        whole = all(isinstance(part, slice) and part == slice(None) for part in columns)
+        if whole and np.ndim(chosen) == self.ndim == 2:
             vars(chosen).update(vars(self))
         return chosen
+
+    def copy(self, order: Inspected = "C") -> Inspected:
+        return LabelledRows.of(Points(np.array(self, order=order), self.schema))
+
+    def __deepcopy__(self, memo: Inspected) -> Inspected:
+        return self.copy()
+
+    def __reduce_ex__(self, protocol: SupportsIndex) -> Inspected:
+        return LabelledRows.of, (Points(np.asarray(self), self.schema),)
 
     @staticmethod
     def of(points: Points) -> CheckedArray:
@@ -57,6 +69,9 @@ def as_points(x: Inspected, name: str, wanted: ColumnNames = None) -> Points:
         x = Points(np.asarray(x), x.schema)
     if isinstance(x, Points):
         return x.in_own_units().selected(wanted, name)
+    own = getattr(x, "name", None)
+    if wanted and len(wanted) == 1 and isinstance(own, str) and own:  # a series
+        column_positions(wanted, [own], name)
     if not (columns := named_columns(x, name)):
         values, kinds = _convert(x, name, are_inputs=True)
         if values.ndim > 2 or (values.ndim == 2 and values.shape[1] == 0):

@@ -59,7 +59,8 @@ class Data(eqx.Module):
         """The variance that `y_std` adds to each row."""
         if self.y_std is None:
             return jnp.zeros_like(self.y)
-        return self.masked(self.y_std) ** 2
+        std, most = self.masked(self.y_std), jnp.finfo(self.y.dtype).max ** 0.5 / 8
+        return jnp.where(std > most, most, std) ** 2
 
     def residual(self, mean: Float[Array, "#n"]) -> Float[Array, " n"]:
         """`y - mean`, and zero in rows that were not observed."""

@@ -8,8 +8,10 @@ from typing import NamedTuple
 
 import equinox as eqx
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
+from jaxtyping import Array
 
 from gpjax_lite._typing import CheckedArray
 from gpjax_lite.runtime.errors import warn
@@ -103,6 +105,16 @@ def check_inputs_survive(
                 f"{message}. Subtract an offset, such as its first value, or work in float64."
             )
         warn(f"{message}, where they are very close. Work in float64 if that matters.")
+
+
+def traced_cast(x: Array, dtype: DTypeLike) -> Array:
+    """Traced inputs in `dtype`. No error can be raised, so integers that it blurs become NaN."""
+    rounded = x.astype(dtype)
+    if np.dtype(dtype) != np.float32 or not _has_large_integers(x) or len(x) < 2:
+        return rounded
+    error = abs(rounded.astype(x.dtype) - x).max(0).astype(dtype)
+    blurred = error * len(x) > _BLUR * (x.max(0) - x.min(0))
+    return jnp.where(blurred[None] & (x.max(0) > x.min(0))[None], np.nan, rounded)
 
 
 def check_targets_survive(y: np.ndarray, dtype: DTypeLike, groups: Groups = None) -> None:

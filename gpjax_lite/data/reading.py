@@ -15,6 +15,7 @@ from gpjax_lite.data.precision import (
     check_inputs_survive,
     check_targets_survive,
     choose_origins,
+    traced_cast,
     working_dtype,
 )
 from gpjax_lite.data.schema import Kind, Schema, different_kinds
@@ -23,8 +24,8 @@ from gpjax_lite.runtime.devices import placed_like
 from gpjax_lite.runtime.trees import is_concrete
 
 MOST_COUNT = 2**31 - 1  # JAX counts in 32 bits.
-_MOST_DAYS = 3e6  # since 1970, in a year of four digits
-_NEAR = 10  # Numbers stand for days only within so many of the training data's ranges.
+_MOST_DAYS = 1e5  # from 1970, so within the years 1696 to 2243
+_NEAR = 10  # Numbers stand for dates only within so many of the training data's ranges.
 
 # Whether the model's results stay the same if a constant is added to a column of x.
 IsShiftInvariant = Callable[[], bool]
@@ -130,8 +131,9 @@ def _are_days(values: CheckedArray, column: int, like: Data | Points | None) -> 
         return not (np.abs(values) > _MOST_DAYS).any()
     seen = Points(like.x, like.schema).in_own_units().x[..., column]
     low, high = np.fmin.reduce(seen, None), np.fmax.reduce(seen, None)
-    reach = min(_NEAR * max(high - low, 1), abs(low) / 2 if column in like.schema.dates else np.inf)
-    reach = max(reach, high - low, 1)
+    reach = high - low
+    if column in like.schema.dates:  # They must not reach as far as numbers that count from 0.
+        reach = max(min(_NEAR * max(reach, 1), abs(low) / 2), reach, 1)
     return not ((values < low - reach) | (values > high + reach)).any()
 
 
@@ -168,7 +170,8 @@ def _cast(
         advice = "Inputs cannot be NaN, NaT or infinite: drop or fill them."
         _refuse(~np.isfinite(x), x, name, advice)
         check_inputs_survive(x, dtype, name, groups, spacing)
-    return x.astype(dtype)
+        return x.astype(dtype)
+    return traced_cast(x, dtype)
 
 
 def read_vector(values: UserArray, name: str, rows: int) -> CheckedArray:

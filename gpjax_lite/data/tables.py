@@ -13,10 +13,16 @@ def column_names(x: Inspected) -> ColumnNames:
         return x.dtype.names
     if not hasattr(x, "columns"):
         return None
-    names = tuple(x.column_names if hasattr(type(x), "column_names") else x.columns)
+    names = _arrow_names(x) if hasattr(type(x), "column_names") else tuple(x.columns)
     if len(set(names)) < len(names):
         raise ValueError(f"A table has repeated column names: {list(names)}. Rename or drop them.")
     return names
+
+
+def _arrow_names(table: Inspected) -> tuple[Hashable, ...]:
+    """Without the columns in which Arrow keeps a data frame's index."""
+    index = (table.schema.pandas_metadata or {}).get("index_columns", ())
+    return tuple(name for name in table.column_names if name not in index)
 
 
 def named_columns(x: Inspected, name: str) -> dict[Hashable, Inspected] | None:
@@ -53,9 +59,9 @@ def labels_of(values: Inspected) -> ColumnNames:
 
 def check_alignment(arguments: Mapping[str, Inspected]) -> None:
     """Rows pair up by position, so pandas objects of one length must have one index."""
-    indexed = [(name, i) for name, v in arguments.items() if (i := index_of(v)) is not None]
+    indexed = [(name, i) for name, v in arguments.items() if (i := _row_labels(v)) is not None]
     for (first, index), (name, other) in zip(indexed, indexed[1:], strict=False):
-        if len(index) != len(other) or index.equals(other) or list(index) == list(other):
+        if len(index) != len(other) or _are_equal(index, other):
             continue
         if set(index) == set(other):
             raise ValueError(
@@ -66,6 +72,19 @@ def check_alignment(arguments: Mapping[str, Inspected]) -> None:
             f"{first} and {name} have different indexes. Take them from one table, or pass "
             f"{name}.to_numpy() to pair rows by position."
         )
+
+
+def _are_equal(index: Inspected, other: Inspected) -> bool:
+    return (hasattr(index, "equals") and index.equals(other)) or list(index) == list(other)
+
+
+def _row_labels(values: Inspected) -> Inspected:
+    """The index of a pandas object, of a dict of series, or of a list of a data frame's rows."""
+    if isinstance(values, Mapping):
+        return next((i for i in map(index_of, values.values()) if i is not None), None)
+    if row_names(values) and index_of(values[0]) is not None and values[0].name is not None:
+        return [getattr(row, "name", None) for row in values]
+    return index_of(values)
 
 
 def index_of(values: Inspected) -> Inspected:

@@ -25,7 +25,7 @@ from gpjax_lite.gp.operations import conditioned_state, linearised
 from gpjax_lite.gp.prepare import prepare, warn_unless_converged
 from gpjax_lite.inference.model import Model
 from gpjax_lite.inference.status import Status, is_failed
-from gpjax_lite.parameters.module import parameters, with_values
+from gpjax_lite.parameters.module import parameters, traced_priors, with_priors, with_values
 from gpjax_lite.runtime.devices import following, spans_hosts
 from gpjax_lite.runtime.jit import Compiler, compile_together, compiled
 from gpjax_lite.runtime.trees import is_concrete, stop_gradient, with_fields
@@ -104,10 +104,11 @@ def init(gp: GP, x: UserArray, y: UserArray, y_std: UserArray | None = None) -> 
 def _search(
     model: Model, data: Data, key: PRNGKeyArray | None, settings: Settings, progress: bool | None
 ) -> Outcome:
-    if not is_concrete(model, data, key):
+    if not is_concrete(model, data, key, priors := traced_priors(model)):
+        model = with_priors(model, stop_gradient(priors))
         problem, search = _begin(model, data, key, settings)
         outcome = _finish(problem, _advance(problem, search, UNLIMITED, settings))
-        return with_derivatives(outcome, model, data, settings.goal)
+        return with_derivatives(outcome, (model, data, priors), settings.goal)
     searched, max_steps = data, np.array(settings.max_steps, np.int32)
     if model.inference.accepts_padding and len(data.y) <= tuning().padded_fit:
         searched = data.padded(padded_size(len(data.y), growing=False))

@@ -19,7 +19,7 @@ from gpjax_lite.parameters.spec import Parameter
 from gpjax_lite.runtime.trees import cast, select, stop_gradient
 
 _ROWS = 4096  # on which least squares are solved
-_STEPS = 24
+_STEPS = 40
 _MOST_ENTRIES, _MOST_WEIGHTS = 256, 16  # Of a larger mean, only single numbers are solved for.
 _FAR = 25.0  # A start whose squared error is this many times the least is moved.
 
@@ -59,8 +59,15 @@ def least_squares_ranges(model: Model, data: Data, names: list[str]) -> dict[str
         values, damping = state
         slopes, errors = jax.jacfwd(residuals)(values), residuals(values)
         sizes = jnp.maximum(jnp.linalg.norm(slopes, axis=0), jnp.finfo(values.dtype).tiny)
-        moved = values - ridge(slopes / sizes[None], errors, damping) / sizes
-        moved = jnp.clip(moved, (values + lower) / 2, (values + upper) / 2)
+        change = -ridge(slopes / sizes[None], errors, damping) / sizes
+        # A parameter in which the mean is not linear could leap onto a plateau, so it moves little.
+        alone = jax.vmap(residuals)(values[None] + jnp.diag(change)) - errors[None]
+        curved = jnp.linalg.norm(alone - (slopes * change[None]).T, axis=1)
+        reach = jnp.where(values == 0, 1, jnp.abs(values)) / 2
+        reach = jnp.where(curved <= sizes * jnp.abs(change) / 2, jnp.inf, reach)
+        moved = jnp.clip(
+            values + jnp.clip(change, -reach, reach), (values + lower) / 2, (values + upper) / 2
+        )
         better = (residuals(moved) ** 2).sum() < (errors**2).sum()
         return select(better, (moved, damping / 10 + epsilon(values.dtype)), (values, damping * 10))
 

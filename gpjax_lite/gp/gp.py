@@ -62,7 +62,7 @@ class GP(Tabular, AbstractModel):
 
     It only holds the parts. They are matched to one another when the model meets data, so swapping
     one with `eqx.tree_at` or `dataclasses.replace` is the same as building the model anew.
-    A model that was fitted to a table or to dates matches later inputs to that `schema`.
+    The exception is its `schema`: after a fit to a table or to dates, it takes those columns.
     """
 
     kernel: AbstractKernel

@@ -10,7 +10,7 @@ from jaxtyping import Array
 from gpjax_lite._typing import UserArray
 from gpjax_lite.data.conversion import as_points
 from gpjax_lite.data.dataset import Data
-from gpjax_lite.data.reading import read_points, read_targets
+from gpjax_lite.data.reading import cast_inputs, read_points, read_targets
 from gpjax_lite.data.schema import Schema
 from gpjax_lite.data.tables import check_alignment
 from gpjax_lite.gp.operations import conditioned_state
@@ -31,6 +31,8 @@ def read_rows(data: Data, x: UserArray, y: UserArray, y_std: UserArray | None) -
         data = dataclasses.replace(data, schema=Schema(data.columns, kinds))
     check_alignment({"x": x, "y": y, "y_std": y_std})
     points = read_points(x, like=data).x
+    if not data.schema.origins:  # The old rows may have been too few to show that a cast blurs x.
+        cast_inputs(as_points(x, "x", data.columns), "x", points.dtype)
     targets, std = read_targets(y, y_std, len(points), points.dtype)
     return dataclasses.replace(data, x=points, y=targets, y_std=std) if len(points) else None
 

@@ -12,7 +12,7 @@ from jaxtyping import Array, Float, PyTree
 from gpjax_lite._typing import Number
 from gpjax_lite.data.dataset import Data
 from gpjax_lite.parameters.module import HasParameters, Visitor
-from gpjax_lite.parameters.spec import WEIGHT, Parameter
+from gpjax_lite.parameters.spec import WEIGHT, Parameter, completed
 
 Free = dict[str, Float[Array, "..."]]
 
@@ -119,10 +119,11 @@ def _map_parameters[T](function: Visitor, tree: T) -> T:
         path = jax.tree_util.keystr(keys).removeprefix(".")
         if isinstance(node, HasParameters):
             return node.map_parameters(function, path and f"{path}.")
-        if isinstance(node, Data | Parameter):
+        if isinstance(node, Parameter):  # from `fixed` or `param` on a module of the user's
+            return function(path, completed(node, path.rpartition(".")[2], path)).value
+        if isinstance(node, Data):
             raise TypeError(
-                f"{path} holds data, or a declaration outside a model. Pass models and arrays: "
-                "fit.model rather than a fit or a posterior."
+                f"{path} holds data. Pass models and arrays: fit.model rather than a fit."
             )
         is_weight = eqx.is_inexact_array(node)
         return function(path, Parameter(node, spec=WEIGHT)).value if is_weight else node

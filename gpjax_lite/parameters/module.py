@@ -24,7 +24,9 @@ from gpjax_lite.parameters.spec import (
     WEIGHT,
     Bounds,
     Domain,
+    HasLogProb,
     Parameter,
+    Prior,
     Spec,
     completed,
 )
@@ -163,6 +165,21 @@ def in_column_order[T: Parametrised](module: T, names: tuple[Hashable, ...]) -> 
         return Parameter(p.value[index], bounds, p.spec).replace(labels=Labels(names))
 
     return module.map_parameters(visit) if named else module
+
+
+def traced_priors(model: HasParameters) -> dict[str, HasLogProb]:
+    """The priors whose own parameters are traced. As static data, JAX does not see them."""
+    priors = {
+        name: p.spec.prior.distribution for name, p in parameters(model).items() if p.spec.prior
+    }
+    return {name: prior for name, prior in priors.items() if not is_concrete(prior)}
+
+
+def with_priors[T: HasParameters](model: T, priors: Mapping[str, HasLogProb]) -> T:
+    """A copy of `model` in which the named parameters have these priors."""
+    return model.map_parameters(
+        lambda k, p: p.replace(prior=Prior(priors[k])) if k in priors else p
+    )
 
 
 def if_trained(module: Parametrised, *names: str) -> list[str] | None:

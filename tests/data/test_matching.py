@@ -2,11 +2,13 @@
 
 import dataclasses
 import datetime
+import pickle
 
 import jax
 import numpy as np
 import pandas as pd
 import polars as pl
+import pyarrow as pa
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
@@ -89,8 +91,18 @@ def test_values_that_are_given_by_name_follow_their_columns():
 def test_output_rows_keep_names():
     gp = gpl.GP(gpl.RBF([2.0, 9.0]).on(["a", "b"]) * gpl.Coregion(2).on("output"))
     posterior = gp.condition(gpl.output_rows(TABLE, 2), np.c_[Y, -Y].ravel())
-    found = posterior.predict_f(gpl.output_rows(TABLE[["b", "a"]], 2)).mean
-    assert_allclose(found, posterior.predict_f(gpl.output_rows(TABLE.to_numpy(), 2)).mean)
+    rows = gpl.output_rows(TABLE[["b", "a"]], 2)
+    expected = posterior.predict_f(gpl.output_rows(TABLE.to_numpy(), 2)).mean
+    for copy in rows, rows[:, :], rows.copy(), pickle.loads(pickle.dumps(rows)):
+        assert_allclose(posterior.predict_f(copy).mean, expected)
+
+
+def test_an_index_is_no_column_and_a_series_keeps_its_name():
+    table = TABLE[["a"]].set_axis(N**2)
+    posterior = GP.condition(pa.Table.from_pandas(table), Y)
+    assert posterior.log_marginal_likelihood == GP.log_marginal_likelihood(table, Y)
+    with pytest.raises(ValueError, match=r"lacks the columns \['a'\]"):
+        posterior.predict_f(TABLE.b)
 
 
 X, SERIES = pd.Series(N / 2), pd.Series(Y)
@@ -99,6 +111,9 @@ INDEX_ROUTES = {
     "y_std": lambda other: GP.condition(N, SERIES, abs(other)),
     "new y_std": lambda other: GP.condition(N, Y).predict_y(X, abs(other)),
     "update": lambda other: GP.condition(N, Y).update(X, other),
+    "dict": lambda other: GP.condition({"a": X}, other),
+    "rows": lambda other: GP.condition([row for _, row in TABLE.iterrows()], other),
+    "score": lambda other: GPRegressor().score(TABLE, other),
     "groups": lambda other: G(other > 0, N, SERIES),
     "wide": lambda other: many(X, pd.DataFrame({"a": other, "b": other})),
     "own": lambda other: many({"a": X, "b": X}, {"b": other, "a": SERIES}),

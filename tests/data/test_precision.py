@@ -45,19 +45,26 @@ def test_32_bit_mode_keeps_the_spacing_of_timestamps(x, step, path):
         for source in posterior, gpl.load(path), fits, fits[0]:
             assert_allclose(source.predict_f(x + step).mean.ravel(), BETWEEN, atol=1e-4)
         with pytest.raises(ValueError, match="Subtract an offset"):
+            gp.condition(x[:1], Y[:1]).update(x[1:], Y[1:])
+        with pytest.raises(ValueError, match="Subtract an offset"):
             dataclasses.replace(gp, mean=gpl.LinearMean()).condition(x, Y)
 
 
 def test_what_no_dtype_can_hold_is_refused():
     with jax.enable_x64(False), pytest.raises(ValueError, match="y varies by 4 around"):
         model(3.0).condition(N, 10**9 + N % 5)
+    with jax.enable_x64(False):
+        assert np.isnan(jax.jit(gpl.GP.log_marginal_likelihood)(model(600.0), EPOCH, Y))
     nanoseconds = np.datetime64("2024-01-01", "ns") + N * np.timedelta64(100, "ns")
     for x in nanoseconds, nanoseconds.astype(int):
         with pytest.raises(ValueError, match="too close, for their size"):
             model(3.0).condition(x, Y)
 
 
-@pytest.mark.parametrize("method", [gpl.Exact(), gpl.Kronecker(), gpl.Iterative()], ids=repr)
+METHODS = gpl.Exact(), gpl.Kronecker(), gpl.Iterative(), gpl.SGPR(30)
+
+
+@pytest.mark.parametrize("method", METHODS, ids=lambda method: type(method).__name__)
 def test_float32_bands_hold_the_function_on_clean_data(method, rng, optimised):
     x, new = rng.uniform(0, 10, 600).astype("f4"), np.linspace(0.5, 9.5, 50)
     y = (np.sin(x) + 0.003 * rng.normal(size=600)).astype("f4")

@@ -14,7 +14,7 @@ slow = pytest.mark.slow
 def test_rows_with_huge_error_bars_change_nothing(rng):
     x, new = rng.uniform(0, 10, 60), np.linspace(0, 10, 20)
     y, std = np.sin(x) + rng.normal(0, 0.1, 60), np.full(60, 0.05)
-    for count, size in (1, 1e9), (5, 9999.0), (30, 1e6):
+    for count, size in (1, 1e9), (1, 1e155), (5, 9999.0), (30, 1e6):
         bad, gp = np.arange(60) < count, gpl.GP(gpl.Matern52())
         found = gpl.fit(gp, x, np.where(bad, -size, y), y_std=np.where(bad, size, std))
         expected = gpl.fit(gp, x, np.where(bad, np.nan, y), y_std=std)
@@ -42,6 +42,23 @@ class Offsets(gpl.AbstractMean):
 
     def __call__(self, x):
         return self.value[x[1].astype(int)]
+
+
+class Decay(gpl.AbstractMean):
+    size: float
+    time: float
+
+    def __call__(self, x):
+        return self.size * jax.numpy.exp(-x[0] / self.time)
+
+
+@slow
+def test_a_nonlinear_mean_is_found_from_far_away(rng):
+    x = np.linspace(0, 6, 24)
+    y = np.exp(-x / 2) + rng.normal(0, 0.002, 24)
+    for size in 1e-3, 500, 5e4:
+        mean = gpl.fit(gpl.GP(gpl.RBF(), Decay(1.0, 1.0)), x, size * y).model.mean
+        assert_allclose([mean.size / size, mean.time], [1, 2], rtol=0.02)
 
 
 class PlainOffsets(eqx.Module):

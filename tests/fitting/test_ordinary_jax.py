@@ -1,5 +1,7 @@
 """Derivatives of fits and of fixed values, and loops of one's own."""
 
+from typing import NamedTuple
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -29,13 +31,24 @@ def default(p):
     return gpl.GP(gpl.Matern52(variance=gpl.fixed(p[2])), gpl.LinearMean()), GAPS, {}
 
 
+class LogNormal(NamedTuple):
+    median: float
+
+    def log_prob(self, value):
+        return -(jnp.log(value / self.median) ** 2) / 0.02 - jnp.log(value)
+
+
+def with_prior(p):
+    return gpl.GP(gpl.RBF(gpl.param(1.0, prior=LogNormal(p[2])))), Y, {}
+
+
 def bounded(p):
     kernel = gpl.RBF(gpl.param(0.3, bounds=(0.1, 0.6 * p[2])))
     return gpl.GP(kernel), Y, {"objective": "marginal_likelihood"}
 
 
-def by(method, **options):
-    return lambda p: (gpl.GP(gpl.RBF(), inference=method), Y, options)
+def by(method):
+    return lambda p: (gpl.GP(gpl.RBF(), inference=method), Y, {})
 
 
 def classes(p):
@@ -46,7 +59,8 @@ def classes(p):
 CASES = {
     "default": default,
     "bounded": bounded,
-    "loo": by(gpl.Exact(), objective="loo"),
+    "prior": with_prior,
+    "loo": lambda p: (gpl.GP(gpl.RBF(variance=gpl.fixed(p[2]))), Y, {"objective": "loo"}),
     "SGPR": by(gpl.SGPR(gpl.fixed(X[::3]))),
     "Iterative": by(gpl.Iterative()),
     "Laplace": classes,
@@ -106,6 +120,8 @@ def test_unconstrain_takes_any_pytree_of_models():
     assert_allclose(moved["gps"][0].kernel.lengthscale, 2 * np.exp(-10))
     assert_allclose(moved["layer"].bias, tree["layer"].bias - 10)
     assert moved["gps"][0].kernel.variance == 3 and moved["name"] == "a"
+    free, rebuild = gpl.unconstrain(tree | {"layer": gpl.fixed(tree["layer"])})
+    assert len(free) == 2 and rebuild(free)["layer"].bias == tree["layer"].bias
     with pytest.raises(TypeError, match="fit.model rather than"):
         gpl.unconstrain(gp.condition(X, Y))
 
@@ -143,7 +159,7 @@ def test_predictions_of_a_batch_are_differentiable():
     fits = gpl.fit_many(gpl.GP(gpl.RBF()), [X, X[:20]], [Y, -Y[:20]], progress=False)
 
     def results(x):
-        band = fits.predict_y(x)
+        band = fits.predict_y([x, x + 1])
         return jnp.hstack([band.mean, band.std, fits.sample(jax.random.key(0), x)[:, 0]])
 
     at = np.array([1.0, 4.5])

@@ -18,7 +18,7 @@ from gpjax_lite.inference.inducing.kmeans import choose_points
 from gpjax_lite.inference.model import Model
 from gpjax_lite.inference.regression_rows import usable_scale
 from gpjax_lite.linalg.cholesky import add_diagonal, cholesky_with_inverse
-from gpjax_lite.linalg.gaussian import conditional_covariance
+from gpjax_lite.linalg.gaussian import conditional_covariance, with_rounding_error
 from gpjax_lite.linalg.low_rank import Features, Weights
 from gpjax_lite.linalg.products import lower_times
 from gpjax_lite.linalg.rounding import factorisation_error
@@ -68,7 +68,8 @@ class Basis(NamedTuple):
             features = self.features(kernel, x)
             mean, covariance = weights.predict(features, full_cov)
             prior = kernel.evaluate_covariance(x, full_cov)
-            return mean, conditional_covariance(prior, features.T) + covariance
+            left = with_rounding_error(conditional_covariance(prior, features.T), prior)
+            return mean, left + covariance
 
         return at(x) if full_cov else map_rows(at, x, size=rows_at_once(len(self.points)))
 

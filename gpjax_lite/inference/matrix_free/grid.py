@@ -18,6 +18,7 @@ from gpjax_lite.model.kernels.base import AbstractKernel
 
 STENCIL = 4  # nodes along each axis that a point is interpolated from
 FAR_ROWS = 16  # the most that stay off the grid
+_FAR = 3.0  # Tukey's outer fence
 _SAMPLE = 256  # rows from which the extent of the bulk is judged
 
 
@@ -190,18 +191,16 @@ class Lattice(eqx.Module):
 
 
 def _far_rows(x: Inputs, observed: Array) -> Int[Array, " few"]:
-    """Those that lie beyond the middle four fifths of a column by more than that part's length."""
+    """Those that lie over `_FAR` interquartile ranges beyond a quartile of some column."""
     sample = jnp.where(observed[:, None], x, jnp.nan)[:_SAMPLE]
-    low, high = (
-        jnp.nanquantile(sample, q, 0, method=m) for q, m in ((0.1, "lower"), (0.9, "higher"))
-    )
+    low, high = jnp.nanquantile(sample, jnp.array([0.25, 0.75], x.dtype), 0, method="nearest")
     beyond = (
         jnp.maximum(low[None] - x, x - high[None])
         / jnp.where(high > low, high - low, jnp.inf)[None]
     )
     scores = jnp.where(observed, beyond.max(1), 0).astype(jnp.float32)
     scores, rows = jax.lax.top_k(scores, min(FAR_ROWS, len(x)))
-    return jnp.where(scores > 1, rows, len(x))
+    return jnp.where(scores > _FAR, rows, len(x))
 
 
 def _torus(shape: tuple[int, ...]) -> tuple[int, ...]:

@@ -16,6 +16,7 @@ from jaxtyping import Array, Float
 from gpjax_lite._typing import Vector
 from gpjax_lite.linalg.products import matmul
 from gpjax_lite.model.kernels.normal_form import Factor
+from gpjax_lite.model.kernels.periodic import Periodic
 from gpjax_lite.model.kernels.state_space import (
     MarkovChain,
     StateMatrices,
@@ -50,8 +51,10 @@ class Process(NamedTuple):
         """From `sum_of_products`, and the number of harmonics of each periodic factor by path."""
 
         def form(factor: Factor) -> StateSpaceForm:
-            options = {"harmonics": harmonics[factor.path]} if factor.path in harmonics else {}
-            found = factor.kernel.state_space(**options)
+            if isinstance(factor.kernel, Periodic):
+                found = factor.kernel.state_space(harmonics[factor.path], checked=False)
+            else:
+                found = factor.kernel.state_space()
             return found._replace(variances=found.variances.astype(dtype))
 
         forms = [functools.reduce(StateSpaceForm.times, map(form, product)) for product in products]

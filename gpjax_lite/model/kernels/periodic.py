@@ -11,7 +11,7 @@ from gpjax_lite._typing import Inputs, Matrix, PerColumn, Scalar
 from gpjax_lite.model.kernels.base import AbstractBlockKernel
 from gpjax_lite.model.kernels.distance import squared_distance
 from gpjax_lite.model.kernels.spectra import SpectralSample
-from gpjax_lite.model.kernels.state_space import StateSpaceForm, periodic_form
+from gpjax_lite.model.kernels.state_space import StateSpaceForm, periodic_form, shortest_lengthscale
 from gpjax_lite.model.kernels.stationary import RBF
 from gpjax_lite.parameters.module import if_trained, one_value, parameters, per_column
 from gpjax_lite.parameters.periodogram import period_range
@@ -48,10 +48,17 @@ class Periodic(AbstractBlockKernel):
         return on_circle.random_features(key, count, self.circle(x))
 
     @final
-    def state_space(self, harmonics: int = 32) -> StateSpaceForm:
-        """The Fourier series, cut after so many `harmonics`."""
+    def state_space(self, harmonics: int = 32, checked: bool = True) -> StateSpaceForm:
+        """The Fourier series, cut after so many `harmonics`.
+
+        It is NaN if they are too few, unless the caller checks that itself.
+        """
         values = (one_value(self, name) for name in ("lengthscale", "variance", "period"))
-        return periodic_form(*values, harmonics=harmonics)
+        form = periodic_form(*values, harmonics=harmonics)
+        too_few = checked & (
+            one_value(self, "lengthscale") < 0.999 * shortest_lengthscale(harmonics)
+        )
+        return form._replace(variances=form.variances + jnp.where(too_few, jnp.nan, 0))
 
     def scale_parameter_names(self) -> list[str] | None:
         return if_trained(self, "variance")

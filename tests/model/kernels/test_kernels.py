@@ -66,6 +66,8 @@ def test_formula_and_gradient_with_coincident_points(name, rng):
     def results(kernel, x):
         return kernel(x), kernel.diag(x), jax.grad(lambda k: k(x).sum())(kernel)
 
+    # A fixed constant, as in `c * k`, has no gradient.
+    kernel = kernel.map_parameters(lambda _, p: p.replace(fixed=False))
     gram, diagonal, gradient = results(kernel, x)
     assert_allclose(gram, formula(x, x), rtol=1e-12)
     assert_allclose(diagonal, np.diag(gram), rtol=1e-12)
