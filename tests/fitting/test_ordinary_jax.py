@@ -80,7 +80,7 @@ def test_derivatives_of_a_fit_match_differences(case):
     at = np.array([0.0, 0.0, 1.0])
     # A search on an estimate stops too early for differences, so Exact stands in for Iterative.
     make = by(gpl.Exact()) if case == "Iterative" else CASES[case]
-    expected = differences(lambda p: results(p, make), at, 0.05)
+    expected = differences(lambda p: results(p, make), at, 0.005 if case == "loo" else 0.05)
     assert_allclose(jax.jit(jax.jacrev(results))(at), expected, rtol=0.05, atol=0.02)
 
 
