@@ -25,6 +25,7 @@ from gpjax_lite.batch.reading import PerDataset, read_datasets
 from gpjax_lite.batch.schedule import Chunk, plan
 from gpjax_lite.batch.shared import fit_shared, holding, pooled_space, shared_axes, shared_names
 from gpjax_lite.batch.stacking import as_each, stack
+from gpjax_lite.data.schema import Schema
 from gpjax_lite.fitting.options import as_fitted, defaulted_names, read_model, read_settings
 from gpjax_lite.fitting.progress import progress_bar
 from gpjax_lite.fitting.tolerances import resolution
@@ -86,8 +87,10 @@ def fit_many(
     outcome = result.outcome
     status = np.asarray(outcome.status)
     _warn(status, outcome.model.inference)
+    # The labels of its values are ids, so only the model as a whole knows the columns.
+    fitted = with_fields(as_fitted(model, outcome.model, Schema()), schema=data.schema.for_model())
     return Fits(
-        as_each(as_fitted(model, outcome.model, data.schema), data.ids),
+        as_each(fitted, data.ids),
         data,
         status,
         np.asarray(outcome.steps),

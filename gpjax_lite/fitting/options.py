@@ -12,6 +12,7 @@ from gpjax_lite.fitting.loop import Settings
 from gpjax_lite.fitting.objective import OBJECTIVES
 from gpjax_lite.fitting.optax_identity import ByValue
 from gpjax_lite.fitting.optimizers import LBFGS, Optax, Staged
+from gpjax_lite.gp.column_labels import column_labels, labelled
 from gpjax_lite.gp.gp import GP
 from gpjax_lite.gp.prepare import check_parts
 from gpjax_lite.inference.base import AbstractInference
@@ -66,7 +67,8 @@ def as_fitted(gp: GP, model: Model, schema: Schema) -> GP:
     resolved = with_fields(
         gp, likelihood=likelihood, inference=model.inference, schema=schema.for_model()
     )
-    return resolved.map_parameters(lambda name, _: values[name])
+    labels = column_labels(model, schema.names)  # They stay with a part that is taken out.
+    return resolved.map_parameters(lambda name, _: labelled(values[name], labels.get(name)))
 
 
 def defaulted_names(gp: AbstractModel, settings: Settings) -> tuple[str, ...]:

@@ -158,7 +158,8 @@ def in_column_order[T: Parametrised](module: T, names: tuple[Hashable, ...]) -> 
         if key not in named or p.spec.labels is None:
             return p
         labels = p.spec.labels.values.tolist()
-        if set(labels).isdisjoint(names):  # They name something else, such as outputs.
+        # The value was replaced since, or the labels name something else, such as outputs.
+        if np.shape(p.value)[:1] != (len(labels),) or set(labels).isdisjoint(names):
             return p
         index = np.array(column_positions(names, labels, f"{type(module).__name__}.{key}"))
         bounds = p.bounds and tuple(end[index] if end.ndim else end for end in p.bounds)

@@ -68,12 +68,13 @@ def test_numbers_near_the_dates_are_days():
 
 
 def test_a_fitted_model_keeps_its_columns(path):
-    model = gpl.init(gpl.GP(gpl.RBF()), TABLE, Y)
+    model = gpl.init(gpl.GP(gpl.RBF() + gpl.Linear(), gpl.LinearMean()), TABLE, Y)
     gpl.save(path, model)
     expected = model.log_marginal_likelihood(TABLE.to_numpy(), Y)
     copies = gpl.load(path), dataclasses.replace(model), model.condition(TABLE, Y).model
-    for copy in (model, gpl.fixed(model), *copies):
-        assert copy.log_marginal_likelihood(TABLE[["b", "a"]], Y) == expected
+    rebuilt = gpl.GP(model.kernel, model.mean, model.likelihood)
+    for copy in (model, gpl.fixed(model), rebuilt, *copies):
+        assert_allclose(copy.log_marginal_likelihood(TABLE[["b", "a"]], Y), expected, rtol=1e-10)
     with pytest.raises(ValueError, match=r"lacks the columns \['b'\]"):
         model.condition(TABLE.rename(columns={"b": "c"}), Y)
     with pytest.raises(ValueError, match="holds durations"):
