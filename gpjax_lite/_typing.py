@@ -19,9 +19,16 @@ class UserTable(Protocol):
     def __getitem__(self, names: Any, /) -> Any: ...
 
 
-# What users pass as data: a number, an array, a nested list, or a column or table of pandas,
-# polars or Arrow. Entries may be dates or durations.
-UserArray = npt.ArrayLike | Sequence[object] | UserTable | datetime.date | datetime.timedelta
+# What users pass as data: a number, an array, a nested list, a dict of columns, or a column or
+# table of pandas, polars or Arrow. Entries may be dates or durations.
+UserArray = (
+    npt.ArrayLike
+    | Sequence[object]
+    | UserTable
+    | dict[Any, Any]
+    | datetime.date
+    | datetime.timedelta
+)
 ColumnNames = tuple[Hashable, ...] | None
 
 AnyArray = Array | np.ndarray  # on a device, or still on the host

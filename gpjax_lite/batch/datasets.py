@@ -6,16 +6,18 @@ import equinox as eqx
 import numpy as np
 from jaxtyping import Float, Int
 
-from gpjax_lite._typing import CheckedArray, UserArray
+from gpjax_lite._typing import CheckedArray, ColumnNames, Inspected, UserArray, UserTable
 from gpjax_lite.data.conversion import array_module, as_numbers, as_points
 from gpjax_lite.data.dataset import Data, Points, repeat_last
 from gpjax_lite.data.labels import as_ids
 from gpjax_lite.data.precision import check_targets_survive, working_dtype
 from gpjax_lite.data.reading import IsShiftInvariant, as_matched, cast_inputs, read_vector
 from gpjax_lite.data.schema import Schema
-from gpjax_lite.data.tables import check_alignment
+from gpjax_lite.data.tables import check_alignment, select
+from gpjax_lite.runtime.trees import with_fields
 
 Indices = Int[np.ndarray, " datasets"]
+Names = Hashable | list[Hashable]  # of one column, or of several
 
 
 class Datasets(eqx.Module):
@@ -30,6 +32,32 @@ class Datasets(eqx.Module):
     y: Float[np.ndarray, " rows"]
     y_std: Float[np.ndarray, " _"] | None = None
     schema: Schema = eqx.field(static=True, default=Schema())
+    by: ColumnNames = eqx.field(static=True, default=None)  # the columns of a table that held ids
+
+    @staticmethod
+    def from_table(
+        table: UserTable,
+        *,
+        by: Names,
+        x: Names,
+        y: Hashable | None = None,
+        y_std: Hashable | None = None,
+    ) -> "Datasets":
+        """Read a long table by the names of its columns. Datasets come in order of appearance.
+
+        Args:
+            table: A data frame of pandas or polars, or an Arrow table.
+            by: The column that tells the datasets apart. With a list of several, ids are tuples.
+            x: The input column, or a list of them.
+            y: The target column. Leave it out for test inputs.
+            y_std: A column of known noise.
+        """
+        by, x = (tuple(names) if isinstance(names, list | tuple) else (names,) for names in (by, x))
+        if not (by and x):
+            raise ValueError("by and x each need the name of at least one column.")
+        targets, std = (None if c is None else select(table, [c])[c] for c in (y, y_std))
+        groups = groups_of(table, by)
+        return with_fields(_grouped(*groups, select(table, x), targets, std), by=by)
 
     @staticmethod
     def from_groups(
@@ -40,15 +68,8 @@ class Datasets(eqx.Module):
         Leave out `y` for test inputs.
         """
         check_alignment({"x": x, "ids": ids, "y": y, "y_std": y_std})
-        x, schema = as_points(x, "x")
-        y = np.zeros(len(x), np.float32) if y is None else read_vector(y, "y", len(x))
-        if y_std is not None and (y_std := as_numbers(y_std, "y_std")).ndim:
-            y_std = read_vector(y_std, "y_std", len(x))
-        names, group = _groups(ids, len(x))
-        order = np.argsort(group, kind="stable")
-        y_std = y_std if y_std is None or y_std.ndim == 0 else y_std[order]
-        points = Points(x[order], schema)
-        return assemble_datasets(names, np.bincount(group), points, y[order], y_std)
+        points = as_points(x, "x")
+        return _grouped(*_groups(ids, len(points.x)), points, y, y_std)
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -101,7 +122,35 @@ class Datasets(eqx.Module):
         if schema is None and suits and self.y.dtype == working_dtype(self.y):
             return self
         points = as_matched(Points(self.x, self.schema), "xs", schema)
-        return assemble_datasets(self.ids, self.lengths, points, self.y, self.y_std, may_shift)
+        found = assemble_datasets(self.ids, self.lengths, points, self.y, self.y_std, may_shift)
+        return with_fields(found, by=self.by)
+
+
+def _grouped(
+    ids: np.ndarray, group: Indices, x: Inspected, y: Inspected, y_std: Inspected
+) -> Datasets:
+    """Sort rows by `group`, which holds the position of each one's id."""
+    x, schema = as_points(x, "x")
+    y = np.zeros(len(x), np.float32) if y is None else read_vector(y, "y", len(x))
+    if y_std is not None and (y_std := as_numbers(y_std, "y_std")).ndim:
+        y_std = read_vector(y_std, "y_std", len(x))
+    order = np.argsort(group, kind="stable")
+    y_std = y_std if y_std is None or y_std.ndim == 0 else y_std[order]
+    return assemble_datasets(ids, np.bincount(group), Points(x[order], schema), y[order], y_std)
+
+
+def groups_of(table: UserTable, by: tuple[Hashable, ...]) -> tuple[np.ndarray, Indices]:
+    """The distinct ids in some columns, in order of appearance, and each row's place among them."""
+    columns = [_groups(ids, len(ids)) for ids in select(table, by).values()]
+    if len(columns) == 1:
+        return columns[0]
+    group = columns[0][1]
+    for names, codes in columns[1:]:
+        group = _groups(group * len(names) + codes, len(group))[1]
+    first = np.unique(group, return_index=True)[1]
+    parts = (names[codes[first]] for names, codes in columns)
+    tuples = zip(*(p if p.dtype.kind in "mM" else p.tolist() for p in parts), strict=True)
+    return np.fromiter(tuples, object, len(first)), group
 
 
 def _groups(ids: UserArray, rows: int) -> tuple[np.ndarray, Int[np.ndarray, " rows"]]:

@@ -10,8 +10,8 @@ import jax
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
-from gpjax_lite._typing import AnyArray, CheckedArray, Vector
-from gpjax_lite.batch.datasets import Datasets, Indices
+from gpjax_lite._typing import AnyArray, CheckedArray, Inspected, Vector
+from gpjax_lite.batch.datasets import Datasets, Indices, groups_of
 from gpjax_lite.batch.execute import (
     Batch,
     Item,
@@ -26,17 +26,20 @@ from gpjax_lite.batch.reading import PerDataset
 from gpjax_lite.batch.schedule import plan
 from gpjax_lite.batch.stacking import take
 from gpjax_lite.data.dataset import Points, repeat_last
-from gpjax_lite.data.labels import position_of
+from gpjax_lite.data.labels import as_ids, find, position_of
 from gpjax_lite.data.reading import read_count
+from gpjax_lite.data.tables import select
 from gpjax_lite.fitting.result import Fit, as_fit
 from gpjax_lite.fitting.search import Outcome
+from gpjax_lite.gp.column_labels import column_labels
 from gpjax_lite.gp.display import describe
 from gpjax_lite.gp.gp import GP, Posterior, condition
 from gpjax_lite.gp.linearisation import Widths
+from gpjax_lite.gp.prediction_table import check_table, known_noise, with_predictions
 from gpjax_lite.gp.prepare import match_parts, prepare, require_std
 from gpjax_lite.inference.status import Status, is_converged, is_failed
 from gpjax_lite.model.distributions import AbstractPrediction, Normal, take_points
-from gpjax_lite.model.kernels.base import bind
+from gpjax_lite.model.kernels.base import bind, by_position
 from gpjax_lite.model.student import Student
 from gpjax_lite.parameters.module import parameters
 from gpjax_lite.runtime.tables import Table, Tabular
@@ -95,19 +98,45 @@ class Fits(Tabular):
         """The fit of one dataset, by its id."""
         return self[position_of(self.ids, id)]
 
-    def to_columns(self) -> dict[str, np.ndarray]:
+    def to_columns(self) -> dict[Hashable, np.ndarray]:
         """One row for each dataset, for `pandas.DataFrame`. Network weights are left out."""
-        columns = {
-            "id": self.ids,
+        by, names = self.data.by or ("id",), self.data.schema.names
+        ids = [self.ids] if len(by) == 1 else map(as_ids, zip(*self.ids, strict=True))
+        labels = column_labels(by_position(take(self.model, 0), names), names)
+        columns = dict(zip(by, ids, strict=True)) | {
             "status": np.array([status.name for status in Status])[self.status],
             "converged": self.converged,
             "steps": self.steps,
             "log_marginal_likelihood": self.log_marginal_likelihood,
         }
         for name, parameter in parameters(self.model).items():
-            for index in () if parameter.spec.weight else np.ndindex(parameter.value.shape[1:]):
-                columns[f"{name}{list(index) or ''}"] = parameter.value[:, *index]
+            shape, own = parameter.value.shape[1:], labels.get(name)
+            for index in () if parameter.spec.weight else np.ndindex(shape):
+                is_named = own is not None and own.values.shape == shape
+                entry = f"[{own.values[index]}]" if own and is_named else list(index) or ""
+                columns[f"{name}{entry}"] = parameter.value[:, *index]
         return columns
+
+    def predict_table[T](
+        self, table: T, level: float = 0.95, y_std: str | float | None = None
+    ) -> T:
+        """`Fit.predict_table`, with each row predicted by the dataset that its id columns name."""
+        if not (by := self.data.by):
+            raise ValueError(
+                "These fits do not know which columns hold their ids. Read the training data with "
+                "Datasets.from_table(table, by=, x=, y=), or use predict_y."
+            )
+        given: Inspected = table
+        check_table(given, self.data.schema)
+        ids, group = groups_of(given, by)
+        query = Datasets.from_groups(
+            group, select(given, self.data.schema.names or ()), None, known_noise(given, y_std)
+        )
+        prediction = self.predict_y(with_fields(query, ids=ids))
+        within = np.empty(len(group), int)
+        within[np.argsort(group, kind="stable")] = np.arange(len(group))
+        places = find(ids, self.ids)[group], within - query.offsets[group]
+        return with_predictions(table, prediction, level, lambda values: values[places])
 
     def predict_f(self, x: PerDataset | Datasets, full_cov: bool = False) -> Normal | Student:
         """Each latent function, at common inputs or at each dataset's own."""

@@ -1,6 +1,6 @@
 """Find the names of columns and the labels of rows, in whatever holds a table."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 
 import numpy as np
 
@@ -23,6 +23,19 @@ def _arrow_names(table: Inspected) -> tuple[Hashable, ...]:
     """Without the columns in which Arrow keeps a data frame's index."""
     index = (table.schema.pandas_metadata or {}).get("index_columns", ())
     return tuple(name for name in table.column_names if name not in index)
+
+
+def select(table: Inspected, names: Sequence[Hashable]) -> dict[Hashable, Inspected]:
+    """Some columns of a table, by name."""
+    if not (found := column_names(table)):
+        raise TypeError(
+            f"table is a {type(table).__name__}. Pass a data frame of pandas or polars, or an "
+            "Arrow table."
+        )
+    if missing := [name for name in names if name not in found]:
+        advice = " If they are in its index, call reset_index()." * hasattr(table, "reset_index")
+        raise ValueError(f"table lacks the columns {missing}: it has {list(found)}.{advice}")
+    return {name: table[name] for name in names}
 
 
 def named_columns(x: Inspected, name: str) -> dict[Hashable, Inspected] | None:

@@ -6,12 +6,13 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
-from gpjax_lite._typing import AnyArray, UserArray
+from gpjax_lite._typing import AnyArray, Inspected, UserArray
 from gpjax_lite.data.dataset import Data
 from gpjax_lite.fitting.options import as_fitted
 from gpjax_lite.fitting.search import Outcome
 from gpjax_lite.gp.display import describe
 from gpjax_lite.gp.gp import GP, Posterior, condition
+from gpjax_lite.gp.prediction_table import check_table, known_noise, with_predictions
 from gpjax_lite.inference.evidence import Evidence
 from gpjax_lite.inference.status import Status, as_status, diagnosed, is_converged, is_failed
 from gpjax_lite.model.distributions import AbstractPrediction, Normal
@@ -73,6 +74,24 @@ class Fit(Tabular):
     ) -> AbstractPrediction:
         """A new observation at each `x`, with all its noise: `posterior.predict_y`."""
         return self.posterior.predict_y(x, y_std, full_cov)
+
+    def predict_table[T](
+        self, table: T, level: float = 0.95, y_std: str | float | None = None
+    ) -> T:
+        """A copy of a table of inputs, with a prediction of a new observation in each row.
+
+        Args:
+            table: A data frame of pandas or polars, or an Arrow table, with the input columns.
+            level: The probability of the central interval.
+            y_std: After a fit with known noise, that of these rows: a column's name, or a number.
+
+        Returns:
+            The same kind of table, with its rows, index and columns, and the further columns
+            `mean`, `std`, `lower` and `upper`.
+        """
+        given: Inspected = table
+        check_table(given, self.posterior.data.schema)
+        return with_predictions(table, self.predict_y(given, known_noise(given, y_std)), level)
 
     def sample(
         self, key: PRNGKeyArray, x: UserArray, num_samples: int = 1

@@ -4,7 +4,7 @@ import numpy as np
 
 from gpjax_lite._typing import ColumnNames
 from gpjax_lite.data.labels import Labels
-from gpjax_lite.inference.model import Model
+from gpjax_lite.inference.model import AbstractModel
 from gpjax_lite.model.kernels.nonstationary import Linear, Polynomial
 from gpjax_lite.model.kernels.normal_form import factors_of
 from gpjax_lite.model.kernels.spectral_mixture import SpectralMixture
@@ -12,7 +12,7 @@ from gpjax_lite.model.means import LinearMean
 from gpjax_lite.parameters.spec import Parameter
 
 
-def column_labels(model: Model, names: ColumnNames) -> dict[str, Labels]:
+def column_labels(model: AbstractModel, names: ColumnNames) -> dict[str, Labels]:
     """For each parameter that may have one value for each of several columns, their names."""
     if not names:
         return {}

@@ -2,6 +2,8 @@
 
 from collections.abc import Collection
 
+import numpy as np
+
 from gpjax_lite._typing import Scalar
 from gpjax_lite.inference.model import AbstractModel
 from gpjax_lite.parameters.module import parameters, short_name
@@ -24,10 +26,19 @@ def describe(
     if dated:
         lines.append("dates count in days")
     rows = [
-        (name, number(p.value), ", ".join(_notes(p, name in on_bound)))
+        (name, _value(p), ", ".join(_notes(p, name in on_bound)))
         for name, p in parameters(model).items()
     ]
     return Table(lines, [("parameter", "value", "notes"), *rows])
+
+
+def _value(parameter: Parameter) -> str:
+    """With the names of its columns, if it has them and they are few."""
+    labels, value = parameter.spec.labels, parameter.value
+    by_column = labels is not None and parameter.spec.each_ndim is None
+    if labels is None or not by_column or np.shape(value) != labels.values.shape or len(value) > 8:
+        return number(value)
+    return ", ".join(f"{name}: {number(v)}" for name, v in zip(labels.values, value, strict=True))
 
 
 def _notes(parameter: Parameter, on_bound: bool) -> list[str]:

@@ -1,0 +1,50 @@
+"""Predictions as further columns of the caller's own table."""
+
+from collections.abc import Callable, Hashable
+
+import numpy as np
+
+from gpjax_lite._typing import Inspected
+from gpjax_lite.data.schema import Schema
+from gpjax_lite.data.tables import column_names, select
+from gpjax_lite.model.distributions import AbstractPrediction
+
+__lazy_modules__ = ["narwhals"]
+import narwhals
+
+_RESULTS = ("mean", "std", "lower", "upper")
+
+
+def check_table(table: Inspected, schema: Schema) -> None:
+    """Refuse what `with_predictions` could not serve, before any work."""
+    if not schema.names:
+        raise ValueError(
+            "The fit does not know the names of its inputs. Fit it to a table, such as "
+            "table[['day']] rather than table['day'], or use predict_y."
+        )
+    select(table, schema.names)
+    if taken := [name for name in _RESULTS if name in (column_names(table) or ())]:
+        raise ValueError(f"table already has the columns {taken}. Rename or drop them.")
+
+
+def known_noise(table: Inspected, y_std: Hashable | float | None) -> Inspected:
+    """The column that `y_std` names, or else the number that it is."""
+    return select(table, (y_std,))[y_std] if isinstance(y_std, str) else y_std
+
+
+def with_predictions[T](
+    table: T,
+    prediction: AbstractPrediction,
+    level: float,
+    by_row: Callable[[np.ndarray], np.ndarray] = np.asarray,
+) -> T:
+    """A copy of `table` with the results, which `by_row` brings into the order of its rows."""
+    if prediction.mean.shape != prediction.target_shape:
+        raise ValueError("This likelihood predicts a probability for each class. Use predict_y.")
+    results = prediction.mean, prediction.std, *prediction.interval(level)
+    given: Inspected = table
+    frame = narwhals.from_native(given, eager_only=True)
+    return frame.with_columns(
+        narwhals.new_series(name, by_row(np.array(values)), backend=frame.implementation)
+        for name, values in zip(_RESULTS, results, strict=True)
+    ).to_native()
