@@ -1,16 +1,16 @@
 """Predictions as further columns of the caller's own table."""
 
+__lazy_modules__ = ["narwhals"]
+
 from collections.abc import Callable, Hashable
 
+import narwhals
 import numpy as np
 
 from gpjax_lite._typing import Inspected
 from gpjax_lite.data.schema import Schema
 from gpjax_lite.data.tables import column_names, select
 from gpjax_lite.model.distributions import AbstractPrediction
-
-__lazy_modules__ = ["narwhals"]
-import narwhals
 
 _RESULTS = ("mean", "std", "lower", "upper")
 

@@ -3,16 +3,8 @@
 Wherever a posterior is asked for, a `Fit` serves too.
 """
 
-from gpjax_lite.plot.figures import (
-    calibration,
-    datasets,
-    evidence,
-    history,
-    kernel,
-    posterior,
-    surface,
-    terms,
-)
+from gpjax_lite.plot.diagnostics import calibration, evidence, history
+from gpjax_lite.plot.figures import datasets, kernel, posterior, surface, terms
 
 __all__ = [
     "calibration",
