@@ -66,7 +66,12 @@ class AbstractState(eqx.Module):
         """Joint draws of the latent function, with the draws along the first axis."""
         latent = self.predict_f(model, data, x, True)
         assert latent.covariance is not None
-        return draw(key, latent.mean, latent.covariance, model.kernel.evaluate_diagonal(x), count)
+        # Without noise, rounding can leave covariances that their variances do not allow.
+        most = jax.lax.stop_gradient(jnp.outer(latent.std, latent.std))
+        prior = model.kernel.evaluate_diagonal(x)
+        most += 1e-3 * jax.lax.stop_gradient(jnp.outer(prior**0.5, prior**0.5)) / max(len(x), 1)
+        covariance = jnp.clip(latent.covariance, -most, most)
+        return draw(key, latent.mean, covariance, prior, count)
 
     def draw_functions(
         self, model: Model, data: Data, key: PRNGKeyArray, count: int, num_features: int

@@ -33,11 +33,13 @@ def spans_hosts() -> bool:
 def following(*trees: object) -> contextlib.AbstractContextManager[object]:
     """A context in which work stays on the device on which some arrays were placed.
 
-    A traced array hides its device, so its rows are split only if it shows a mesh of them all.
+    The largest array stands for the data. If it is traced it hides its device, so rows are then
+    split only if some array shows a mesh of them all.
     """
     if _CHOSEN.value or jax.device_count() == 1:
         return contextlib.nullcontext()
-    if is_concrete(trees):
+    arrays = filter(eqx.is_array, jax.tree.leaves(trees))
+    if is_concrete(max(arrays, key=lambda array: array.size, default=None)):
         return _CHOSEN(chosen if (chosen := _placement(trees)) else devices())
     meshes = (jax.typeof(v).sharding.mesh for v in jax.tree.leaves(trees) if not is_concrete(v))
     everywhere = any(math.prod(mesh.axis_sizes) == len(devices()) for mesh in meshes)

@@ -72,15 +72,19 @@ CASES = {
 def test_derivatives_of_a_fit_match_differences(case):
     def results(p, make=CASES[case]):
         gp, y, options = make(p)
-        y = y if case == "Laplace" else y + p[1] * BUMP
-        fit = gpl.fit(gp, X + p[0] * BUMP, y, **options)
+        # Labels cannot move, and a bump in x alone moves their optimum less than a search resolves.
+        y, direction = (y, BUMP + X) if case == "Laplace" else (y + p[1] * BUMP, BUMP)
+        fit = gpl.fit(gp, X + p[0] * direction, y, **options)
         latent, plain = fit.predict_f([6.5]), fit.model.condition(X, y).predict_f([6.5])
         return jnp.hstack([fit.model.kernel.lengthscale, latent.mean, latent.std, plain.mean])
 
     at = np.array([0.0, 0.0, 1.0])
     # A search on an estimate stops too early for differences, so Exact stands in for Iterative.
     make = by(gpl.Exact()) if case == "Iterative" else CASES[case]
-    expected = differences(lambda p: results(p, make), at, 0.005 if case == "loo" else 0.05)
+    # A cubic through nine points allows for both curvature and the tolerance of each search.
+    steps = np.linspace(-0.04, 0.04, 9)
+    paths = ([results(at + step * axis, make) for step in steps] for axis in np.eye(3))
+    expected = np.transpose([np.polyfit(steps, np.array(path), 3)[-2] for path in paths])
     assert_allclose(jax.jit(jax.jacrev(results))(at), expected, rtol=0.05, atol=0.02)
 
 

@@ -36,7 +36,9 @@ def model(inference, kernel=None, noise=0.01):
 def evidence_and_slopes(inference):
     """With respect to the log of each parameter."""
     gp = model(inference)
-    value, gradient = jax.jit(jax.value_and_grad(gpl.GP.log_marginal_likelihood))(gp, X, Y, STD)
+    value, gradient = jax.jit(jax.value_and_grad(lambda gp: gp.log_marginal_likelihood(X, Y, STD)))(
+        gp
+    )
     slopes = jax.tree.map(jnp.multiply, gp, gradient)
     return value, ravel_pytree((slopes.kernel, gradient.mean, slopes.likelihood))[0]
 
