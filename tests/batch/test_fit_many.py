@@ -1,12 +1,8 @@
-import os
-import socket
-import subprocess
-import sys
-
 import jax
 import numpy as np
 import pandas as pd
 import pytest
+from hosts import run_on_hosts
 from numpy.testing import assert_allclose, assert_array_equal
 from oracles import best_matern52_evidence, evidence, rbf
 from scipy.optimize import minimize
@@ -176,17 +172,7 @@ def test_m3_series_reach_their_best_optimum(public_file):
 
 
 WORKER = """
-import functools, sys, jax, jaxlib._jax, numpy as np
-port, process, folder = sys.argv[1:]
-jax.config.update("jax_disable_most_optimizations", True)
-jax.config.update("jax_num_cpu_devices", 2)
-if port:
-    # JAX has no option for the address at which the CPU collectives listen.
-    collectives = functools.partial(jaxlib._jax.make_gloo_tcp_collectives, hostname="127.0.0.1")
-    jaxlib._jax.make_gloo_tcp_collectives = collectives
-    address = f"127.0.0.1:{port}"
-    jax.distributed.initialize(address, 2, int(process), coordinator_bind_address=address)
-import gpjax_lite as gpl
+(folder,) = arguments
 data = np.load(f"{folder}/data.npz")
 fits = gpl.fit_many(gpl.GP(gpl.RBF()), data["x"], data["y"], checkpoint=f"{folder}/run")
 results = fits.log_marginal_likelihood, fits.predict_f([1.0]).mean[:, 0]
@@ -198,16 +184,7 @@ np.savez(f"{folder}/{process}.npz", *results, devices=jax.device_count())
 @pytest.mark.parametrize("hosts", [1, 2])
 def test_several_devices_and_hosts(hosts, fits, tmp_path):
     np.savez(tmp_path / "data.npz", x=padded(XS), y=padded(YS))
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = str(probe.getsockname()[1]) if hosts > 1 else ""
-    environment = {k: v for k, v in os.environ.items() if not k.lower().endswith("_proxy")}
-    commands = ([sys.executable, "-c", WORKER, port, str(i), tmp_path] for i in range(hosts))
-    workers = [subprocess.Popen(c, env=environment | {"JAX_PLATFORMS": "cpu"}) for c in commands]
-    try:
-        assert [worker.wait(timeout=300) for worker in workers] == [0] * hosts
-    finally:
-        for worker in workers:
-            worker.kill()
+    assert run_on_hosts(WORKER, hosts, 2, tmp_path) == [0] * hosts
     for process in range(hosts):
         found = np.load(tmp_path / f"{process}.npz")
         assert found["devices"] == 2 * hosts

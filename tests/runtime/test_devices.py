@@ -1,27 +1,11 @@
 """Several devices and hosts, in processes of their own on loopback."""
 
-import os
-import socket
-import subprocess
-import sys
-
 import pytest
+from hosts import run_on_hosts
 
 pytestmark = pytest.mark.slow
 
 SETUP = """
-import functools, sys, jax, jaxlib._jax, numpy as np
-port, process = sys.argv[1], int(sys.argv[2])
-jax.config.update("jax_disable_most_optimizations", True)
-if port:
-    # JAX has no option for the address at which the CPU collectives listen.
-    collectives = functools.partial(jaxlib._jax.make_gloo_tcp_collectives, hostname="127.0.0.1")
-    jaxlib._jax.make_gloo_tcp_collectives = collectives
-    address = f"127.0.0.1:{port}"
-    jax.distributed.initialize(address, 2, process, coordinator_bind_address=address)
-else:
-    jax.config.update("jax_num_cpu_devices", 2)
-import gpjax_lite as gpl
 rng = np.random.default_rng(0)
 x = rng.uniform(0, 6, 40_000)
 y = np.sin(x) + rng.normal(0, 0.1, 40_000)
@@ -78,13 +62,4 @@ assert np.isclose(fits.log_marginal_likelihood[0], evidence(gp, x[:9], y[:9]))
     ("script", "hosts"), [(UNEQUAL_HOSTS, 2), (PLACED, 1)], ids=["hosts", "placed"]
 )
 def test_unequal_hosts_agree_and_placed_data_stay(script, hosts):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = str(probe.getsockname()[1]) if hosts > 1 else ""
-    environment = {k: v for k, v in os.environ.items() if not k.lower().endswith("_proxy")}
-    commands = ([sys.executable, "-c", SETUP + script, port, str(i)] for i in range(hosts))
-    workers = [subprocess.Popen(c, env=environment | {"JAX_PLATFORMS": "cpu"}) for c in commands]
-    try:
-        assert [worker.wait(timeout=300) for worker in workers] == [0] * hosts
-    finally:
-        for worker in workers:
-            worker.kill()
+    assert run_on_hosts(SETUP + script, hosts, 2 // hosts) == [0] * hosts

@@ -170,10 +170,7 @@ def _explained_jvp(
     full: bool,
 ) -> tuple[Array, Array]:
     """A derivative in the matrix takes one solve for each row. One in the rows alone takes none."""
-
-    def by_solves(matrix: KroneckerMatrix, rows: RankOneRows) -> Array:
-        return _explained_by_solves(matrix, rows, full)
-
+    by_solves = functools.partial(_explained_by_solves, full=full)
     value, (matrix, rows) = explained(*primals, full=full), primals
     if jax.tree.leaves(tangents[0]):
         return value, jvp_with_zeros(by_solves, primals, tangents)[1]
