@@ -16,7 +16,8 @@ from bench.harness import OURS, cases
 
 def run(case, library, options):
     ours = library.split()[0] in (OURS, "jax")
-    python = sys.executable if ours else options.peers
+    python = options.statsforecast if library == "statsforecast" else options.peers
+    python = sys.executable if ours else python
     command = [python, "-m", "bench.harness", case.name, library, str(options.seconds)]
     environment = os.environ | {"JAX_ENABLE_X64": "1", "JAX_TRACEBACK_FILTERING": "off"}
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
@@ -76,6 +77,7 @@ def parse(arguments=None):
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("patterns", nargs="*", default=["*"], help="starts of case names")
     parser.add_argument("--peers", default=sys.executable, help="the Python that has the peers")
+    parser.add_argument("--statsforecast", default=sys.executable, help="the Python that has it")
     parser.add_argument("--library", default="*", help="time only the libraries that match")
     parser.add_argument("--seconds", type=float, default=2, help="how long to repeat warm calls")
     parser.add_argument("--timeout", type=float, default=900, help="for each library")

@@ -9,6 +9,7 @@ import jax
 from gpjax_lite import acquisition, metrics
 from gpjax_lite.analysis.average import average
 from gpjax_lite.analysis.compare import Comparison, compare
+from gpjax_lite.analysis.compare_many import Comparisons
 from gpjax_lite.analysis.diagnose import Diagnosis, diagnose
 from gpjax_lite.analysis.linear_regression import LinearPosterior, linear_regression
 from gpjax_lite.analysis.log_density import log_density
@@ -17,11 +18,14 @@ from gpjax_lite.analysis.uncertainty import uncertainty
 from gpjax_lite.batch.datasets import Datasets
 from gpjax_lite.batch.fit_many import fit_many
 from gpjax_lite.batch.fits import Fits
+from gpjax_lite.batch.selection import Selection
 from gpjax_lite.data.dataset import Data
 from gpjax_lite.fitting.fit import fit, init
 from gpjax_lite.fitting.result import Fit
+from gpjax_lite.gp.forecaster import forecaster
 from gpjax_lite.gp.function_samples import Functions
 from gpjax_lite.gp.gp import GP, Posterior
+from gpjax_lite.gp.outputs import OutputsPosterior
 from gpjax_lite.inference.base import AbstractInference, AbstractTrainer
 from gpjax_lite.inference.evidence import Evidence
 from gpjax_lite.inference.exact import Exact
@@ -66,10 +70,11 @@ from gpjax_lite.model.likelihoods.poisson import Poisson
 from gpjax_lite.model.likelihoods.student_t import StudentT
 from gpjax_lite.model.means import AbstractMean, ConstantMean, LinearMean, ZeroMean
 from gpjax_lite.model.student import Student
-from gpjax_lite.model.transforms import BoxCox, Log
+from gpjax_lite.model.transforms import BoxCox, Log, YeoJohnson
 from gpjax_lite.parameters.bijectors import unconstrain
 from gpjax_lite.parameters.declare import each, fixed, param
 from gpjax_lite.parameters.search_ranges import DataScales, DefaultPrior, SearchRange
+from gpjax_lite.parameters.spec import Relative
 from gpjax_lite.runtime.errors import Unsupported
 from gpjax_lite.storage import load, save
 
@@ -87,7 +92,8 @@ __all__ = [
     "StudentT", "Unsupported", "Warped", "White", "WithGradients", "ZeroMean", "acquisition",
     "average", "compare", "diagnose", "each", "fit", "fit_many", "fixed", "init",
     "linear_regression", "load", "log_density", "metrics", "output_rows", "param",
-    "sample_spectrum", "save", "uncertainty", "unconstrain",
+    "sample_spectrum", "save", "uncertainty", "unconstrain", "Comparisons", "OutputsPosterior",
+    "Relative", "Selection", "YeoJohnson", "forecaster",
 ]  # fmt: skip
 
 if "JAX_ENABLE_X64" not in os.environ:

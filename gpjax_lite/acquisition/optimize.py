@@ -33,7 +33,7 @@ from gpjax_lite.fitting.objective import Goal, Solution
 from gpjax_lite.fitting.optimizers import LBFGS, StepContext
 from gpjax_lite.fitting.options import FitOptions, read_model
 from gpjax_lite.fitting.starts import Starts
-from gpjax_lite.gp.gp import GP
+from gpjax_lite.gp.gp import GP, Posterior
 from gpjax_lite.inference.base import Stateless
 from gpjax_lite.linalg.rounding import epsilon
 from gpjax_lite.linalg.sequences import sobol_points
@@ -122,6 +122,7 @@ def suggest(
         return np.asarray(_sample_box(keys[0], box, sobol_points(1, box.shape[1])))[0]
     x, y, *std = padded_arrays(data)
     posterior = fit(gp, x, y, y_std=next(iter(std), None), **options).posterior
+    assert isinstance(posterior, Posterior)
     if acquisition == "variance_reduction":
         reference = _sample_box(keys[0], box, sobol_points(_REFERENCE, box.shape[1]))
         typical = None if data.y_std is None else np.median(data.y_std[~data.missing])

@@ -18,7 +18,7 @@ from gpjax_lite.gp.prepare import prepare, require_single
 from gpjax_lite.inference.model import AbstractModel, Model
 from gpjax_lite.parameters.bijectors import Bijector, Free, unconstrain
 from gpjax_lite.parameters.declare import fixed
-from gpjax_lite.parameters.module import log_prior, parameters
+from gpjax_lite.parameters.module import parameters
 from gpjax_lite.runtime.jit import compiled
 from gpjax_lite.runtime.trees import with_fields
 
@@ -66,7 +66,7 @@ def holding_inference[T: AbstractModel](gp: T) -> T:
 
 def log_joint(prepared: Model, data: Data) -> Scalar:
     """What `fit` maximises: the evidence and the priors."""
-    return evidence_of(prepared, data).total() + log_prior(prepared)
+    return evidence_of(prepared, data).total() + prepared.log_prior()
 
 
 @compiled
@@ -116,6 +116,9 @@ def _log_density(
     if set(priors.scaled) & set(priors.names):
         total -= (priors.log_scale(space, values) / _SCALES) ** 2 / 2
     total -= sum(jnp.log(values[name]).sum() for name in priors.names if space.axes[name].positive)
+    if model.population:  # It is a density of logs too.
+        logs = set(model.population.logged).intersection(values).difference(priors.names)
+        total -= sum(jnp.log(values[name]).sum() for name in sorted(logs))
     for name, (low, high, step) in plateaus.items():
         value = declared[name].value
         if declared[name].spec.positive:

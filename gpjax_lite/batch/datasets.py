@@ -1,15 +1,17 @@
 """Many datasets of unequal length, kept end to end on the host."""
 
+import operator
 from collections.abc import Hashable
 
 import equinox as eqx
+import jax
 import numpy as np
 from jaxtyping import Float, Int
 
 from gpjax_lite._typing import CheckedArray, ColumnNames, Inspected, UserArray, UserTable
 from gpjax_lite.data.conversion import array_module, as_numbers, as_points
 from gpjax_lite.data.dataset import Data, Points, repeat_last
-from gpjax_lite.data.labels import as_ids
+from gpjax_lite.data.labels import as_ids, find
 from gpjax_lite.data.precision import check_targets_survive, working_dtype
 from gpjax_lite.data.reading import IsShiftInvariant, as_matched, cast_inputs, read_vector
 from gpjax_lite.data.schema import Schema
@@ -115,6 +117,49 @@ class Datasets(eqx.Module):
         y: CheckedArray = np.where(np.arange(size) < lengths, take(self.y), np.nan)
         std: CheckedArray = None if self.y_std is None else take(self.y_std)
         return Data(x, y, std, self.schema)
+
+    def select(self, indices: Indices) -> "Datasets":
+        """Some of the datasets, in this order."""
+        lengths = self.lengths[indices]
+        offsets = np.concatenate([[0], np.cumsum(lengths)])
+        rows = np.arange(offsets[-1]) + np.repeat(self.offsets[indices] - offsets[:-1], lengths)
+        x, y, std = jax.tree.map(
+            lambda v: v[rows] if len(v) == len(self.y) else v, (self.x, self.y, self.y_std)
+        )
+        return with_fields(self, ids=self.ids[indices], offsets=offsets, x=x, y=y, y_std=std)
+
+    def ids_by(self, by: ColumnNames) -> np.ndarray:
+        """The ids, with their parts in the order of these columns, if both sides name them."""
+        if not (by and self.by) or by == self.by or len(by) == len(self.by) == 1:
+            return self.ids
+        if set(by) != set(self.by):
+            raise ValueError(f"by is {list(self.by)}, but was {list(by)} in training. Pass that.")
+        pick = operator.itemgetter(*map(self.by.index, by))
+        return np.fromiter(map(pick, self.ids), object, len(self.ids))
+
+    def extended(self, new: "Datasets", may_shift: IsShiftInvariant) -> tuple["Datasets", Indices]:
+        """With the rows of `new`, which has the same columns, and the place of each of its ids."""
+        if (self.y_std is None) != (new.y_std is None):
+            raise ValueError("y_std must be given for both the old rows and the new, or neither.")
+        places = find(ids := new.ids_by(self.by), self.ids)
+        added = np.flatnonzero(places < 0)
+        places[added] = len(self) + np.arange(len(added))
+        ids = as_ids([*self.ids, *ids[added]]) if len(added) else self.ids
+        group = np.repeat(
+            np.append(np.arange(len(self)), places), np.append(self.lengths, new.lengths)
+        )
+        order = np.argsort(group, kind="stable")
+
+        def joined(*parts: np.ndarray) -> np.ndarray:
+            pairs = zip(parts, (self, new), strict=True)  # Common rows are repeated.
+            return np.concatenate([np.resize(v, (len(d.y), *v.shape[1:])) for v, d in pairs])[order]
+
+        own = [Points(d.x, d.schema).in_own_units() for d in (self, new)]
+        points = Points(joined(own[0].x, own[1].x), own[1].schema)
+        std = None if self.y_std is None or new.y_std is None else joined(self.y_std, new.y_std)
+        lengths = np.bincount(group, minlength=len(ids))
+        found = assemble_datasets(ids, lengths, points, joined(self.y, new.y), std, may_shift)
+        return with_fields(found, by=self.by), places
 
     def read_for(self, schema: Schema | None, may_shift: IsShiftInvariant) -> "Datasets":
         """The datasets with the columns of a model's `schema`, in a dtype that JAX now allows."""

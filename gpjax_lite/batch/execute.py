@@ -15,7 +15,7 @@ from jaxtyping import Array, Bool, PyTree
 from gpjax_lite._typing import AnyArray
 from gpjax_lite.batch.datasets import Datasets, Indices
 from gpjax_lite.batch.schedule import Chunk, Layout, Schedule
-from gpjax_lite.batch.stacking import has_one_covariance, take
+from gpjax_lite.batch.stacking import has_one_covariance, stacked_leaves, take
 from gpjax_lite.data.dataset import Data
 from gpjax_lite.gp.gp import GP
 from gpjax_lite.runtime.devices import (
@@ -95,13 +95,13 @@ class Batch(NamedTuple):
         places = _places(chunk)
         indices = chunk.indices[np.minimum(places, len(chunk.indices) - 1)]
         gp, data = take(self.model, indices), self.data.padded(indices, chunk.layout.sizes[-1])
-        has_axis: PyTree = eqx.is_inexact_array, True, True
+        has_axis: PyTree = stacked_leaves(gp), True, True
         if chunk.layout.schedule == Schedule.TOGETHER:  # Only the means and the targets differ.
             gp = with_fields(take(self.model, 0), mean=gp.mean)
             std = None if data.y_std is None else data.y_std[0]
             data = with_fields(data, x=data.x[0], y_std=std, complete=True)
-            means = with_fields(jax.tree.map(lambda _: False, gp), mean=eqx.is_inexact_array)
-            has_axis = means, with_fields(jax.tree.map(lambda _: False, data), y=True), True
+            targets = with_fields(jax.tree.map(lambda _: False, data), y=True)
+            has_axis = stacked_leaves(gp, "mean"), targets, True
         rows, common = eqx.partition(Item(gp, data, self.own(indices)), Item(*has_axis))
         return Items(chunk.layout, common, rows, places < len(chunk.indices))
 

@@ -1,17 +1,17 @@
 """The results of `fit_many`."""
 
 import collections
-import operator
-from collections.abc import Callable, Hashable, Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Hashable
+from typing import NamedTuple, Unpack
 
 import equinox as eqx
 import jax
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
-from gpjax_lite._typing import AnyArray, CheckedArray, Inspected, Vector
-from gpjax_lite.batch.datasets import Datasets, Indices, groups_of
+from gpjax_lite._typing import AnyArray, CheckedArray, Vector
+from gpjax_lite.batch.abstract_fits import AbstractFits
+from gpjax_lite.batch.datasets import Datasets, Indices
 from gpjax_lite.batch.execute import (
     Batch,
     Item,
@@ -24,29 +24,29 @@ from gpjax_lite.batch.execute import (
 from gpjax_lite.batch.queries import Query, read_query
 from gpjax_lite.batch.reading import PerDataset
 from gpjax_lite.batch.schedule import plan
-from gpjax_lite.batch.stacking import take
+from gpjax_lite.batch.stacking import as_each, take
 from gpjax_lite.data.dataset import Points, repeat_last
-from gpjax_lite.data.labels import as_ids, find, position_of
+from gpjax_lite.data.labels import Labels
 from gpjax_lite.data.reading import read_count
-from gpjax_lite.data.tables import select
+from gpjax_lite.fitting.options import KeyedFitOptions
 from gpjax_lite.fitting.result import Fit, as_fit
 from gpjax_lite.fitting.search import Outcome
 from gpjax_lite.gp.column_labels import column_labels
 from gpjax_lite.gp.display import describe
 from gpjax_lite.gp.gp import GP, Posterior, condition
 from gpjax_lite.gp.linearisation import Widths
-from gpjax_lite.gp.prediction_table import check_table, known_noise, with_predictions
+from gpjax_lite.gp.prediction_table import summarised
 from gpjax_lite.gp.prepare import match_parts, prepare, require_std
 from gpjax_lite.inference.status import Status, is_converged, is_failed
 from gpjax_lite.model.distributions import AbstractPrediction, Normal, take_points
 from gpjax_lite.model.kernels.base import bind, by_position
 from gpjax_lite.model.student import Student
 from gpjax_lite.parameters.module import parameters
-from gpjax_lite.runtime.tables import Table, Tabular
+from gpjax_lite.runtime.tables import Table
 from gpjax_lite.runtime.trees import is_concrete, with_fields
 
 
-class Fits(Tabular):
+class Fits(AbstractFits):
     """Many fits, in the order of their datasets. Each field of a `Fit` has a leading axis here.
 
     It keeps parameters and data, and no matrix: each prediction factorises chunk by chunk.
@@ -63,26 +63,20 @@ class Fits(Tabular):
     # After a default fit: each parameter's prior width, from which predictions get its uncertainty.
     widths: dict[str, Float[np.ndarray, "datasets ..."]] | None = None
     defaulted: tuple[str, ...] = eqx.field(static=True, default=())
+    objective: str | None = eqx.field(static=True, default=None)
+    template: GP | None = None  # `shared`
 
     @property
-    def ids(self) -> np.ndarray:
-        return self.data.ids
+    def datasets(self) -> Datasets:
+        return self.data
 
     @property
     def converged(self) -> Bool[np.ndarray, " datasets"]:
         return is_converged(self.status)
 
-    def __len__(self) -> int:
-        return len(self.data)
-
-    def __iter__(self) -> Iterator[Fit]:
-        return (self[i] for i in range(len(self)))
-
     def __getitem__(self, position: int) -> Fit:
         """The fit of one dataset, by position."""
-        if not -len(self) <= operator.index(position) < len(self):
-            raise IndexError(f"There is no dataset {position} among {len(self)}. Try by_id.")
-        i = position % len(self)
+        i = self._position(position)
         data = self.data.padded(np.array([i]), max(self.data.lengths[i], 1))
         data = jax.tree.map(lambda leaf: leaf[0], data)
         history = np.zeros(0) if self.history is None else self.history[i]
@@ -94,16 +88,46 @@ class Fits(Tabular):
         model = match_parts(gp, Points(data.x[:0], data.schema))
         return as_fit(gp, Outcome(model, *fields, self.widths_of(i)), data, self.defaulted)
 
-    def by_id(self, id: Hashable) -> Fit:
-        """The fit of one dataset, by its id."""
-        return self[position_of(self.ids, id)]
+    @property
+    def shared(self) -> GP:
+        """The model that was given, with what was shared or pooled fixed, for new datasets."""
+        if self.template is None:
+            raise ValueError(
+                "These fits were saved by a release that did not keep the model that was given. "
+                "Fit them again, which is quick from fits.model."
+            )
+        return self.template
+
+    def update(
+        self,
+        xs: PerDataset | Datasets,
+        ys: PerDataset | None = None,
+        *,
+        y_std: PerDataset | None = None,
+        **options: Unpack[KeyedFitOptions],
+    ) -> "Fits":
+        """The fits after further rows, which may belong to new ids. Those come last.
+
+        Only the datasets that gained rows are fitted again, starting from their present values.
+        Shared values and pooled priors stay as they are. The arguments are those of `fit_many`.
+        """
+        from gpjax_lite.batch.update import updated  # It runs `fit_many`, which makes a `Fits`.
+
+        return updated(self, xs, ys, y_std, options)
+
+    def select(self, indices: Indices) -> "Fits":
+        """The fits at these positions."""
+        data = self.data.select(indices)
+        names = "status", "steps", "log_marginal_likelihood", "history", "at_bound", "widths"
+        fields = jax.tree.map(lambda v: v[indices], {name: getattr(self, name) for name in names})
+        return with_fields(
+            self, model=as_each(take(self.model, indices), data.ids), data=data, **fields
+        )
 
     def to_columns(self) -> dict[Hashable, np.ndarray]:
         """One row for each dataset, for `pandas.DataFrame`. Network weights are left out."""
-        by, names = self.data.by or ("id",), self.data.schema.names
-        ids = [self.ids] if len(by) == 1 else map(as_ids, zip(*self.ids, strict=True))
-        labels = column_labels(by_position(take(self.model, 0), names), names)
-        columns = dict(zip(by, ids, strict=True)) | {
+        labels = self._column_labels()
+        columns = self.id_columns() | {
             "status": np.array([status.name for status in Status])[self.status],
             "converged": self.converged,
             "steps": self.steps,
@@ -112,31 +136,12 @@ class Fits(Tabular):
         for name, parameter in parameters(self.model).items():
             shape, own = parameter.value.shape[1:], labels.get(name)
             for index in () if parameter.spec.weight else np.ndindex(shape):
-                is_named = own is not None and own.values.shape == shape
-                entry = f"[{own.values[index]}]" if own and is_named else list(index) or ""
+                entry = f"[{own.values[index]}]" if own and own.fit(shape) else list(index) or ""
                 columns[f"{name}{entry}"] = parameter.value[:, *index]
         return columns
 
-    def predict_table[T](
-        self, table: T, level: float = 0.95, y_std: str | float | None = None
-    ) -> T:
-        """`Fit.predict_table`, with each row predicted by the dataset that its id columns name."""
-        if not (by := self.data.by):
-            raise ValueError(
-                "These fits do not know which columns hold their ids. Read the training data with "
-                "Datasets.from_table(table, by=, x=, y=), or use predict_y."
-            )
-        given: Inspected = table
-        check_table(given, self.data.schema)
-        ids, group = groups_of(given, by)
-        query = Datasets.from_groups(
-            group, select(given, self.data.schema.names or ()), None, known_noise(given, y_std)
-        )
-        prediction = self.predict_y(with_fields(query, ids=ids))
-        within = np.empty(len(group), int)
-        within[np.argsort(group, kind="stable")] = np.arange(len(group))
-        places = find(ids, self.ids)[group], within - query.offsets[group]
-        return with_predictions(table, prediction, level, lambda values: values[places])
+    def summarise(self, indices: Indices, query: Query, level: float) -> np.ndarray:
+        return summarised(self.select(indices)._ask(_predict_y, False, query, False), level)
 
     def predict_f(self, x: PerDataset | Datasets, full_cov: bool = False) -> Normal | Student:
         """Each latent function, at common inputs or at each dataset's own."""
@@ -175,7 +180,7 @@ class Fits(Tabular):
         self, job: Callable[[Items, O], R], options: O, query: Query, joint: bool, draws: int = 1
     ) -> R:
         size, points, valid = query.size, query.points, self._valid_points(query.points.lengths)
-        bind(take(self.model, 0), with_fields(points.whole, schema=self.data.schema))
+        bind(take(self.model, 0), Points(points.x, self.data.schema))
         entries = size * (draws + size * joint + min(int(self.data.lengths.max()), 2**20 // 512))
 
         def own(indices: Indices) -> _Request:
@@ -196,8 +201,13 @@ class Fits(Tabular):
         chunks = plan(rows, np.arange(len(self)), schedule, planned_workers(), entries=entries)
         return collect(execute(job, options, batch, chunks), len(self))
 
+    def _column_labels(self) -> dict[str, Labels]:
+        names = self.data.schema.names
+        return column_labels(by_position(take(self.model, 0), names), names)
+
     def _table(self) -> Table:
-        table = describe(f"Fits of {len(self):,} datasets", self.model)
+        title, dated = f"Fits of {len(self):,} datasets", bool(self.data.schema.dates)
+        table = describe(title, self.model, dated=dated, labels=self._column_labels())
         counts = sorted(collections.Counter(self.status.tolist()).items())
         table.title.append(", ".join(f"{n:,} {Status(code).name}" for code, n in counts))
         return table

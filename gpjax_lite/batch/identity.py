@@ -58,6 +58,7 @@ def _described(data: Datasets) -> tuple[str, dict[str, object]]:
         "y_std": data.y_std,
         "columns": data.schema.names,
         "dates": data.schema.dates or None,
+        "levels": data.schema.levels or None,
         "origins": data.schema.origins or None,
     }
     return "Datasets", fields | {name: v for name, v in optional.items() if v is not None}

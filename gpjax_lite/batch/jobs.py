@@ -9,8 +9,10 @@ from jaxtyping import Array, Bool, Float, PRNGKeyArray
 
 from gpjax_lite._typing import Number, Scalar
 from gpjax_lite.batch.execute import Item, Items
-from gpjax_lite.batch.lockstep import advance_in_lockstep
+from gpjax_lite.batch.lockstep import advance_in_lockstep, restored, stripped
+from gpjax_lite.batch.pooled import Site
 from gpjax_lite.batch.schedule import Schedule
+from gpjax_lite.batch.stacking import with_common, without_common
 from gpjax_lite.data.dataset import Data
 from gpjax_lite.fitting.loop import Search, Settings
 from gpjax_lite.fitting.objective import Objective, Problem
@@ -27,6 +29,7 @@ class Task(NamedTuple):
     settings: Settings
     key: PRNGKeyArray | None
     shared: dict[str, Array] | None = None  # values to differentiate the fitted objective by
+    pooled: bool = False  # whether to give each dataset's `Site`
 
 
 class Result(NamedTuple):
@@ -36,14 +39,20 @@ class Result(NamedTuple):
     # them, of which only a chunk's sum has a meaning.
     counted: Bool[Array, " datasets"] | None = None
     gradient: dict[str, Array] | None = None
+    site: Site | None = None
 
 
 def fit_items(items: Items, task: Task) -> Result:
-    """Fit each dataset."""
-    settings = task.settings
+    """Fit each dataset, from the `WarmStart` that it owns, if any."""
+    settings, common = task.settings, items.common.gp
 
     def start(item: Item) -> tuple[Problem, Search]:
-        return begin(prepare(item.gp, item.data), item.data, task.key, settings, items.layout.sizes)
+        model, sizes = prepare(item.gp, item.data), items.layout.sizes
+        return begin(model, item.data, task.key, settings, sizes, item.own)
+
+    def start_stripped(item: Item) -> tuple[Problem, Search]:
+        problem, search = start(item)
+        return stripped(problem), search
 
     def conclude(problem: Problem, search: Search) -> Result:
         outcome = finish(problem, search)
@@ -53,9 +62,10 @@ def fit_items(items: Items, task: Task) -> Result:
             evidence, diagnosis = score_of(outcome.model, problem.data, None)
         evidence = jnp.where(is_failed(outcome.status), jnp.nan, evidence)
         status = diagnosed(outcome.status, jnp.asarray(diagnosis))
-        result = Result(
-            outcome._replace(status=status), jnp.asarray(evidence, problem.data.y.dtype)
-        )
+        kept = outcome._replace(status=status, model=without_common(outcome.model))
+        result = Result(kept, jnp.asarray(evidence, problem.data.y.dtype))
+        if task.pooled:
+            result = result._replace(site=Site.of(problem, search))
         if task.shared is None:
             return result
         # A constant's own scale collapses, and its likelihood would then outweigh all the others.
@@ -79,10 +89,9 @@ def fit_items(items: Items, task: Task) -> Result:
         return conclude(problem, advance(problem, search, UNLIMITED, settings))
 
     if items.layout.schedule == Schedule.LOCKSTEP:
-        problems, searches = items.map(start)
-        return eqx.filter_vmap(conclude)(
-            problems, advance_in_lockstep(problems, searches, items.real, settings)
-        )
+        problems, searches = items.map(start_stripped)
+        searches = advance_in_lockstep(problems, searches, items.real, settings, common)
+        return eqx.filter_vmap(lambda p, s: conclude(restored(p, common), s))(problems, searches)
     result = items.map(whole)
     if task.shared is None or items.layout.schedule == Schedule.STREAM:
         return result
@@ -101,7 +110,7 @@ def fit_items(items: Items, task: Task) -> Result:
 
     def total(values: dict[str, Array]) -> Array:
         def one(item: Item) -> Array:
-            model = with_fields(prepare(item.gp, item.data), mean=item.own)
+            model = with_common(with_fields(prepare(item.gp, item.data), mean=item.own), common)
             return score(with_values(model, values), item.data)
 
         return jnp.where(counted, fitted.map(one), 0).sum()

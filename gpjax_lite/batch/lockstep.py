@@ -6,18 +6,38 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from gpjax_lite._typing import AnyArray
+from gpjax_lite.batch.stacking import with_common, without_common
 from gpjax_lite.fitting.loop import Search, Settings
 from gpjax_lite.fitting.objective import Problem
 from gpjax_lite.fitting.search import advance
+from gpjax_lite.inference.model import AbstractModel
+from gpjax_lite.runtime.trees import with_fields
 from gpjax_lite.runtime.tuning import tuning
 
 _ROUND = 4  # evaluations in lockstep, before finished datasets give up their places
 
 
+def stripped(problem: Problem) -> Problem:
+    """`without_common`, for a problem."""
+    return with_fields(
+        problem, space=with_fields(problem.space, model=without_common(problem.space.model))
+    )
+
+
+def restored(problem: Problem, common: AbstractModel) -> Problem:
+    """`with_common`, for a problem."""
+    return with_fields(
+        problem, space=with_fields(problem.space, model=with_common(problem.space.model, common))
+    )
+
+
 def advance_in_lockstep(
-    problems: Problem, searches: Search, real: AnyArray, settings: Settings
+    problems: Problem, searches: Search, real: AnyArray, settings: Settings, common: AbstractModel
 ) -> Search:
-    """Advance unfinished searches side by side, in narrower rounds once few are left."""
+    """Advance unfinished searches side by side, in narrower rounds once few are left.
+
+    The problems lack what they have alike, which is taken from `common`.
+    """
     arrays, rest = eqx.partition(problems, eqx.is_array)
 
     def unfinished(searches: Search) -> Array:
@@ -25,7 +45,9 @@ def advance_in_lockstep(
 
     @jax.vmap
     def advance_all(problem: Problem, search: Search) -> Search:
-        return advance(eqx.combine(problem, rest), search, jnp.array(_ROUND), settings)
+        return advance(
+            restored(eqx.combine(problem, rest), common), search, jnp.array(_ROUND), settings
+        )
 
     def run(searches: Search, width: int, until: int) -> Search:
         def one_round(searches: Search) -> Search:

@@ -50,7 +50,7 @@ def read_query(x: Inspected, y_std: Inspected, data: Datasets) -> Query:
         x = read_points(x, like=like)
         if y_std is None or not is_nested(y_std):
             std = None if y_std is None else read_std(y_std, len(x.x), x.x.dtype)
-            return Query(_points(data.ids[:1], np.array([len(x.x)]), x.x, std), common=True)
+            return Query(query_points(data.ids[:1], np.array([len(x.x)]), x.x, std), common=True)
         lengths = np.full(len(data), len(x.x))
     elif is_stacked(x):
         x, lengths = stacked_rows(x, "x"), np.full(len(x), x.shape[1])
@@ -65,10 +65,10 @@ def read_query(x: Inspected, y_std: Inspected, data: Datasets) -> Query:
     if y_std is not None:
         y_std = read_noise(y_std, data.ids, lengths)
         y_std = read_std(y_std, y_std.size if y_std.ndim else int(lengths.sum()), x.dtype)
-    return Query(_points(data.ids, lengths, x, y_std))
+    return Query(query_points(data.ids, lengths, x, y_std))
 
 
-def _points(
+def query_points(
     ids: np.ndarray, lengths: Indices, x: CheckedArray, y_std: CheckedArray | None
 ) -> Datasets:
     offsets = np.concatenate([[0], np.cumsum(lengths)])
@@ -94,11 +94,21 @@ def _is_common(x: Inspected, data: Datasets) -> bool:
     return True
 
 
+def positions_of(ids: np.ndarray, data: Datasets, name: str) -> Indices:
+    """Where each id is among the fitted datasets."""
+    positions = find(ids, data.ids)
+    if unknown := ids[positions < 0].tolist():
+        raise KeyError(
+            f"{name} has {len(unknown):,} id(s) that were not fitted, such as {unknown[0]!r}; a "
+            f"fitted one is {data.ids[:1].tolist()[0]!r}. Drop their rows, or add those datasets "
+            "with fits.update."
+        )
+    return positions
+
+
 def _by_id(query: Datasets, data: Datasets) -> tuple[Points, Indices, list[np.ndarray] | None]:
     """The rows of `query` in the order of the fitted datasets; none for those it lacks."""
-    positions = find(query.ids, data.ids)
-    if unknown := query.ids[positions < 0].tolist():
-        raise KeyError(f"x has {len(unknown)} id(s) that were not fitted, such as {unknown[0]!r}.")
+    positions = positions_of(query.ids_by(data.by), data, "x")
     target = np.repeat(positions, query.lengths)
     order, lengths = np.argsort(target, kind="stable"), np.bincount(target, minlength=len(data))
     x = Points(query.x.take(order, axis=0, mode="wrap"), query.schema)

@@ -11,7 +11,7 @@ from gpjax_lite.data.conversion import LabelledRows, array_module, as_numbers, a
 from gpjax_lite.data.dataset import Points
 from gpjax_lite.data.labels import as_ids, find
 from gpjax_lite.data.precision import widest_dtype
-from gpjax_lite.data.reading import IsShiftInvariant, match_schema, read_vector
+from gpjax_lite.data.reading import IsShiftInvariant, match_levels, match_schema, read_vector
 from gpjax_lite.data.schema import Schema, different_kinds
 from gpjax_lite.data.tables import check_alignment, column_names, labels_of, row_names
 from gpjax_lite.runtime.trees import is_concrete
@@ -136,6 +136,10 @@ def join_tables(
     columns = columns or next(filter(None, (part.schema.names for part in parts)), None)
     parts = [part.selected(columns, f"{name}[{i}]") for i, part in enumerate(parts)]
     filled = {i: part for i, part in enumerate(parts) if len(part.x)}
+    levels = next((part.schema for part in filled.values() if part.schema.levels), Schema())
+    for i, part in filled.items() if levels.levels else ():
+        parts[i] = match_levels(part, levels, f"{name}[{i}]")
+        levels = parts[i].schema
     if len(widths := {part.x.shape[1] for part in filled.values()}) > 1:
         raise ValueError(f"{name} has datasets with {sorted(widths)} columns. Use one number.")
     first = next(iter(filled.values()), parts[0]).schema
@@ -144,8 +148,10 @@ def join_tables(
             label, found = schema.label(f"{name}[{i}]", column), schema.kind(column)
             raise different_kinds(label, found, first.kind(column), "an earlier dataset")
     x = _concatenate([part.x for part in parts])
-    schema = Schema(columns if columns and len(columns) == x.shape[1] else None, first.times)
-    return Points(x, schema), np.array([len(part.x) for part in parts])
+    columns = columns if columns and len(columns) == x.shape[1] else None
+    return Points(x, Schema(columns, first.times, levels=levels.levels)), np.array(
+        [len(part.x) for part in parts]
+    )
 
 
 def stacked_rows(x: Inspected, name: str) -> Points:

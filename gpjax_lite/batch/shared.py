@@ -18,7 +18,7 @@ from gpjax_lite.batch.datasets import Indices
 from gpjax_lite.batch.execute import Item, Items
 from gpjax_lite.batch.jobs import Result
 from gpjax_lite.batch.stacking import take
-from gpjax_lite.fitting.coordinates import Axis, Space
+from gpjax_lite.fitting.coordinates import Axis, Space, axis_of
 from gpjax_lite.fitting.loop import Search, Settings, Trial, record
 from gpjax_lite.fitting.objective import Solution
 from gpjax_lite.fitting.optimizers import LBFGS, StepContext
@@ -28,10 +28,11 @@ from gpjax_lite.gp.gp import GP
 from gpjax_lite.gp.prepare import prepare
 from gpjax_lite.inference.base import Stateless
 from gpjax_lite.inference.model import AbstractModel, Model
+from gpjax_lite.inference.status import Status
 from gpjax_lite.parameters.module import log_prior, parameters, with_values
 from gpjax_lite.parameters.spec import Parameter
 from gpjax_lite.runtime.jit import compiled
-from gpjax_lite.runtime.trees import assemble
+from gpjax_lite.runtime.trees import with_fields
 
 NamedValues = dict[str, Array]
 
@@ -39,7 +40,13 @@ NamedValues = dict[str, Array]
 class SharedFit(NamedTuple):
     values: NamedValues
     on_bound: dict[str, Array]
-    status: Array
+    status: Array | Status
+
+    @staticmethod
+    @compiled
+    def at(space: Space, z: Vector, status: Array | Status) -> "SharedFit":
+        values = _values(space, z)
+        return SharedFit(values, {k: space.axes[k].on_bound(v) for k, v in values.items()}, status)
 
 
 def shared_names(gp: AbstractModel) -> list[str]:
@@ -52,10 +59,35 @@ def holding[T: AbstractModel](model: T, values: NamedValues, fixed: bool = True)
     def visit(name: str, p: Parameter) -> Parameter:
         if name not in values:
             return p
-        shape = (len(p.value), *values[name].shape)
+        shape = values[name].shape if p.spec.common else (len(p.value), *values[name].shape)
         return p.replace(np.broadcast_to(values[name], shape), fixed=fixed)
 
     return model.map_parameters(visit)
+
+
+def held_shared(gp: GP) -> GP:
+    return gp.map_parameters(lambda _, p: p.replace(fixed=True) if p.spec.shared else p)
+
+
+def for_new_datasets(gp: GP, fitted: GP) -> GP:
+    """The model that was given, with what was shared or pooled fixed as in a fitted batch.
+
+    A start that differed by dataset becomes the first usable one, within the widest bounds.
+    """
+    first = parameters(take(fitted, 0))
+
+    def visit(name: str, p: Parameter) -> Parameter:
+        if p.spec.shared:
+            return first[name].replace(fixed=True, shared=False, common=False)
+        if p.spec.each_ndim not in (None, np.ndim(p.value)):
+            usable = np.asarray(p.value)[np.isfinite(p.value).reshape(len(p.value), -1).all(1)]
+            if len(usable) and not (p.spec.fixed and (usable != usable[:1]).any()):
+                ends = zip(p.bounds or (), (np.min, np.max), strict=False)
+                bounds = tuple(f(np.broadcast_to(v, p.value.shape), 0) for v, f in ends) or None
+                p = Parameter(usable[0], bounds, p.spec).without_ids()
+        return p.replace(pooled=False)
+
+    return with_fields(gp.map_parameters(visit), population=fitted.population, schema=fitted.schema)
 
 
 def shared_axes(items: Items, _: None) -> dict[str, Axis]:
@@ -63,13 +95,17 @@ def shared_axes(items: Items, _: None) -> dict[str, Axis]:
 
     def axes(item: Item) -> dict[str, Axis]:
         gp = prepare(item.gp, item.data)
-        found = Space.of(gp, item.data).axes
-        return {name: found[name] for name in shared_names(gp) if name in found}
+        found, declared = Space.of(gp, item.data).axes, parameters(gp)
+        return {
+            name: found[name]
+            for name in shared_names(gp)
+            if name in found and not declared[name].spec.common
+        }
 
     return items.map(axes)
 
 
-def pooled_space(gp: GP, axes: dict[str, Axis]) -> Space:
+def shared_space(gp: GP, axes: dict[str, Axis]) -> Space:
     """One space from many datasets' axes: their medians, within the widest bounds."""
 
     def pool(axis: Axis) -> Axis:
@@ -81,9 +117,17 @@ def pooled_space(gp: GP, axes: dict[str, Axis]) -> Space:
             choices = np.swapaxes(choices, 0, 1).reshape(-1, *choices.shape[2:])[: choices.shape[1]]
         return dataclasses.replace(middle, bounds=bounds, choices=choices)
 
-    single = take(gp, 0).map_parameters(lambda name, p: p.replace(fixed=name not in axes))
-    model = assemble(Model, **{k: v for k, v in vars(single).items() if k != "schema"})
-    return Space(model, {name: pool(axis) for name, axis in axes.items()})
+    single = take(gp, 0)
+    found = _weight_axes(single) | {name: pool(axis) for name, axis in axes.items()}
+    single = single.map_parameters(lambda name, p: p.replace(fixed=name not in found))
+    model = Model(single.kernel, single.mean, single.likelihood, single.inference, single.transform)
+    return Space(model, dict(sorted(found.items())))
+
+
+@compiled
+def _weight_axes(gp: GP) -> dict[str, Axis]:
+    declared = parameters(gp)
+    return {k: axis_of(declared[k], None) for k in shared_names(gp) if declared[k].spec.common}
 
 
 def fit_shared(
@@ -109,9 +153,7 @@ def fit_shared(
     search = _start(space, losses, key, settings)
     while not search.finished:
         search = _record(space, search, *summed(search.z, None), resolution, settings)
-    values = _values(space, search.best.z)
-    on_bound = {name: space.axes[name].on_bound(value) for name, value in values.items()}
-    return SharedFit(values, on_bound, search.best.status)
+    return SharedFit.at(space, search.best.z, search.best.status)
 
 
 _candidates = compiled(Candidates.of)

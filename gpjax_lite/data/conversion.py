@@ -4,13 +4,21 @@ import datetime
 from types import ModuleType
 from typing import SupportsIndex
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
 from gpjax_lite._typing import CheckedArray, ColumnNames, Inspected
+from gpjax_lite.data.categories import (
+    are_own_codes,
+    is_declared_category,
+    is_missing,
+    read_categories,
+    refuse_unparsed,
+)
 from gpjax_lite.data.dataset import Points
 from gpjax_lite.data.precision import require_float64_resolves, widest_dtype
-from gpjax_lite.data.schema import Kind, Schema, column_positions
+from gpjax_lite.data.schema import Kind, Levels, Schema, column_positions
 from gpjax_lite.data.tables import column_names, named_columns
 from gpjax_lite.runtime.trees import is_concrete
 
@@ -57,7 +65,13 @@ def array_module(*values: object) -> ModuleType:
 
 def as_numbers(values: Inspected, name: str) -> CheckedArray:
     """A real NumPy array, or a traced one. Dates and durations become days, gaps NaN."""
-    return as_points(values, name).x if column_names(values) else _convert(values, name)[0]
+    if not column_names(values):
+        return _convert(values, name)[0]
+    numbers, schema = as_points(values, name)
+    for column, levels in schema.levels:
+        if not are_own_codes(levels):
+            raise TypeError(f"{schema.label(name, column)} holds text. Pass numbers.")
+    return numbers
 
 
 def as_points(x: Inspected, name: str, wanted: ColumnNames = None) -> Points:
@@ -81,11 +95,21 @@ def as_points(x: Inspected, name: str, wanted: ColumnNames = None) -> Points:
         return Points(values if values.ndim == 2 else values.reshape(-1, 1), Schema.of(kinds))
     names = wanted or tuple(columns)
     column_positions(names, tuple(columns), name)
-    parts, kinds = zip(*(_convert(columns[c], f"{name}[{c!r}]", True) for c in names), strict=True)
+    parts, kinds = zip(*(_column(columns[c], f"{name}[{c!r}]") for c in names), strict=True)
+    for column, levels in zip(names, kinds, strict=True):
+        if not (wanted or isinstance(levels, Kind) or is_declared_category(columns[column])):
+            refuse_unparsed(levels, f"{name}[{column!r}]")
     if len(shapes := {part.shape for part in parts}) > 1 or parts[0].ndim > 1:
         raise ValueError(f"{name} has columns of shapes {shapes}. Give each one value per row.")
     stacked = array_module(parts).stack([p.ravel() for p in parts], 1, dtype=widest_dtype(*parts))
-    return Points(stacked, Schema.of(((*k, Kind.NUMBER)[0] for k in kinds), names))
+    return Points(stacked, Schema.of(kinds, names))
+
+
+def _column(values: Inspected, name: str) -> tuple[CheckedArray, Kind | Levels]:
+    if not isinstance(values, jax.Array) and (categories := read_categories(values)):
+        return categories
+    numbers, kinds = _convert(values, name, are_inputs=True)
+    return numbers, (*kinds, Kind.NUMBER)[0]
 
 
 def has_time_zone(column: Inspected) -> bool:
@@ -144,7 +168,7 @@ def _days(times: np.ndarray) -> np.ndarray:
 
 def _number(item: Inspected, name: str) -> tuple[float, Kind | None]:
     """One entry of an array that holds Python objects, and its kind unless it is missing."""
-    if item is None or type(item).__name__ in ("NAType", "NaTType"):
+    if is_missing(item):
         return np.nan, None
     if hasattr(item, "to_timestamp"):  # A pandas period stands for its start.
         item = item.to_timestamp()
@@ -162,6 +186,6 @@ def _number(item: Inspected, name: str) -> tuple[float, Kind | None]:
         found = f"the text {str(item)!r}" if isinstance(item, str) else f"a {type(item).__name__}"
         raise TypeError(
             f"{name} holds {found}, where numbers or dates are needed. Parse it, as with "
-            "pandas.to_datetime, or number categories by np.unique(values, return_inverse=True)[1]."
+            "pandas.to_datetime. An input that names categories must be a column of a table."
         )
     return float(item), Kind.NUMBER if item == item else None

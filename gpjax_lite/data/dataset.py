@@ -34,6 +34,11 @@ class Data(eqx.Module):
         return jnp.ones(len(self.x), bool) if self.complete else ~jnp.isnan(self.y)
 
     @property
+    def num_outputs(self) -> int:
+        """How many targets each row has."""
+        return 1
+
+    @property
     def missing(self) -> Bool[np.ndarray, " n"]:
         """The rows that were not observed, of concrete data."""
         return np.isnan(np.asarray(self.y))
@@ -86,6 +91,16 @@ class Data(eqx.Module):
         return self.masked(values).sum(0) / jnp.maximum(self.count, 1)
 
 
+class SameRows(Data):
+    """Data whose mask does not depend on `y`, so that a batch of targets shares one covariance."""
+
+    mask: Bool[Array, " n"] = eqx.field(kw_only=True)
+
+    @property
+    def observed(self) -> Bool[Array, " n"]:
+        return self.mask
+
+
 class Points(NamedTuple):
     """Inputs that have been read, and what their columns mean. Any reader takes them again."""
 
@@ -105,7 +120,7 @@ class Points(NamedTuple):
         if not (wanted and self.schema.names) or wanted == self.schema.names:
             return self
         positions = column_positions(wanted, self.schema.names, name)
-        return Points(self.x[:, positions], Schema.of(map(self.schema.kind, positions), wanted))
+        return Points(self.x[:, positions], Schema.of(map(self.schema.content, positions), wanted))
 
 
 def repeat_last(

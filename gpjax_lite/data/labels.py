@@ -16,6 +16,10 @@ class Labels:
     def __init__(self, values: Inspected):
         self.values = as_ids(values)
 
+    def fit(self, shape: tuple[int, ...]) -> bool:
+        """Whether a value of this shape has one entry for each."""
+        return shape == self.values.shape
+
     def __eq__(self, other: object) -> bool:
         same = isinstance(other, Labels) and self.values.shape == other.values.shape
         return self is other or (same and keys_of(self.values) == keys_of(other.values))

@@ -8,8 +8,10 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from gpjax_lite._typing import CheckedArray, UserArray
-from gpjax_lite.data.conversion import as_numbers, as_points
+from gpjax_lite.data.categories import are_own_codes, codes_of
+from gpjax_lite.data.conversion import array_module, as_numbers, as_points
 from gpjax_lite.data.dataset import Data, Points
+from gpjax_lite.data.outputs import OutputData
 from gpjax_lite.data.precision import (
     Groups,
     check_inputs_survive,
@@ -18,8 +20,8 @@ from gpjax_lite.data.precision import (
     traced_cast,
     working_dtype,
 )
-from gpjax_lite.data.schema import Kind, Schema, different_kinds
-from gpjax_lite.data.tables import check_alignment
+from gpjax_lite.data.schema import Kind, Levels, Schema, different_kinds
+from gpjax_lite.data.tables import check_alignment, column_names
 from gpjax_lite.runtime.devices import placed_like
 from gpjax_lite.runtime.trees import is_concrete
 
@@ -37,14 +39,20 @@ def read_data(
     y_std: UserArray | None = None,
     schema: Schema | None = None,
     may_shift: IsShiftInvariant = bool,
+    several: bool = False,
 ) -> Data:
-    """Check training data, match it to a fitted model's `schema`, and bring it to one dtype."""
+    """Check training data, match it to a fitted model's `schema`, and bring it to one dtype.
+
+    With `several`, `y` may have a column for each output, and the result is then an `OutputData`.
+    """
     check_alignment({"x": x, "y": y, "y_std": y_std})
     given, points = (x, y), as_matched(x, "x", schema)
-    y = as_numbers(y, "y")
+    names, y = column_names(y), as_numbers(y, "y")
     std = None if y_std is None else as_numbers(y_std, "y_std")
     dtype = working_dtype(points.x, y, std if getattr(std, "ndim", 0) else None)
     x, schema = cast_inputs(points, "x", dtype, may_shift)
+    if several and y.ndim == 2 and y.shape[1] > 1:
+        return OutputData.of(x, read_outputs(y, std, len(x), dtype), schema, names)
     y, std = read_targets(y, std, len(x), dtype)
     if len(x) == 0:  # With one unobserved row, no method needs a special case for empty data.
         x, y = jnp.zeros((1, x.shape[1]), dtype), jnp.full(1, np.nan, dtype)
@@ -65,6 +73,24 @@ def read_targets(
     if y_std is None:
         return y, None
     return y, read_std(y_std, rows, dtype, needed=~np.isnan(y) if is_concrete(y) else False)
+
+
+def read_outputs(y: CheckedArray, y_std: object, rows: int, dtype: DTypeLike) -> CheckedArray:
+    """Targets with a column for each output."""
+    if len(y) != rows or not rows:
+        raise ValueError(
+            f"y has shape {y.shape}, but there are {rows} input rows. Pass shape ({rows},), or "
+            f"({rows}, p) for p outputs{', as with y.T' * (y.shape[1] == rows)}."
+        )
+    if y_std is not None:
+        raise ValueError(
+            "With y_std, the columns of y cannot share one correlation. Use fit_many, with a "
+            "dataset for each output."
+        )
+    if is_concrete(y):
+        check_targets_survive(y.T.ravel(), dtype, np.arange(y.shape[1]).repeat(rows))
+        _refuse(np.isinf(y), y, "y", "Use NaN for a value that was not observed.")
+    return y.astype(dtype)
 
 
 def read_points(
@@ -95,8 +121,11 @@ def read_points(
             f"Pass one row per point, with shape (m, {width})."
         )
     dtype = working_dtype(like.x, points.x) if promote else like.x.dtype
-    rows = match_schema(points, like.schema, name, like).x
-    return Points(_cast(rows, like.schema.origins, name, dtype, spacing=False), like.schema)
+    rows, found = match_schema(points, like.schema, name, like)
+    schema = like.schema
+    if schema.levels and found.levels:  # It may have gained some.
+        schema = dataclasses.replace(schema, levels=found.levels)
+    return Points(_cast(rows, schema.origins, name, dtype, spacing=False), schema)
 
 
 def as_matched(x: UserArray, name: str, schema: Schema | None) -> Points:
@@ -116,12 +145,50 @@ def match_schema(
     width = points.x.shape[1]
     if schema.names and len(schema.names) != width:
         return points
+    points = match_levels(points, schema, name)
     for i in sorted({i for i, _ in (*schema.times, *points.schema.times) if i < width}):
         found, wanted = points.schema.kind(i), schema.kind(i)
         if found != wanted and not (found == Kind.NUMBER and _are_days(points.x[:, i], i, like)):
             raise different_kinds(points.schema.label(name, i), found, wanted, "the training data")
     times = tuple(pair for pair in schema.times if pair[0] < width)
-    return Points(points.x, Schema(schema.names or points.schema.names, times))
+    names = schema.names or points.schema.names
+    return Points(points.x, Schema(names, times, levels=points.schema.levels))
+
+
+def match_levels(points: Points, schema: Schema, name: str) -> Points:
+    """The points with the codes of `schema`'s levels. Levels that it lacks are added after them."""
+    (x, own), levels = points, {}
+    if own.levels == schema.levels:
+        return points
+    for i in sorted({i for i, _ in (*schema.levels, *own.levels) if i < x.shape[1]}):
+        found, wanted = own.content(i), schema.content(i)
+        # A whole number means the same as a number and as a category, and an array holds codes.
+        are_numbers = [
+            side == Kind.NUMBER if isinstance(side, Kind) else are_own_codes(side)
+            for side in (found, wanted)
+        ]
+        if found == Kind.NUMBER and (are_numbers[1] or not own.names):
+            found = wanted
+        elif wanted == Kind.NUMBER and are_numbers[0]:
+            continue
+        if isinstance(found, Kind) or isinstance(wanted, Kind):
+            label = own.label(name, i)
+            raise different_kinds(label, own.kind(i), schema.kind(i), "the training data")
+        levels[i] = tuple(dict.fromkeys(wanted + found))
+        if wanted and are_own_codes(levels[i]) != are_own_codes(wanted):
+            raise ValueError(f"{own.label(name, i)} must hold whole numbers, as in training.")
+        if levels[i][: len(found)] != found or are_own_codes(found) != are_own_codes(levels[i]):
+            x = _recoded(x, i, found, levels[i])
+    return Points(x, dataclasses.replace(own, levels=tuple(levels.items())))
+
+
+def _recoded(x: CheckedArray, column: int, old: Levels, new: Levels) -> CheckedArray:
+    xp, codes = array_module(x), dict(zip(new, codes_of(new), strict=True))
+    pairs = np.array(sorted(zip(codes_of(old), map(codes.get, old), strict=True))).reshape(-1, 2)
+    places = xp.searchsorted(pairs[:, 0], x[:, column])  # A missing level comes last.
+    found = xp.asarray(np.append(pairs[:, 1], np.nan))[places]
+    found = found.astype(x.dtype if x.dtype.kind == "f" else int)
+    return xp.where(np.arange(x.shape[1])[None] == column, found[:, None], x)
 
 
 def _are_days(values: CheckedArray, column: int, like: Data | Points | None) -> bool:

@@ -6,6 +6,8 @@ from collections.abc import Hashable, Iterable, Sequence
 
 from gpjax_lite._typing import ColumnNames
 
+Levels = tuple[str | int | float, ...]  # of a column of categories
+
 
 class Kind(enum.StrEnum):
     """What a column held before it became numbers. Dates and durations become days."""
@@ -14,6 +16,7 @@ class Kind(enum.StrEnum):
     DATE = "dates without a time zone"
     ZONED = "dates with a time zone"
     DURATION = "durations"
+    CATEGORY = "categories"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,19 +25,24 @@ class Schema:
 
     Attributes:
         names: None if the inputs were not a table.
-        times: The position and the kind of each column that did not hold numbers.
+        times: The position and the kind of each column that held dates or durations.
         origins: What was subtracted from each column so that float32 resolves it, if anything.
         checks_kinds: False for a file of format version 1 or 2, which recorded only dates.
+        levels: The position and the levels of each column of text or categories.
     """
 
     names: ColumnNames = None
     times: tuple[tuple[int, Kind], ...] = ()
     origins: tuple[float, ...] = ()
     checks_kinds: bool = True
+    levels: tuple[tuple[int, Levels], ...] = ()
 
     @staticmethod
-    def of(kinds: Iterable[Kind], names: ColumnNames = None) -> "Schema":
-        return Schema(names, tuple(pair for pair in enumerate(kinds) if pair[1] != Kind.NUMBER))
+    def of(contents: Iterable[Kind | Levels], names: ColumnNames = None) -> "Schema":
+        """From each column's `content`."""
+        pairs = list(enumerate(contents))
+        times = tuple((i, v) for i, v in pairs if isinstance(v, Kind) and v != Kind.NUMBER)
+        return Schema(names, times, levels=tuple((i, v) for i, v in pairs if isinstance(v, tuple)))
 
     @property
     def dates(self) -> tuple[int, ...]:
@@ -42,7 +50,11 @@ class Schema:
         return tuple(i for i, kind in self.times if kind != Kind.DURATION)
 
     def kind(self, column: int) -> Kind:
-        return dict(self.times).get(column, Kind.NUMBER)
+        return found if isinstance(found := self.content(column), Kind) else Kind.CATEGORY
+
+    def content(self, column: int) -> Kind | Levels:
+        """A column's levels if it has any, and otherwise its kind."""
+        return dict((*self.times, *self.levels)).get(column, Kind.NUMBER)
 
     def label(self, name: str, column: int) -> str:
         """How a message refers to one column of the argument called `name`."""
@@ -70,7 +82,8 @@ def different_kinds(label: str, found: Kind, wanted: Kind, source: str) -> Value
         (Kind.DATE, Kind.ZONED): "Give the dates their zone, as with tz_localize.",
         (Kind.ZONED, Kind.DATE): "Convert them to that clock, and drop the zone.",
     }
-    default = f"Pass {wanted}" + ("." if wanted == Kind.NUMBER else ", which count in days.")
+    in_days = wanted not in (Kind.NUMBER, Kind.CATEGORY)
+    default = f"Pass {wanted}{', which count in days' * in_days}."
     return ValueError(
         f"{label} holds {found}, but {source} had {wanted} there. "
         f"{advice.get((found, wanted), default)}"

@@ -20,7 +20,7 @@ from gpjax_lite.fitting.tolerances import ON_BOUND
 from gpjax_lite.inference.model import Model
 from gpjax_lite.parameters.bijectors import Bijector
 from gpjax_lite.parameters.search_ranges import DefaultPrior, SearchRange
-from gpjax_lite.parameters.spec import REAL, Parameter
+from gpjax_lite.parameters.spec import REAL, Parameter, Relative
 
 
 class Axis(eqx.Module):
@@ -70,7 +70,7 @@ class Space(eqx.Module):
             if parameter.spec.fixed:
                 return parameter
             found = ranges.get(name)
-            axis = _axis(parameter, found)
+            axis = axis_of(parameter, found)
             hold = found is not None and found.hold
             if not hold:
                 axes[name] = axis
@@ -113,11 +113,13 @@ class Space(eqx.Module):
         return {name: axis.value(part) for (name, axis), part in parts}
 
 
-def _axis(parameter: Parameter, found: SearchRange | None) -> Axis:
+def axis_of(parameter: Parameter, found: SearchRange | None) -> Axis:
     """Combine what the user declared with what the data suggest."""
     spec, value = parameter.spec, jnp.asarray(parameter.value, float)
     positive, domain = spec.positive, spec.domain or REAL
     where = found or _range_near(parameter)
+    if spec.relative and where.choices is None:
+        where = _at_median(where, spec.relative)
     per_column = spec.left_out and where.per_column and jnp.size(where.start_min) > 1
     shape = jnp.shape(where.start_min) if per_column else value.shape
     shape = jnp.broadcast_shapes(shape, *map(jnp.shape, parameter.limits))
@@ -164,6 +166,14 @@ def _axis(parameter: Parameter, found: SearchRange | None) -> Axis:
         varies=where.varies and not spec.weight,
         weight=spec.weight,
     )
+
+
+def _at_median(where: SearchRange, prior: Relative) -> SearchRange:
+    """The range with this prior, and its median as the only start."""
+    unit = jnp.sqrt(where.start_min * where.start_max) if where.unit is None else where.unit
+    median = unit * prior.median
+    normal = DefaultPrior(median, prior.width, tails=math.inf)
+    return where._replace(start_min=median, start_max=median, prior=normal)
 
 
 def _covering_prior(where: SearchRange, typical: Array, positive: bool) -> DefaultPrior | None:

@@ -11,6 +11,7 @@ from jaxtyping import PRNGKeyArray
 
 from gpjax_lite._typing import UserArray
 from gpjax_lite.data.dataset import Data
+from gpjax_lite.data.outputs import OutputData
 from gpjax_lite.data.padding import padded_size
 from gpjax_lite.fitting.implicit import with_derivatives
 from gpjax_lite.fitting.loop import Search, Settings
@@ -25,8 +26,10 @@ from gpjax_lite.gp.operations import conditioned_state, linearised
 from gpjax_lite.gp.prepare import prepare, warn_unless_converged
 from gpjax_lite.inference.model import Model
 from gpjax_lite.inference.status import Status, is_failed
+from gpjax_lite.model.means import ConstantMean, ZeroMean
 from gpjax_lite.parameters.module import parameters, traced_priors, with_priors, with_values
 from gpjax_lite.runtime.devices import following, spans_hosts
+from gpjax_lite.runtime.errors import Unsupported
 from gpjax_lite.runtime.jit import Compiler, compile_together, compiled
 from gpjax_lite.runtime.trees import is_concrete, stop_gradient, with_fields
 from gpjax_lite.runtime.tuning import tuning
@@ -55,7 +58,8 @@ def fit(
     Args:
         gp: The model. Values that are given form one start; the rest come from the data.
         x: Inputs, of shape `(n,)` or `(n, d)`.
-        y: Targets. NaN means not observed.
+        y: Targets, of shape `(n,)`, or `(n, p)` for outputs that share one correlation, each in
+            its own units. NaN means not observed.
         y_std: Known noise on each row, added to the likelihood's.
         optimizer: Any optax optimiser, in place of L-BFGS.
         max_steps: The limit for each run.
@@ -70,8 +74,7 @@ def fit(
         progress: Whether to show a bar. By default, a long fit shows one. Ctrl-C ends a fit
             early, with its best point so far.
     """
-    gp = read_model(gp)
-    data = read_for(gp, x, y, y_std)
+    gp, data = _read(gp, x, y, y_std, objective)
     prepared = prepare(gp, data)
     settings = read_settings(
         prepared, len(data.y), optimizer, max_steps, restarts, objective, batch_size
@@ -96,9 +99,26 @@ def fit(
 
 def init(gp: GP, x: UserArray, y: UserArray, y_std: UserArray | None = None) -> GP:
     """The model with every left-out value filled in from the data, as `fit` would start it."""
-    gp = read_model(gp)
-    data = read_for(gp, x, y, y_std)
+    gp, data = _read(gp, x, y, y_std, "posterior")
     return as_fitted(gp, _initial(prepare(gp, data), data), data.schema)
+
+
+def _read(
+    gp: GP, x: UserArray, y: UserArray, y_std: UserArray | None, objective: str
+) -> tuple[GP, Data]:
+    """The model and its data. Several outputs are standardised."""
+    gp = with_fields(read_model(gp), units=None)
+    data = read_for(gp, x, y, y_std, several=True)
+    if not isinstance(data, OutputData):
+        return gp, data
+    centred = type(gp.mean) is ConstantMean and not parameters(gp)["mean.value"].spec.fixed
+    if objective == "loo" or not (centred or type(gp.mean) is ZeroMean):
+        raise Unsupported(
+            "Several outputs are fitted by their marginal likelihood, with ConstantMean() or "
+            "ZeroMean(). For a trend, add Linear() to the kernel; or else use fit_many."
+        )
+    data = data.standardised(centred)
+    return with_fields(gp, units=data.units), data
 
 
 def _search(
@@ -163,6 +183,8 @@ def _precompile(
     problem, search = _begin.precompile(pool, model, searched, key, settings)
     _advance.precompile(pool, problem, search, UNLIMITED, settings)
     outcome = _finish.precompile(pool, problem, search)
+    if isinstance(data, OutputData):
+        return
     state = conditioned_state.precompile(pool, outcome.model, data)
     if outcome.widths:
         linearised.precompile(pool, state, outcome.model, data, outcome.widths)

@@ -13,6 +13,7 @@ from jaxtyping import Array, PRNGKeyArray
 
 from gpjax_lite._typing import Number, Scalar, Vector
 from gpjax_lite.data.dataset import Data
+from gpjax_lite.data.outputs import OutputData
 from gpjax_lite.fitting.coordinates import Space
 from gpjax_lite.fitting.priors import DefaultPriors, scale_names
 from gpjax_lite.gp.operations import conditioned_state
@@ -20,8 +21,9 @@ from gpjax_lite.gp.prepare import require_single
 from gpjax_lite.inference.base import AbstractTrainer
 from gpjax_lite.inference.evidence import Evidence
 from gpjax_lite.inference.model import Model
+from gpjax_lite.inference.outputs import profiled_outputs
 from gpjax_lite.model.likelihoods.base import filled_targets
-from gpjax_lite.parameters.module import log_prior, parameters, with_values
+from gpjax_lite.parameters.module import parameters, with_values
 from gpjax_lite.runtime.trees import cast, select, with_fields
 
 Objective = Callable[[Model, Data], tuple[Scalar, Number]]  # a score, and its diagnosis
@@ -88,7 +90,8 @@ class Problem(eqx.Module):
 
         def solvable(name: str) -> bool:
             spec = declared[name].spec
-            return name in space.axes and spec.prior is None and (spec.left_out or not keep_given)
+            has_prior = spec.prior or (model.population and name in model.population.names)
+            return name in space.axes and not has_prior and (spec.left_out or not keep_given)
 
         scaled = scale_names(space, data)
         if not (
@@ -134,7 +137,9 @@ class Problem(eqx.Module):
         model = with_values(self.space.model, values)
         if self.objective is None:
             model, data, jacobian = model.working(self.data)
-            if screening:
+            if isinstance(data, OutputData):
+                evidence = profiled_outputs(model, data, bool(self.intercept))[0]
+            elif screening:
                 evidence = trainer.screen(model, data, bool(self.intercept))
             else:
                 evidence, trainer = trainer.step(model, data, bool(self.intercept))
@@ -154,7 +159,7 @@ class Problem(eqx.Module):
 
     def _log_prior(self, values: dict[str, Array], noise_free: Array | bool) -> Number:
         """The user's priors and any default ones."""
-        own = log_prior(with_values(self.space.model, values))
+        own = with_values(self.space.model, values).log_prior()
         if self.priors is None:
             return own
         unused = self.data.constant & bool(self.intercept)  # See `loss`: nothing is searched for.

@@ -18,7 +18,6 @@ from gpjax_lite.fitting.coordinates import Axis, Space
 from gpjax_lite.parameters.module import parameters
 from gpjax_lite.parameters.search_ranges import DefaultPrior
 
-_TAILS = 4.0  # the degrees of freedom of each Student-t density
 _FLATTENING = 0.2  # A prior's `flat_side` is this many times as steep as the other.
 _NOISE_FREE = 1e-6  # Fixed noise below this share of the variance of y marks a simulator.
 # At a mode, a broad density is lower than its mass warrants wherever the data leave an entry free,
@@ -46,7 +45,7 @@ class DefaultPriors(eqx.Module):
             name
             for name, axis in space.axes.items()
             if axis.prior is not None
-            and axis.given is None
+            and (axis.given is None or declared[name].spec.relative)
             and declared[name].spec.prior is None
             and not (name.startswith("mean.") and model.is_gaussian and axis.prior.scale is None)
         )
@@ -81,8 +80,10 @@ class DefaultPriors(eqx.Module):
 
     def log_scale(self, space: Space, values: dict[str, Array]) -> Number:
         """The log of the kernel's variance over that of the data, if the overall scale is free."""
+        declared = parameters(space.model)
         sizes = [
             (values[name] / space.axes[name].starts[1]).mean()
+            * getattr(declared[name].spec.relative, "median", 1)
             for name in self.scaled
             if name.startswith("kernel.")
         ]
@@ -108,16 +109,18 @@ def _log_density(prior: DefaultPrior, axis: Axis, value: Array, shift: Number) -
 
     def around_centre(offset: Array) -> Scalar:
         offset = jnp.where(offset * prior.flat_side > 0, offset * _FLATTENING, offset)
-        return (_student(offset, prior.width, _TAILS) - math.log(prior.width)).sum()
+        return (_student(offset, prior.width, prior.tails) - math.log(prior.width)).sum()
 
     if prior.spread is None or offsets.size == 1:
         return around_centre(offsets)
-    common, tails = offsets.mean(), _TAILS if prior.spread <= 1 else 1.0
+    common, tails = offsets.mean(), prior.tails if prior.spread <= 1 else 1.0
     volume = _OCCAM_POWER * (offsets.size - 1) * math.log(prior.spread / _USUAL_SPREAD)
     return around_centre(common) + _student(offsets - common, prior.spread, tails).sum() - volume
 
 
 def _student(offset: Array, width: float, tails: float) -> Array:
+    if tails == math.inf:
+        return -((offset / width) ** 2) / 2
     return -(tails + 1) / 2 * jnp.log1p((offset / width) ** 2 / tails)
 
 
@@ -136,6 +139,8 @@ def prior_widths(space: Space, values: dict[str, Array]) -> dict[str, Array]:
         value, steps = values[name], _WIDTH
         if name.startswith("mean."):
             steps = _MEAN_WIDTH if model.is_gaussian else _LATENT_MEAN_WIDTH
+        elif relative := declared[name].spec.relative:
+            steps = min(relative.width, _WIDTH)
         elif name.endswith("lengthscale") and axis.prior is not None:
             # Predictions move with 1 / lengthscale², so a long one has to go far to matter.
             length = jnp.maximum(value / axis.prior.centre, 1)
@@ -147,6 +152,8 @@ def prior_widths(space: Space, values: dict[str, Array]) -> dict[str, Array]:
             slope = jax.grad(lambda v, p=prior: jnp.sum(p.distribution.log_prob(v)))
             curvature = jnp.abs(jax.jvp(slope, (value,), (jnp.ones_like(value),))[1])
             width = (width**-2 + jnp.nan_to_num(curvature)) ** -0.5
+        if model.population and name in model.population.names:
+            width = jnp.minimum(width, model.population.width(name, value))
         lower, upper = declared[name].limits
         widths[name] = jnp.minimum(width, (upper - lower) / 12**0.5)
     return widths

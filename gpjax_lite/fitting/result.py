@@ -1,5 +1,7 @@
 """The result of a fit."""
 
+from collections.abc import Hashable
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -8,18 +10,25 @@ from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from gpjax_lite._typing import AnyArray, Inspected, UserArray
 from gpjax_lite.data.dataset import Data
+from gpjax_lite.data.outputs import OutputData
 from gpjax_lite.fitting.options import as_fitted
 from gpjax_lite.fitting.search import Outcome
 from gpjax_lite.gp.display import describe
 from gpjax_lite.gp.gp import GP, Posterior, condition
-from gpjax_lite.gp.prediction_table import check_table, known_noise, with_predictions
+from gpjax_lite.gp.importance import importance
+from gpjax_lite.gp.linearisation import MANY_ROWS
+from gpjax_lite.gp.outputs import OutputsPosterior
+from gpjax_lite.gp.prediction_table import check_table, known_noise, summarised, with_predictions
 from gpjax_lite.inference.evidence import Evidence
+from gpjax_lite.inference.outputs import fitted_units
 from gpjax_lite.inference.status import Status, as_status, diagnosed, is_converged, is_failed
 from gpjax_lite.model.distributions import AbstractPrediction, Normal
 from gpjax_lite.model.student import Student
 from gpjax_lite.runtime.jit import compiled
 from gpjax_lite.runtime.tables import Table, Tabular
-from gpjax_lite.runtime.trees import is_concrete
+from gpjax_lite.runtime.trees import is_concrete, with_fields
+
+_FEW_COLUMNS = 30  # With more, or with many rows, printing would take too long to find importance.
 
 
 class Fit(Tabular):
@@ -38,7 +47,7 @@ class Fit(Tabular):
     """
 
     model: GP
-    posterior: Posterior
+    posterior: Posterior | OutputsPosterior
     code: Int[Array, ""]
     steps: Int[Array, ""]
     history: Float[Array, " steps"]
@@ -48,7 +57,7 @@ class Fit(Tabular):
     @property
     def log_marginal_likelihood(self) -> Float[Array, ""]:
         """At the fitted values, without priors; NaN if the fit failed."""
-        return _reported(self.code, self.posterior.state.evidence)
+        return _reported(self.code, self.posterior.evidence)
 
     @property
     def status(self) -> Status | Int[AnyArray, "*batch"]:
@@ -87,11 +96,22 @@ class Fit(Tabular):
 
         Returns:
             The same kind of table, with its rows, index and columns, and the further columns
-            `mean`, `std`, `lower` and `upper`.
+            `mean`, `std`, `lower` and `upper`. Each of several outputs has its own, such as
+            `mean[pressure]`.
         """
         given: Inspected = table
         check_table(given, self.posterior.data.schema)
-        return with_predictions(table, self.predict_y(given, known_noise(given, y_std)), level)
+        results = summarised(self.predict_y(given, known_noise(given, y_std)), level)
+        return with_predictions(table, results, getattr(self.model.units, "names", None))
+
+    def importance(self) -> dict[Hashable, float]:
+        """How much each input matters, by its name or else its position, the greatest first.
+
+        It is the input's total effect: the share of the variance of the posterior mean that
+        shuffling that column changes. Interactions count for each input in them, so the shares may
+        add up to more than 1. Several outputs are averaged.
+        """
+        return importance(self.posterior)
 
     def sample(
         self, key: PRNGKeyArray, x: UserArray, num_samples: int = 1
@@ -106,6 +126,14 @@ class Fit(Tabular):
         table = describe("Fit", self.model, self.log_marginal_likelihood, on_bound, dated)
         if isinstance(status := self.status, Status):
             table.title.append(f"{self.model.inference.explain(status)} ({self.steps} steps)")
+            data = self.posterior.data
+            if (
+                data.schema.names
+                and 1 < data.x.shape[1] <= _FEW_COLUMNS
+                and len(data.y) <= MANY_ROWS
+            ):
+                shares = (f"{name} {share:.0%}" for name, share in self.importance().items())
+                table.title.append(f"importance: {', '.join(shares)}")
         return table
 
 
@@ -116,12 +144,18 @@ def _reported(code: Array, evidence: Evidence) -> Array:
 
 def as_fit(gp: GP, outcome: Outcome, data: Data, defaulted: tuple[str, ...]) -> Fit:
     """Condition the outcome of a search for `gp` on its data, and add that diagnosis."""
-    history, posterior = outcome.history, condition(outcome.model, data, outcome.widths)
+    history, gp = outcome.history, as_fitted(gp, outcome.model, data.schema)
+    if isinstance(data, OutputData):
+        gp = with_fields(gp, units=fitted_units(outcome.model, data))
+        assert gp.units is not None
+        posterior = OutputsPosterior.of(gp, outcome.model, data.in_units(gp.units), outcome.widths)
+    else:
+        posterior = condition(outcome.model, data, outcome.widths)
     if is_concrete(outcome.steps):
         history = jax.device_put(np.asarray(history)[: int(outcome.steps) + 1])
-    code = jax.device_put(diagnosed(outcome.status, posterior.state.evidence.diagnosis))
+    code = jax.device_put(diagnosed(outcome.status, posterior.evidence.diagnosis))
     return Fit(
-        as_fitted(gp, outcome.model, data.schema),
+        gp,
         posterior,
         code,
         outcome.steps,

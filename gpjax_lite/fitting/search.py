@@ -15,7 +15,7 @@ from gpjax_lite.fitting.loop import Search, Settings, Trial, minimise
 from gpjax_lite.fitting.objective import Problem, Solution
 from gpjax_lite.fitting.optimizers import StepContext
 from gpjax_lite.fitting.priors import prior_widths
-from gpjax_lite.fitting.starts import choose_starts
+from gpjax_lite.fitting.starts import WarmStart, choose_starts
 from gpjax_lite.fitting.tolerances import ESTIMATED_GAIN, ROUNDED_GAIN, resolution
 from gpjax_lite.inference.base import AbstractTrainer
 from gpjax_lite.inference.model import Model
@@ -44,6 +44,7 @@ def begin(
     key: PRNGKeyArray | None,
     settings: Settings,
     sizes: tuple[int, ...] = (),
+    warm: WarmStart | None = None,
 ) -> tuple[Problem, Search]:
     """Set up the search and choose its starts. Padding may be cut to any of `sizes`."""
     problem = Problem.of(settings.goal.adapted(model), data, settings.goal)
@@ -51,13 +52,13 @@ def begin(
     if not jax.tree.leaves(trainer):  # A trainer's arrays may have the shape of the data.
         problem = dataclasses.replace(problem, sizes=sizes)
     return problem, Search.of(
-        choose_starts(problem, trainer, settings.restarts, key), trainer, settings
+        choose_starts(problem, trainer, settings.restarts, key, warm), trainer, settings
     )
 
 
 def advance(problem: Problem, search: Search, evaluations: AnyArray, settings: Settings) -> Search:
     """Go on until the search is finished, or has evaluated the objective this many more times."""
-    (lower, upper), rows = problem.space.bounds, problem.data.count
+    (lower, upper), rows = problem.space.bounds, problem.data.count * problem.data.num_outputs
     least = resolution(rows, problem.data.y.dtype)
 
     def evaluate(search: Search) -> tuple[Trial, StepContext]:
@@ -107,4 +108,4 @@ def _rounding_error(model: Model, data: Data) -> Number:
     if not model.is_gaussian:
         return 0.0
     ratio = model.kernel.evaluate_diagonal(data.x) / model.noise_variance(data)
-    return data.masked(jnp.minimum(epsilon(data.y.dtype) * ratio, 1)).sum()
+    return data.masked(jnp.minimum(epsilon(data.y.dtype) * ratio, 1)).sum() * data.num_outputs

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int, PRNGKeyArray
+from jaxtyping import Array, Bool, Float, Int, PRNGKeyArray
 
 from gpjax_lite._typing import Matrix, Number
 from gpjax_lite.fitting.coordinates import Axis, Space
@@ -24,7 +24,7 @@ class Starts(NamedTuple):
     z: Float[Array, "starts p"]
     wanted: Int[Array, ""]  # how many of them to run
     solution: Solution  # at the first
-    noise_free: int = -1  # which of them, if any, searches under the prior of a simulator alone
+    noise_free: Array | int = -1  # which of them, if any, has the prior of a simulator alone
 
 
 class Candidates(NamedTuple):
@@ -57,7 +57,7 @@ class Candidates(NamedTuple):
             )
         noise = space.axes.get("likelihood.variance")
         noise_free = _NOISE_FREE * (
-            has_priors and starts > 1 and noise is not None and noise.given is None
+            has_priors and starts > 1 and noise is not None and noise.given is None and noise.varies
         )
         if noise_free:
             groups.append(
@@ -94,20 +94,48 @@ class Candidates(NamedTuple):
         return Starts(self.z[chosen], 1 + wanted[1:].sum(), solution, 1 if forced else -1)
 
 
+class WarmStart(NamedTuple):
+    """The values of an earlier fit to some of the rows: NaN if there was none."""
+
+    values: dict[str, Array]
+    suffices: Bool[Array, ""]  # whether few enough rows are new for the other starts to be spared
+
+
 def choose_starts(
-    problem: Problem, trainer: AbstractTrainer, restarts: int | None, key: PRNGKeyArray | None
+    problem: Problem,
+    trainer: AbstractTrainer,
+    restarts: int | None,
+    key: PRNGKeyArray | None,
+    warm: WarmStart | None = None,
 ) -> Starts:
-    """Screen a problem's candidates."""
+    """Screen a problem's candidates. Any warm start comes first."""
     candidates = Candidates.of(problem.space, restarts, key, problem.priors is not None)
+    points, count = candidates.z, len(candidates.z)
+    if warm is not None:
+        earlier = jnp.clip(problem.space.vector(warm.values), *problem.space.bounds)
+        is_known = jnp.all(jnp.array([jnp.isfinite(v).all() for v in warm.values.values()]))
+        points = jnp.concatenate([points, jnp.where(is_known, earlier, points[0])[None]])
 
     def screen(problem: Problem) -> tuple[Array, Solution]:
         loss, (solutions, _) = jax.lax.map(
-            lambda z: problem.loss(z, trainer, screening=True), candidates.z
+            lambda z: problem.loss(z, trainer, screening=True), points
         )
         return loss, solutions
 
-    rows = problem.data.count if restarts is None else None
-    return candidates.pick(*problem.trimmed(screen), rows)
+    loss, solutions = problem.trimmed(screen)
+    starts = candidates.pick(
+        loss[:count], solutions, problem.data.count if restarts is None else None
+    )
+    if warm is None:
+        return starts
+    usable = is_known & jnp.isfinite(loss[-1])
+    alone = warm.suffices & (loss[-1] <= loss.min()) & (restarts is None)
+    return Starts(
+        jnp.roll(jnp.concatenate([starts.z, points[-1:]]), usable.astype(int), axis=0),
+        jnp.where(usable & alone, 1, starts.wanted + usable),
+        starts.solution,
+        starts.noise_free + usable * (starts.noise_free >= 0),
+    )
 
 
 def _without_noise(space: Space, simple: bool) -> Space:

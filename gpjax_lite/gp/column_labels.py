@@ -30,5 +30,5 @@ def column_labels(model: AbstractModel, names: ColumnNames) -> dict[str, Labels]
 
 def labelled(parameter: Parameter, labels: Labels | None) -> Parameter:
     """The parameter with these labels, if it has one value for each."""
-    fits = labels is not None and np.shape(parameter.value) == labels.values.shape
+    fits = labels is not None and labels.fit(np.shape(parameter.value))
     return parameter.replace(labels=labels) if fits else parameter

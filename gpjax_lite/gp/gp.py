@@ -5,10 +5,11 @@ from typing import Concatenate
 
 import equinox as eqx
 import numpy as np
-from jaxtyping import Array, Float, Int, PRNGKeyArray
+from jaxtyping import Array, Float, PRNGKeyArray
 
-from gpjax_lite._typing import AnyArray, Inputs, Scalar, UserArray, Vector
+from gpjax_lite._typing import Scalar, UserArray, Vector
 from gpjax_lite.data.dataset import Data
+from gpjax_lite.data.outputs import OutputData, Units
 from gpjax_lite.data.reading import read_count, read_data, read_points
 from gpjax_lite.data.schema import Schema
 from gpjax_lite.gp import predictions
@@ -21,9 +22,10 @@ from gpjax_lite.gp.operations import (
     conditioned_state,
     linearised,
     sample_prior,
-    total_evidence,
     total_with_status,
 )
+from gpjax_lite.gp.outputs import OutputsPosterior, draws_in_units
+from gpjax_lite.gp.posterior_base import AbstractPosterior, verified
 from gpjax_lite.gp.prepare import (
     check_parts,
     check_targets,
@@ -42,9 +44,9 @@ from gpjax_lite.inference.evidence import Evidence, EvidenceParts
 from gpjax_lite.inference.exact import Exact
 from gpjax_lite.inference.model import AbstractModel, Model
 from gpjax_lite.inference.state import AbstractState
-from gpjax_lite.inference.status import Status, as_status
+from gpjax_lite.inference.status import as_status
 from gpjax_lite.model.distributions import AbstractPrediction, Normal
-from gpjax_lite.model.kernels.base import AbstractKernel, bind
+from gpjax_lite.model.kernels.base import AbstractKernel
 from gpjax_lite.model.kernels.derivatives import require_gradient
 from gpjax_lite.model.likelihoods.base import AbstractLikelihood
 from gpjax_lite.model.likelihoods.gaussian import Gaussian
@@ -52,6 +54,7 @@ from gpjax_lite.model.means import ConstantMean, Mean, as_mean
 from gpjax_lite.model.multioutput import without_outputs
 from gpjax_lite.model.student import Student
 from gpjax_lite.model.transforms import AbstractTransform
+from gpjax_lite.parameters.population import Population
 from gpjax_lite.runtime.memory import require_memory
 from gpjax_lite.runtime.tables import Table, Tabular
 from gpjax_lite.runtime.trees import assemble, is_concrete
@@ -62,7 +65,10 @@ class GP(Tabular, AbstractModel):
 
     It only holds the parts. They are matched to one another when the model meets data, so swapping
     one with `eqx.tree_at` or `dataclasses.replace` is the same as building the model anew.
-    The exception is its `schema`: after a fit to a table or to dates, it takes those columns.
+
+    A fit may leave three more things in it: the `schema` of the columns that it then takes, the
+    prior that a batch learned for its pooled parameters as `population`, and the `units` of several
+    outputs.
     """
 
     kernel: AbstractKernel
@@ -71,6 +77,8 @@ class GP(Tabular, AbstractModel):
     inference: AbstractInference = eqx.field(default_factory=Exact)
     transform: AbstractTransform | None = None
     schema: Schema | None = eqx.field(static=True, default=None, kw_only=True, repr=False)
+    population: Population | None = eqx.field(default=None, kw_only=True, repr=False)
+    units: Units | None = eqx.field(default=None, kw_only=True, repr=False)
 
     def __check_init__(self) -> None:
         check_parts(self)
@@ -79,7 +87,7 @@ class GP(Tabular, AbstractModel):
         self, x: UserArray, y: UserArray, y_std: UserArray | None = None
     ) -> Scalar:
         """The total, in the data's units. For an approximate method, its bound or estimate."""
-        data = read_for(self, x, y, y_std)
+        data = read_for(self, x, y, y_std, several=True)
         model = prepare(self, data)
         total, status = total_with_status(model, data)
         warn_unless_converged("The log marginal likelihood", model.inference, as_status(status))
@@ -87,13 +95,17 @@ class GP(Tabular, AbstractModel):
 
     def evidence(self, x: UserArray, y: UserArray, y_std: UserArray | None = None) -> Evidence:
         """The log marginal likelihood in parts, with a `status` that can be read under `jit`."""
-        data = read_for(self, x, y, y_std)
+        data = read_for(self, x, y, y_std, several=True)
         return compiled_evidence(prepare(self, data), data)
 
-    def condition(self, x: UserArray, y: UserArray, y_std: UserArray | None = None) -> "Posterior":
+    def condition(
+        self, x: UserArray, y: UserArray, y_std: UserArray | None = None
+    ) -> "Posterior | OutputsPosterior":
         """The posterior given data, at the present parameter values."""
-        data = read_for(self, x, y, y_std)
-        return _verified(condition(prepare(self, data), data))
+        data = read_for(self, x, y, y_std, several=True)
+        if isinstance(data, OutputData):
+            return verified(OutputsPosterior.of(self, prepare(self, data), data))
+        return verified(condition(prepare(self, data), data))
 
     def sample(
         self, key: PRNGKeyArray, x: UserArray, num_samples: int = 1
@@ -101,15 +113,17 @@ class GP(Tabular, AbstractModel):
         """Joint draws of the latent function from the prior."""
         points = read_points(x, schema=self.schema, may_shift=lambda: is_shift_invariant(self))
         require_joint(points.x)
-        return checked(
-            sample_prior(match_parts(self, points), key, points.x, read_count(num_samples))
-        )
+        model, count, units = match_parts(self, points), read_count(num_samples), self.units
+        if units is None:
+            return checked(sample_prior(model, key, points.x, count))
+        draws = checked(sample_prior(model, key, points.x, count * len(units.scale)))
+        return draws_in_units(draws.reshape(len(units.scale), count, len(points.x)), units)
 
     def _table(self) -> Table:
         return describe("GP", self)
 
 
-class Posterior(Tabular):
+class Posterior(AbstractPosterior[Data]):
     """What `GP.condition` returns. The work on the training data is done once, and kept here.
 
     That of a default fit also has a `linearisation`, which adds the uncertainty of the fitted
@@ -126,22 +140,11 @@ class Posterior(Tabular):
         """The model that was conditioned. Its kernels select columns by position."""
         mean, likelihood = without_outputs(self.prepared.mean, self.prepared.likelihood)
         own = {"mean": mean, "likelihood": likelihood, "schema": self.data.schema.for_model()}
-        return assemble(GP, **vars(self.prepared) | own)
+        return assemble(GP, **vars(self.prepared) | own, units=None)
 
     @property
-    def log_marginal_likelihood(self) -> Scalar:
-        """The total over the training data, in their units."""
-        return total_evidence(self.state.evidence)
-
-    @property
-    def status(self) -> Status | Int[AnyArray, "*batch"]:
-        """`CONVERGED`, or what inference missed. Under a JAX transform, an integer array."""
-        return self.state.evidence.status
-
-    @property
-    def converged(self) -> bool | AnyArray:
-        """Whether the method met its own tolerances."""
-        return self.state.evidence.converged
+    def evidence(self) -> Evidence:
+        return self.state.evidence
 
     @property
     def jitter(self) -> Scalar:
@@ -193,7 +196,7 @@ class Posterior(Tabular):
         check_targets(self.prepared, new)
         model, data, state = updated(self.prepared, self.data, self.state, new, bool(in_place))
         fit = self.linearisation and linearised(state, model, data, self.linearisation)
-        return _verified(Posterior(model, data, state, fit))
+        return verified(Posterior(model, data, state, fit))
 
     def loo(self) -> AbstractPrediction:
         """Each training row's `y`, with all its noise, predicted from the other rows."""
@@ -241,21 +244,23 @@ class Posterior(Tabular):
     ) -> T:
         return ask(method, self.state, self.prepared, self.data, *args, **kwargs)
 
-    def _read(self, x: UserArray, joint: bool) -> Inputs:
-        points = read_points(x, like=self.data)
-        bind(self.prepared.kernel, points)
-        if joint:
-            require_joint(points.x)
-        return points.x
-
     def _table(self) -> Table:
         dated = bool(self.data.schema.dates)
         return describe("Posterior", self.model, self.log_marginal_likelihood, dated=dated)
 
 
-def read_for(gp: GP, x: UserArray, y: UserArray, y_std: UserArray | None) -> Data:
-    """Training data, matched to the columns to which the model was fitted, if it was."""
-    return read_data(x, y, y_std, gp.schema, lambda: is_shift_invariant(gp))
+def read_for(
+    gp: GP, x: UserArray, y: UserArray, y_std: UserArray | None, several: bool = False
+) -> Data:
+    """Training data, matched to the columns and outputs to which the model was fitted, if any."""
+    data = read_data(x, y, y_std, gp.schema, lambda: is_shift_invariant(gp), several)
+    if gp.units is None:
+        return data
+    if not isinstance(data, OutputData):
+        raise ValueError(
+            f"The model has {len(gp.units.scale)} outputs. Pass a column of y for each."
+        )
+    return data.in_units(gp.units)
 
 
 def condition(model: Model, data: Data, widths: Widths | None = None) -> Posterior:
@@ -265,10 +270,3 @@ def condition(model: Model, data: Data, widths: Widths | None = None) -> Posteri
     """
     state = conditioned_state(model, data)
     return Posterior(model, data, state, linearised(state, model, data, widths) if widths else None)
-
-
-def _verified(posterior: Posterior) -> Posterior:
-    if is_concrete(posterior.state.evidence):
-        checked(posterior.log_marginal_likelihood)
-        warn_unless_converged("The posterior", posterior.prepared.inference, posterior.status)
-    return posterior

@@ -18,7 +18,7 @@ import jax.numpy as jnp
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Float
 
-from gpjax_lite._typing import Inputs, Matrix, Scalar, Vector
+from gpjax_lite._typing import Inputs, Matrix, Number, Scalar, Vector
 from gpjax_lite.data.dataset import Data
 from gpjax_lite.data.informative import informative
 from gpjax_lite.inference.model import Model
@@ -37,6 +37,7 @@ Widths = dict[str, Array]  # the prior standard deviation of each fitted paramet
 # Beyond this many rows, only the mean's parameters get basis functions. Those of the kernel take
 # O(n²) time, and add a share of about (parameters / rows) to the variance.
 MANY_ROWS = 2000
+_MANY_OUTPUTS = 8  # Likewise beyond this many outputs, each of which would take that time.
 _FEWEST_DEGREES = 3.0
 
 
@@ -80,14 +81,18 @@ class Linearisation(eqx.Module):
 
     @staticmethod
     def of(
-        state: AbstractState, model: Model, data: Data, widths: Widths
+        state: AbstractState, model: Model, data: Data, widths: Widths, outputs: int = 1
     ) -> "Linearisation | None":
-        """At the fitted values. None if there is no uncertainty that it could carry."""
+        """At the fitted values. None if there is no uncertainty that it could carry.
+
+        `outputs` counts the columns of targets, these among them, to which the kernel was fitted.
+        """
         if not widths or model.likelihood.function_shape:
             return None
         has_scale = model.is_gaussian and not all(map(_in_mean, widths))
         sizes = sum(width.size for name, width in widths.items() if not _in_mean(name))
-        if len(data.y) > MANY_ROWS:
+        known = _rows_in_prior(model, widths)
+        if len(data.y) > MANY_ROWS or outputs > _MANY_OUTPUTS:
             widths = {name: width for name, width in widths.items() if _in_mean(name)}
         widths = {k: (data.count > 0) * width for k, width in cast(widths, data.y.dtype).items()}
         view = RegressionView.of(state, model, data)
@@ -98,7 +103,9 @@ class Linearisation(eqx.Module):
         learned = 1 - (found.root**2).sum(1)  # how far each variance has fallen from 1
         of_mean = _flat({k: jnp.full_like(w, _in_mean(k)) for k, w in widths.items()}, data)
         others = (learned * (1 - of_mean)).sum() if weights is not None else sizes
-        rows = informative(data).count
+        if outputs > _MANY_OUTPUTS:  # Its own scale, and a share of the rest.
+            others = 1 + sizes / _MANY_OUTPUTS
+        rows = informative(data).count + jnp.asarray(known, data.y.dtype)
         tails = Tails.of(rows, (learned * of_mean).sum(), jnp.asarray(others, data.y.dtype))
         # Targets that are all alike show no scale, and keep the one that the fit assumed.
         tails = tails._replace(inflation=jnp.where(data.constant, 1, tails.inflation))
@@ -129,6 +136,15 @@ class Linearisation(eqx.Module):
 
 def _in_mean(name: str) -> bool:
     return name.startswith("mean.")
+
+
+def _rows_in_prior(model: Model, widths: Widths) -> Number:
+    """How many rows would fix the scale as well as a prior that was learned from a batch does."""
+    declared = parameters(model)
+    names = [name for name in widths if name.endswith(".variance")]
+    if not (model.population and names):
+        return 0
+    return 2 / jnp.stack([(widths[k] / declared[k].value).max() for k in names]).max() ** 2
 
 
 def _flat(arrays: Widths, data: Data) -> Vector:

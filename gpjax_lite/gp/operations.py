@@ -7,10 +7,12 @@ from jaxtyping import Array, PRNGKeyArray
 
 from gpjax_lite._typing import Inputs, Scalar
 from gpjax_lite.data.dataset import Data
+from gpjax_lite.data.outputs import OutputData
 from gpjax_lite.gp.linearisation import Linearisation, Widths
 from gpjax_lite.gp.prepare import require_single
 from gpjax_lite.inference.evidence import Evidence
 from gpjax_lite.inference.model import Model
+from gpjax_lite.inference.outputs import each_evidence, summed
 from gpjax_lite.inference.state import AbstractState
 from gpjax_lite.model.means import mean_at
 from gpjax_lite.model.sampling import draw
@@ -23,6 +25,8 @@ total_evidence = compiled(Evidence.total)
 def evidence_of(model: Model, data: Data) -> Evidence:
     require_single(model)
     model, data, jacobian = model.working(data)
+    if isinstance(data, OutputData):
+        return summed(each_evidence(model, data), data)
     return model.inference.evidence(model, data).plus(jacobian)
 
 

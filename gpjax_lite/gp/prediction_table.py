@@ -2,12 +2,13 @@
 
 __lazy_modules__ = ["narwhals"]
 
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 
 import narwhals
 import numpy as np
+from jaxtyping import Float
 
-from gpjax_lite._typing import Inspected
+from gpjax_lite._typing import ColumnNames, Inspected
 from gpjax_lite.data.schema import Schema
 from gpjax_lite.data.tables import column_names, select
 from gpjax_lite.model.distributions import AbstractPrediction
@@ -32,19 +33,26 @@ def known_noise(table: Inspected, y_std: Hashable | float | None) -> Inspected:
     return select(table, (y_std,))[y_std] if isinstance(y_std, str) else y_std
 
 
-def with_predictions[T](
-    table: T,
-    prediction: AbstractPrediction,
-    level: float,
-    by_row: Callable[[np.ndarray], np.ndarray] = np.asarray,
-) -> T:
-    """A copy of `table` with the results, which `by_row` brings into the order of its rows."""
+def summarised(prediction: AbstractPrediction, level: float) -> Float[np.ndarray, "4 ..."]:
+    """The mean, the standard deviation, and the two ends of the central interval."""
     if prediction.mean.shape != prediction.target_shape:
         raise ValueError("This likelihood predicts a probability for each class. Use predict_y.")
-    results = prediction.mean, prediction.std, *prediction.interval(level)
+    return np.stack([prediction.mean, prediction.std, *prediction.interval(level)])
+
+
+def with_predictions[T](
+    table: T, results: Float[np.ndarray, "4 rows *p"], outputs: ColumnNames = None
+) -> T:
+    """A copy of `table` with `summarised` results, for one output or for each of several."""
     given: Inspected = table
-    frame = narwhals.from_native(given, eager_only=True)
+    frame, columns = (
+        narwhals.from_native(given, eager_only=True),
+        dict(zip(_RESULTS, results, strict=True)),
+    )
+    if results.ndim > 2:
+        names = enumerate(outputs or range(results.shape[2]))
+        columns = {f"{k}[{name}]": v[:, j] for j, name in names for k, v in columns.items()}
     return frame.with_columns(
-        narwhals.new_series(name, by_row(np.array(values)), backend=frame.implementation)
-        for name, values in zip(_RESULTS, results, strict=True)
+        narwhals.new_series(name, values, backend=frame.implementation)
+        for name, values in columns.items()
     ).to_native()

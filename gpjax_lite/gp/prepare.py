@@ -7,12 +7,15 @@ from jaxtyping import Array
 
 from gpjax_lite._typing import AnyArray, CheckedArray, Inputs, UserArray
 from gpjax_lite.data.dataset import Data, Points
+from gpjax_lite.data.outputs import OutputData
 from gpjax_lite.data.reading import read_std
 from gpjax_lite.data.tables import check_alignment
 from gpjax_lite.gp.advice import alternatives
 from gpjax_lite.inference.base import AbstractInference
+from gpjax_lite.inference.exact import Exact
 from gpjax_lite.inference.model import AbstractModel, Model
 from gpjax_lite.inference.status import ConvergenceWarning, Status, is_converged, is_failed
+from gpjax_lite.model.categories import categories_of
 from gpjax_lite.model.kernels.base import (
     AbstractKernel,
     bind,
@@ -72,9 +75,11 @@ def match_parts(gp: AbstractModel, inputs: Data | Points) -> Model:
     kernel, mean, likelihood = bind((gp.kernel, gp.mean, gp.likelihood), inputs)
     if inputs.schema.names and isinstance(mean, AbstractMean):
         mean = in_column_order(mean, inputs.schema.names)
+        mean = type(mean).with_categories(mean, categories_of(inputs.schema))
     mean, likelihood = match_outputs(kernel, mean, likelihood, inputs.x.shape[-1])
     parts = {"kernel": kernel, "mean": mean, "likelihood": likelihood}
-    return assemble(Model, **parts, inference=gp.inference, transform=gp.transform)
+    rest = {"inference": gp.inference, "transform": gp.transform, "population": gp.population}
+    return assemble(Model, **parts, **rest)
 
 
 def prepare(gp: AbstractModel, data: Data) -> Model:
@@ -95,21 +100,38 @@ def check_targets(model: Model, data: Data) -> None:
     """Refuse targets that the likelihood, or any transform, cannot take."""
     if model.transform is not None:
         return _check_transformed(model, data)
+    if isinstance(data, OutputData):
+        return _check_outputs(model, data)
     if is_concrete(data.y):
         type(model.likelihood).check_targets(model.likelihood, np.asarray(data.y))
     return None
+
+
+def _check_outputs(model: Model, data: OutputData) -> None:
+    rows, count = data.outputs.shape
+    if not model.is_gaussian:
+        raise Unsupported(
+            f"y has shape {rows, count}, and several outputs need a Gaussian likelihood. Pass "
+            f"shape ({rows},), or use fit_many with a dataset for each output."
+        )
+    if not data.aligned and isinstance(model.inference, Exact):
+        task, advice = "A factorisation for each output", "Drop the rows that have a NaN."
+        require_memory(4 * count * rows**2, data.y.dtype, task, advice)
 
 
 def _check_transformed(model: Model, data: Data) -> None:
     name = f"transform={type(model.transform).__name__}()"
     if isinstance(model.likelihood, AbstractDiscrete) or isinstance(model.kernel, WithGradients):
         raise Unsupported(f"{name} is for measured values, not labels, counts or slopes. Drop it.")
+    if isinstance(data, OutputData):
+        raise Unsupported(f"{name} takes one output. Transform y yourself, or use fit_many.")
     if data.y_std is not None:
         raise Unsupported(
             f"{name} takes no y_std. Transform y yourself, and pass errors on that scale: for "
             "log(y), they are y_std / y."
         )
-    if is_concrete(data.y) and (bad := np.asarray(data.y) <= 0).any():
+    needs_positive = model.transform is not None and not model.transform.takes_any_sign
+    if needs_positive and is_concrete(data.y) and (bad := np.asarray(data.y) <= 0).any():
         raise ValueError(
             f"y holds {np.asarray(data.y)[bad][0]:g} ({bad.sum()} bad in all), but {name} needs "
             "positive values. Add a constant to y, or use NaN for a value that was not observed."

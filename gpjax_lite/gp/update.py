@@ -11,7 +11,6 @@ from gpjax_lite._typing import UserArray
 from gpjax_lite.data.conversion import as_points
 from gpjax_lite.data.dataset import Data
 from gpjax_lite.data.reading import cast_inputs, read_points, read_targets
-from gpjax_lite.data.schema import Schema
 from gpjax_lite.data.tables import check_alignment
 from gpjax_lite.gp.operations import conditioned_state
 from gpjax_lite.gp.prepare import prepare
@@ -26,22 +25,22 @@ from gpjax_lite.runtime.trees import cast, is_concrete, with_fields
 
 def read_rows(data: Data, x: UserArray, y: UserArray, y_std: UserArray | None) -> Data | None:
     """Further rows, checked, in the columns and dtype of `data`. None if there are none."""
-    if _is_empty(data) and not data.schema.times:  # No row has shown the columns' kinds yet.
-        kinds = as_points(x, "x", data.columns).schema.times
-        data = dataclasses.replace(data, schema=Schema(data.columns, kinds))
     check_alignment({"x": x, "y": y, "y_std": y_std})
-    points = read_points(x, like=data).x
-    if not data.schema.origins:  # The old rows may have been too few to show that a cast blurs x.
-        cast_inputs(as_points(x, "x", data.columns), "x", points.dtype)
+    given = as_points(x, "x", data.columns)
+    if _is_empty(data) and not data.schema.times:  # No row has shown the columns' kinds yet.
+        data = with_fields(data, schema=dataclasses.replace(given.schema, names=data.columns))
+    points, schema = read_points(given if given.x.shape[1] == data.x.shape[1] else x, like=data)
+    if not schema.origins:  # The old rows may have been too few to show that a cast blurs x.
+        cast_inputs(given, "x", points.dtype)
     targets, std = read_targets(y, y_std, len(points), points.dtype)
-    return dataclasses.replace(data, x=points, y=targets, y_std=std) if len(points) else None
+    return with_fields(data, x=points, y=targets, y_std=std, schema=schema) if len(points) else None
 
 
 def updated(
     model: Model, data: Data, state: AbstractState, new: Data, in_place: bool
 ) -> tuple[Model, Data, AbstractState]:
     """The parts of a posterior that has seen `new` too."""
-    bind(model, new)
+    model, data = bind(model, new), with_fields(data, schema=new.schema)
     if in_place:
         _require_room(data, new)
     elif _is_empty(data):

@@ -11,7 +11,8 @@ from gpjax_lite.model.likelihoods.base import AbstractLikelihood
 from gpjax_lite.model.likelihoods.gaussian import AbstractGaussian
 from gpjax_lite.model.means import Mean, map_mean_parameters, mean_at
 from gpjax_lite.model.transforms import AbstractTransform
-from gpjax_lite.parameters.module import HasParameters, Visitor
+from gpjax_lite.parameters.module import HasParameters, Visitor, log_prior
+from gpjax_lite.parameters.population import Population
 from gpjax_lite.runtime.errors import Unsupported
 from gpjax_lite.runtime.trees import cast, with_fields
 
@@ -27,6 +28,11 @@ class AbstractModel(HasParameters):
     likelihood: eqx.AbstractVar[AbstractLikelihood]
     inference: eqx.AbstractVar["AbstractInference"]
     transform: eqx.AbstractVar[AbstractTransform | None]
+    population: eqx.AbstractVar[Population | None]
+
+    def log_prior(self) -> Number:
+        """The user's priors on trained parameters, and any that was learned from a batch."""
+        return log_prior(self) + (self.population.log_prob(self) if self.population else 0)
 
     def map_parameters(self, function: Visitor, path: str = "") -> Self:
         return with_fields(
@@ -56,6 +62,7 @@ class Model(AbstractModel):
     likelihood: AbstractLikelihood
     inference: "AbstractInference"
     transform: AbstractTransform | None = None
+    population: Population | None = None
 
     def working(self, data: Data) -> tuple["Model", Data, Number]:
         """What a method is given: the model in the data's dtype, and the transformed targets.

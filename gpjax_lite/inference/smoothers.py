@@ -5,10 +5,10 @@ from typing import TYPE_CHECKING
 
 import equinox as eqx
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, PyTree
+from jaxtyping import Array, Float, PyTree
 
 from gpjax_lite._typing import Inputs, Matrix
-from gpjax_lite.data.dataset import Data
+from gpjax_lite.data.dataset import Data, SameRows
 from gpjax_lite.inference.model import Model
 from gpjax_lite.linalg.products import matmul
 from gpjax_lite.model.means import ZeroMean
@@ -53,7 +53,7 @@ class Reconditioned(AbstractSmoother):
 
         def one(column: Array) -> tuple["AbstractState", Array]:
             y = jnp.where(data.observed, column, jnp.nan)
-            rows = _SameRows(data.x, y, data.y_std, data.schema, mask=data.observed)
+            rows = SameRows(data.x, y, data.y_std, data.schema, mask=data.observed)
             own = cast(model.inference.condition(centred, rows), y.dtype)
             weights = data.masked(own.representer_weights(centred, rows))
             return with_fields(own, **dict.fromkeys(state.shared_fields)), weights
@@ -66,13 +66,3 @@ class Reconditioned(AbstractSmoother):
             return with_fields(own, **self.shared).predict(model, data, x, False)[0]
 
         return eqx.filter_vmap(one)(self.states).T
-
-
-class _SameRows(Data):
-    """Data whose mask does not depend on `y`, so that a batch of targets shares one covariance."""
-
-    mask: Bool[Array, " n"] = eqx.field(kw_only=True)
-
-    @property
-    def observed(self) -> Bool[Array, " n"]:
-        return self.mask

@@ -12,6 +12,7 @@ from jaxtyping import Array, Float
 
 from gpjax_lite._typing import Inspected, Point, Scalar
 from gpjax_lite.linalg.gaussian import ridge
+from gpjax_lite.model.categories import Categories, without_categories
 from gpjax_lite.parameters.module import (
     HasParameters,
     Parametrised,
@@ -23,7 +24,7 @@ from gpjax_lite.parameters.module import (
 )
 from gpjax_lite.parameters.search_ranges import DataScales, SearchRange
 from gpjax_lite.parameters.spec import REAL, WEIGHT, Domain, Parameter, real
-from gpjax_lite.runtime.trees import assemble
+from gpjax_lite.runtime.trees import assemble, with_fields
 
 Mean = Callable[[Point], ArrayLike]
 
@@ -41,6 +42,10 @@ class AbstractMean(Parametrised):
     def search_ranges(self, scales: DataScales) -> dict[str, SearchRange]:
         """Where to look for each parameter."""
         return {}
+
+    def with_categories(self, categories: Categories) -> Self:
+        """The mean, knowing that these columns hold codes that have no order."""
+        return self
 
 
 class ZeroMean(AbstractMean):
@@ -67,22 +72,30 @@ class ConstantMean(AbstractMean):
 
 
 class LinearMean(AbstractMean):
-    """`intercept + slope · (x - origin)`. If both are left out, `fit` centres the origin."""
+    """`intercept + slope · (x - origin)`. If both are left out, `fit` centres the origin.
+
+    It has no slope in a column of categories, whose effects are left to the kernel.
+    """
 
     intercept_name: ClassVar[str | None] = "intercept"
 
     slope: Float[Array, "*d"] = eqx.field(converter=real, default=None)
     intercept: Float[Array, ""] = eqx.field(converter=real, default=None)
     origin: Float[Array, "*d"] = eqx.field(converter=real, default=None)
+    _categories: Categories = eqx.field(static=True, default=(), init=False, repr=False)
 
     @final
     def __call__(self, x: Float[Array, " d"]) -> Float[Array, ""]:
         slope, origin = (per_column(self, name, x) for name in ("slope", "origin"))
-        return one_value(self, "intercept") + (slope * (x - origin)).sum()
+        change = slope * (x - origin)
+        return one_value(self, "intercept") + without_categories(change, self._categories).sum()
+
+    def with_categories(self, categories: Categories) -> Self:
+        return with_fields(self, _categories=categories)
 
     def search_ranges(self, scales: DataScales) -> dict[str, SearchRange]:
         data, declared = scales.data, parameters(self)
-        x = data.masked((data.x - scales.centre) / scales.std)
+        x = data.masked(without_categories((data.x - scales.centre) / scales.std, self._categories))
         slope = ridge(x, data.residual(scales.y_centre), 1e-4) / scales.std
         centred = declared["origin"].spec.left_out and declared["intercept"].spec.left_out
         origin = scales.centre if centred else per_column(self, "origin", x)

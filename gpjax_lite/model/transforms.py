@@ -1,7 +1,7 @@
-"""Transforms of positive targets, and predictions in the targets' own units."""
+"""Transforms of the targets, and predictions in the targets' own units."""
 
 import abc
-from typing import Self, final
+from typing import ClassVar, Self, final
 
 import equinox as eqx
 import jax.numpy as jnp
@@ -17,9 +17,13 @@ from gpjax_lite.parameters.spec import positive, real
 from gpjax_lite.runtime.jit import compiled
 from gpjax_lite.runtime.trees import with_fields
 
+_POWERS = SearchRange(0.0, 1.0, 0.0, 2.0, step=0.5, prior=DefaultPrior(0.5, 1.5))
+
 
 class AbstractTransform(Parametrised):
     """A member of Box and Cox's family, `((y / unit) ** power - 1) / power`."""
+
+    takes_any_sign: ClassVar[bool] = False  # whether it is Yeo and Johnson's extension
 
     @abc.abstractmethod
     def power_and_unit(self) -> tuple[Scalar, Scalar]: ...
@@ -27,18 +31,18 @@ class AbstractTransform(Parametrised):
     @final
     def __call__(self, y: UserArray) -> Array:
         """From the units of y to the scale of `predict_f`."""
-        return _forward(jnp.asarray(y), *self.power_and_unit())
+        return _forward(jnp.asarray(y), *self.power_and_unit(), self.takes_any_sign)
 
     @final
     def inverse(self, z: UserArray) -> Array:
         """From the scale of `predict_f`, and of draws, to the units of y."""
-        return _inverse(jnp.asarray(z), *self.power_and_unit())
+        return _inverse(jnp.asarray(z), *self.power_and_unit(), self.takes_any_sign)
 
     @final
     def apply(self, data: Data) -> tuple[Data, Scalar]:
-        """The transformed data, and the log Jacobian. A y that is not positive becomes infinite."""
-        usable = data.observed & (data.y > 0)
-        y, values = jnp.where(usable, data.y, 1), self.power_and_unit()
+        """The transformed data, and the log Jacobian. A y outside its domain becomes infinite."""
+        usable = data.observed & ((data.y > 0) | self.takes_any_sign)
+        y, values = jnp.where(usable, data.y, 1), (*self.power_and_unit(), self.takes_any_sign)
         z = jnp.where(usable, _forward(y, *values), jnp.where(data.observed, jnp.inf, jnp.nan))
         jacobian = data.masked(_log_slope(y, *values)).sum()
         return with_fields(data, y=z.astype(y.dtype)), jacobian.astype(y.dtype)
@@ -76,10 +80,32 @@ class BoxCox(AbstractTransform):
         data = scales.data
         centre = jnp.exp(data.average(jnp.log(jnp.where(data.y > 0, data.y, 1))))
         unit = 1.0 if parameters(self)["power"].spec.fixed else centre
-        return {
-            "power": SearchRange(0.0, 1.0, 0.0, 2.0, step=0.5, prior=DefaultPrior(0.5, 1.5)),
-            "unit": SearchRange.around(unit, 1.0, hold=True),
-        }
+        return {"power": _POWERS, "unit": SearchRange.around(unit, 1.0, hold=True)}
+
+
+class YeoJohnson(AbstractTransform):
+    """`BoxCox` of `1 + y / unit`, for targets of any sign: below 0, its power is `2 - power`.
+
+    Args:
+        power: Left out, `fit` finds it between 0 and 2.
+        unit: It is not trained. Left out, it is small beside targets that are never negative, which
+            are then transformed much as by `BoxCox`. Beside any others it is so large that they are
+            only rescaled, since their spread need not grow with their level.
+    """
+
+    takes_any_sign: ClassVar[bool] = True
+
+    power: Scalar = eqx.field(converter=real, default=None)
+    unit: Scalar = eqx.field(converter=positive, default=None)
+
+    @final
+    def power_and_unit(self) -> tuple[Scalar, Scalar]:
+        return one_value(self, "power"), one_value(self, "unit")
+
+    def search_ranges(self, scales: DataScales) -> dict[str, SearchRange]:
+        size = jnp.sqrt(scales.y_centre**2 + scales.y_variance)
+        unit = size * jnp.where((scales.data.y < 0).any(), 100, 0.02)
+        return {"power": _POWERS, "unit": SearchRange.around(unit, 1.0, hold=True)}
 
 
 def _ratio(exact: Array, series: Array, small: Array, power: Array) -> Array:
@@ -87,22 +113,45 @@ def _ratio(exact: Array, series: Array, small: Array, power: Array) -> Array:
     return jnp.where(small, series, exact / jnp.where(small, 1, power))
 
 
-def _forward(y: Array, power: Array, unit: Array) -> Array:
-    log = jnp.log(y / unit)
+def _mirrored(values: Array, power: Array) -> tuple[Array, Array]:
+    """For Yeo and Johnson's transform: the sign of each value, and the power on its side of 0."""
+    return jnp.where(values < 0, -1, 1).astype(values.dtype), jnp.where(
+        values < 0, 2 - power, power
+    )
+
+
+def _forward(y: Array, power: Array, unit: Array, any_sign: bool) -> Array:
+    if not any_sign:
+        return _from_log(jnp.log(y / unit), power)
+    sign, power = _mirrored(y, power)
+    return sign * _from_log(jnp.log1p(sign * y / unit), power)
+
+
+def _from_log(log: Array, power: Array) -> Array:
     t = power * log
     return _ratio(jnp.expm1(t), log * (1 + t / 2 + t**2 / 6 + t**3 / 24), abs(t) < 1e-3, power)
 
 
-def _inverse(z: Array, power: Array, unit: Array) -> Array:
+def _inverse(z: Array, power: Array, unit: Array, any_sign: bool) -> Array:
+    if not any_sign:
+        return unit * jnp.exp(_to_log(z, power))
+    sign, power = _mirrored(z, power)
+    return sign * unit * jnp.expm1(_to_log(sign * z, power))
+
+
+def _to_log(z: Array, power: Array) -> Array:
     """Beyond the transform's range, y is 0 for a positive power and infinite for a negative one."""
     t = power * z
     inside = jnp.where(t > -1, t, 0)
     log = _ratio(jnp.log1p(inside), z * (1 - t / 2 + t**2 / 3 - t**3 / 4), abs(t) < 1e-3, power)
-    return jnp.where(t <= -1, jnp.where(power > 0, 0, jnp.inf), unit * jnp.exp(log))
+    return jnp.where(t <= -1, jnp.where(power > 0, -jnp.inf, jnp.inf), log)
 
 
-def _log_slope(y: Array, power: Array, unit: Array) -> Array:
-    return power * jnp.log(y / unit) - jnp.log(y)
+def _log_slope(y: Array, power: Array, unit: Array, any_sign: bool) -> Array:
+    if not any_sign:
+        return power * jnp.log(y / unit) - jnp.log(y)
+    sign, power = _mirrored(y, power)
+    return (power - 1) * jnp.log1p(sign * y / unit) - jnp.log(unit)
 
 
 class Transformed(AbstractPrediction):
@@ -117,6 +166,7 @@ class Transformed(AbstractPrediction):
     transformed: AbstractPrediction  # on the transformed scale
     power: Values
     unit: Values
+    any_sign: bool = eqx.field(static=True, default=False)
 
     @staticmethod
     @compiled
@@ -124,25 +174,28 @@ class Transformed(AbstractPrediction):
         like = prediction.mean
         power, unit = (jnp.full_like(like, value) for value in transform.power_and_unit())
         nodes, weights = (v.astype(like.dtype) for v in normal_rule(1))
-        y = _inverse(like[None] + prediction.std[None] * nodes, power[None], unit[None])
+        z, any_sign = like[None] + prediction.std[None] * nodes, transform.takes_any_sign
+        y = _inverse(z, power[None], unit[None], any_sign)
         mean = weights @ y
         variance = jnp.where(jnp.isinf(mean), mean, weights @ (y - mean[None]) ** 2)
-        return Transformed(mean, variance, prediction, power, unit)
+        return Transformed(mean, variance, prediction, power, unit, any_sign)
 
     @property
     def covariance(self) -> None:
         return None
 
     def quantile(self, probability: UserArray) -> Values:
-        return _compiled_inverse(self.transformed.quantile(probability), self.power, self.unit)
+        z = self.transformed.quantile(probability)
+        return _compiled_inverse(z, self.power, self.unit, self.any_sign)
 
     def log_prob(self, y: UserArray) -> Values:
         y = jnp.broadcast_to(read_values(y, self.mean.shape), self.mean.shape)
         return _log_prob(self, y.astype(self.mean.dtype))
 
     def select_points(self, index: Int[AnyArray, " m"], valid: Bool[AnyArray, " m"]) -> Self:
-        own = {k: take_points(v, index, valid) for k, v in vars(self).items() if k != "transformed"}
-        return type(self)(transformed=self.transformed.select_points(index, valid), **own)
+        names = "mean", "variance", "power", "unit"
+        own = {name: take_points(getattr(self, name), index, valid) for name in names}
+        return with_fields(self, transformed=self.transformed.select_points(index, valid), **own)
 
 
 _compiled_inverse = compiled(_inverse)
@@ -150,6 +203,7 @@ _compiled_inverse = compiled(_inverse)
 
 @compiled
 def _log_prob(prediction: Transformed, y: Array) -> Values:
-    values, usable = (prediction.power, prediction.unit), jnp.where(y <= 0, 1, y)
+    values = prediction.power, prediction.unit, prediction.any_sign
+    usable = jnp.where(outside := (y <= 0) & (not prediction.any_sign), 1, y)
     density = prediction.transformed.log_prob(_forward(usable, *values))
-    return jnp.where(y <= 0, -jnp.inf, density + _log_slope(usable, *values))
+    return jnp.where(outside, -jnp.inf, density + _log_slope(usable, *values))

@@ -18,6 +18,7 @@ from gpjax_lite.parameters.spec import (
     Parameter,
     ParameterLike,
     Prior,
+    Relative,
     Spec,
     declared,
 )
@@ -25,19 +26,21 @@ from gpjax_lite.runtime.trees import is_concrete
 
 
 @overload
-def param[T: eqx.Module](value: T, *, shared: bool = False) -> T: ...
+def param[T: eqx.Module](value: T, *, shared: bool = False, pooled: bool = False) -> T: ...
 @overload
 def param(
     value: ParameterLike = None,
     bounds: tuple[UserArray | None, UserArray | None] | None = None,
-    prior: HasLogProb | None = None,
+    prior: HasLogProb | Relative | None = None,
     shared: bool = False,
+    pooled: bool = False,
 ) -> FieldValue: ...
 def param(
     value: ParameterLike | eqx.Module = None,
     bounds: tuple[UserArray | None, UserArray | None] | None = None,
-    prior: HasLogProb | None = None,
+    prior: HasLogProb | Relative | None = None,
     shared: bool = False,
+    pooled: bool = False,
 ) -> FieldValue:
     """Declare a trained parameter.
 
@@ -45,19 +48,29 @@ def param(
         value: Its starting point, or None to choose one from the data.
         bounds: `(lower, upper)` in the user's units; either may be None.
         prior: Any object with `log_prob`, in the user's units. It replaces the default prior, and
-            its support bounds the parameter.
+            its support bounds the parameter. A `Relative` prior is in the units of the data.
         shared: In `fit_many`, fit one value to all datasets. `value` may then be a whole module.
+        pooled: In `fit_many`, give each dataset its own value, under a prior that is learned from
+            them all. `value` may be a whole module here too.
     """
+    if shared and pooled:
+        raise ValueError("A parameter is shared, with one value for all, or pooled. Choose one.")
     if bounds is not None and (not hasattr(bounds, "__len__") or len(bounds) != 2):
         raise ValueError(f"bounds is {bounds!r}. Pass a pair (lower, upper).")
     if _is_module(value):
         if bounds is not None or prior is not None:
             raise TypeError("bounds and prior belong on single parameters, not on a whole module.")
-        return _map_module(lambda p: p.replace(shared=shared), value)
+        return _map_module(lambda p: p.replace(shared=shared, pooled=pooled), value)
     base = declared(value)
     if shared and base.spec.each_ndim is not None:
         raise ValueError("A shared parameter has one value for all datasets: drop each(...).")
-    base = base.replace(prior=None if prior is None else Prior(prior), shared=shared)
+    base = base.replace(prior=None, relative=None, shared=shared, pooled=pooled)
+    if prior is not None:
+        base = (
+            base.replace(relative=prior)
+            if isinstance(prior, Relative)
+            else base.replace(prior=Prior(prior))
+        )
     return dataclasses.replace(base, bounds=bounds)
 
 

@@ -76,6 +76,8 @@ class Parametrised(HasParameters):
             return Parameter(jnp.asarray(leaf), spec=WEIGHT) if is_floating(leaf) else leaf
 
         _check_field_names(type(self))
+        # A default that stayed on the class would give a pytree another structure than its copies.
+        vars(self).update({f.name: getattr(self, f.name) for f in dataclasses.fields(self)})
         for name in _fields(self):
             object.__setattr__(self, name, _declare(getattr(self, name), self.field_domain))
         _rewrite(self, adopt)

@@ -25,6 +25,7 @@ class DefaultPrior(eqx.Module):
     for_simulator: "DefaultPrior | None" = None  # what replaces it if the data have no noise
     flat_side: int = eqx.field(static=True, default=0)  # -1 or 1: it is nearly flat below, or above
     scale: Number | None = None  # If given, it replaces the step as the unit of the widths.
+    tails: float = eqx.field(static=True, default=4.0)  # its degrees of freedom
 
 
 class _RangeOptions(TypedDict, total=False):
@@ -51,6 +52,7 @@ class SearchRange(NamedTuple):
     # For a left-out value. By default it covers the starts, and with `choices` it is flat.
     prior: DefaultPrior | None = None
     first: Number | None = None  # where the search from a given value begins, if not at that value
+    unit: Number | None = None  # what a `Relative` prior multiplies; by default, the middle start
 
     @staticmethod
     def around(centre: Number, step: Number, **options: Unpack[_RangeOptions]) -> "SearchRange":
@@ -64,7 +66,7 @@ class SearchRange(NamedTuple):
         """Starts from `low` to `high` times `unit`, and bounds within a factor `reach` of it."""
         start_min = unit * low
         start_max = unit * high if low < high else start_min
-        return SearchRange(start_min, start_max, unit / reach, unit * reach, **options)
+        return SearchRange(start_min, start_max, unit / reach, unit * reach, unit=unit, **options)
 
     @property
     def varies(self) -> bool:
@@ -96,6 +98,10 @@ class DataScales(NamedTuple):
         span = jnp.where(distinct, gaps, 0).sum(0)
         span, gap = (jnp.where(distinct.any(0), scale, 1) for scale in (span, gap))
         centre, variance = _moments(data, data.x)
+        if data.schema.levels:  # Whatever its codes, such a column is like one of 0s and 1s.
+            coded = np.isin(np.arange(len(span)), [column for column, _ in data.schema.levels])
+            span, gap = (jnp.where(coded, 1, scale) for scale in (span, gap))
+            centre, variance = jnp.where(coded, 0, centre), jnp.where(coded, 0.25, variance)
         y_centre, y_variance = _moments(data, data.y)
         return DataScales(data, centre, variance**0.5, span, gap, y_centre, y_variance, y_variance)
 
@@ -123,7 +129,8 @@ class DataScales(NamedTuple):
         prior = DefaultPrior(unit * math.e, 1.25, 0.6, simulator)
         if self.min_variance_fraction < 1:  # A term of a sum, or noise, may act on any scale.
             prior = DefaultPrior(jnp.sqrt(low * high), 2.5, 0.6, simulator)
-        return SearchRange(low, high, lower, self.std * 1e5, per_column=per_column, prior=prior)
+        bounds = lower, self.std * 1e5
+        return SearchRange(low, high, *bounds, per_column=per_column, prior=prior, unit=self.span)
 
     def amplitude(self, unit: Number = 1.0) -> SearchRange:
         """A variance that multiplies a function of typical size `unit`."""
@@ -143,7 +150,7 @@ class DataScales(NamedTuple):
             variance * math.e**-3, 1.5, 1.0, DefaultPrior(variance * floor, 4.0, flat_side=-1)
         )
         bounds = variance * floor, self.variance * 1e4
-        return SearchRange(variance * 1e-3, variance * 2, *bounds, prior=prior)
+        return SearchRange(variance * 1e-3, variance * 2, *bounds, prior=prior, unit=variance)
 
 
 def _moments(data: Data, values: Float[Array, " n *d"]) -> tuple[Array, Array]:

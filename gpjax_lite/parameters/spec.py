@@ -69,6 +69,27 @@ def _comparable(leaf: object) -> Hashable:
 
 
 @dataclasses.dataclass(frozen=True)
+class Relative:
+    """A log-normal prior whose median is a multiple of a scale of the data, so it has no unit.
+
+    That scale is the span of x for a lengthscale, and 1 for a pure number. For a variance it is
+    that of y, or the kernel's whole variance if no variance is fixed. It takes the place of the
+    default prior, and its median is the one start, so a fit with such priors is quick.
+
+    Args:
+        median: The multiple.
+        width: The standard deviation of the log.
+    """
+
+    median: float
+    width: float = 1.0
+
+    def __post_init__(self) -> None:
+        if not (0 < self.median < math.inf and 0 < self.width < math.inf):
+            raise ValueError(f"{self} needs a median and a width above 0.")
+
+
+@dataclasses.dataclass(frozen=True)
 class Spec:
     """Everything about a parameter that is not a number."""
 
@@ -82,6 +103,9 @@ class Spec:
     each_ndim: int | None = None  # after `each`: the number of axes in one dataset's value
     labels: Labels | None = None  # of the first axis: ids after `each`, and otherwise columns
     traced: bool = False  # whether it was fixed at a traced value, which keeps its derivative
+    pooled: bool = False
+    relative: Relative | None = None
+    common: bool = False  # in a batch: a network's weight, stored once for all the datasets
 
     @property
     def left_out(self) -> bool:
@@ -166,6 +190,8 @@ def completed(parameter: Parameter, key: str, label: str) -> Parameter:
             if spec.domain is None and domain == REAL and np.all(lower > 0):
                 domain = POSITIVE
         bounds = (jnp.asarray(lower), jnp.asarray(upper))
+    if spec.relative and domain.lower < 0:
+        raise ValueError(f"{label} may be negative, and a Relative prior is for positive values.")
     default = None if parameter.value is not None else spec.default or float(domain.lower >= 0)
     value = _floats(parameter.value if default is None else default, label)
     if default is None and is_concrete(value, bounds):

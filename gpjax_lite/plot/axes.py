@@ -1,14 +1,16 @@
 """What the plots share: axes, labels, dates, and the inputs at which curves are drawn."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from gpjax_lite._typing import AnyArray, Keywords, UserArray
+from gpjax_lite.data.categories import codes_of
 from gpjax_lite.data.dataset import Data, Points
 from gpjax_lite.data.reading import read_points
+from gpjax_lite.data.schema import Kind, Levels, Schema, column_positions
 
 try:
     import matplotlib.dates
@@ -55,6 +57,7 @@ class AxisSpec(NamedTuple):
     name: str
     dated: bool
     origin: float = 0.0
+    levels: Levels = ()
 
     @staticmethod
     def of(column: int, like: Data | Points, given: UserArray | None = None) -> "AxisSpec":
@@ -64,7 +67,9 @@ class AxisSpec(NamedTuple):
         if name is None:
             name = "x" if like.x.shape[1] == 1 else f"x[{column}]"
         origin = schema.origins[column] if schema.origins else 0.0
-        return AxisSpec(column, str(name), column in schema.dates, origin)
+        return AxisSpec(
+            column, str(name), column in schema.dates, origin, dict(schema.levels).get(column, ())
+        )
 
     def __call__(self, x: UserArray) -> np.ndarray:
         """The positions of some rows that have been read."""
@@ -73,6 +78,8 @@ class AxisSpec(NamedTuple):
 
     def mark(self, axis: Axis, ticks: int = 8) -> None:
         axis.set_label_text(self.name, **LITERAL)
+        if 0 < len(self.levels) <= 3 * ticks:
+            axis.set_ticks(list(codes_of(self.levels)), list(map(str, self.levels)), **LITERAL)
         if self.dated:
             locator = matplotlib.dates.AutoDateLocator(minticks=2, maxticks=ticks)
             axis.set_major_locator(locator)
@@ -80,34 +87,39 @@ class AxisSpec(NamedTuple):
 
 
 class Line(NamedTuple):
-    """Inputs that differ in one column only, in its order."""
+    """Inputs in the order of one column."""
 
     points: Points
     axis_spec: AxisSpec
 
     @staticmethod
-    def of(x: UserArray | None, data: Data | None = None) -> "Line":
-        """The caller's inputs, or else a grid over the data."""
-        if x is None:
-            if data is None:
-                raise ValueError("x is None. Pass the inputs at which to draw.")
-            if data.x.shape[1] > 1:
-                raise ValueError(
-                    f"The inputs have {data.x.shape[1]} columns. Pass x in which one column "
-                    "varies and the others are constant or, for two columns, use plot.surface."
-                )
-            count = int(np.clip(2 * len(data.y), 512, 2048))
-            return Line(Points(extent(data, 0, count)[:, None], data.schema), AxisSpec.of(0, data))
-        points = read_points(x, like=data)
+    def of(x: UserArray | None, data: Data | None = None, along: Hashable = None) -> "Line":
+        """The caller's inputs; or else a grid over one column, or the observed rows of several."""
+        if x is not None:
+            points = read_points(x, like=data)
+        elif data is None:
+            raise ValueError("x is None. Pass the inputs at which to draw.")
+        elif data.x.shape[1] == 1:
+            return Line.over(data, 0)
+        else:
+            kept = np.isfinite(np.asarray(data.x)).all(1) & (~data.missing | data.missing.all())
+            points = Points(np.asarray(data.x)[kept], data.schema)
         rows = np.asarray(points.x)
-        varying = np.flatnonzero((rows != rows[:1]).any(0))
-        if len(varying) != 1:
-            raise ValueError(
-                f"x has shape {rows.shape}, and {len(varying)} of its columns vary. A curve needs "
-                "one that varies, with any others constant."
-            )
-        axis_spec = AxisSpec.of(int(varying[0]), points if data is None else data, x)
-        return Line(points._replace(x=rows[np.argsort(rows[:, axis_spec.column])]), axis_spec)
+        varying = np.flatnonzero((rows != rows[:1]).any(0)).tolist()
+        if x is not None and not varying:
+            raise ValueError(f"x has shape {rows.shape}, and none of its columns varies.")
+        column = _axis_column(points.schema, varying, along, rows.shape[1])
+        rows = rows[np.argsort(rows[:, column], kind="stable")]
+        return Line(points._replace(x=rows), AxisSpec.of(column, points, x))
+
+    @staticmethod
+    def over(data: Data, column: int) -> "Line":
+        """A grid over one column of the data, with the others as in their first row."""
+        count, levels = int(np.clip(2 * len(data.y), 512, 2048)), dict(data.schema.levels)
+        grid = sorted(codes_of(levels[column])) if column in levels else extent(data, column, count)
+        rows = np.repeat(np.asarray(data.x)[:1], len(grid), axis=0)
+        rows[:, column] = grid
+        return Line(Points(rows, data.schema), AxisSpec.of(column, data))
 
     @property
     def at(self) -> np.ndarray:
@@ -115,7 +127,20 @@ class Line(NamedTuple):
 
     def holds(self, x: UserArray) -> np.ndarray:
         """Which rows of `x` agree with the line in its constant columns."""
-        return np.delete(np.asarray(x) == self.points.x[:1], self.axis_spec.column, axis=1).all(1)
+        rows = np.asarray(self.points.x)
+        constant = (rows == rows[:1]).all(0)
+        constant[self.axis_spec.column] = False
+        return (np.asarray(x) == rows[:1])[:, constant].all(1)
+
+
+def _axis_column(schema: Schema, varying: list[int], along: Hashable, width: int) -> int:
+    """The column that `along` names; or else, of those that vary, a time, a number, or any."""
+    if along is None:
+        order = [Kind.CATEGORY, Kind.NUMBER]
+        return min(varying or [0], key=lambda i: [schema.kind(i) == k for k in order])
+    if isinstance(along, int) and along not in (schema.names or ()) and 0 <= along < width:
+        return along
+    return column_positions([along], schema.names or range(width), "x")[0]
 
 
 def extent(data: Data | Points, column: int, count: int) -> np.ndarray:

@@ -18,6 +18,7 @@ from gpjax_lite.gp.prepare import prepare
 from gpjax_lite.inference.status import Status, is_failed
 from gpjax_lite.model.distributions import AbstractPrediction
 from gpjax_lite.model.kernels.base import AbstractKernel, bind
+from gpjax_lite.model.kernels.normal_form import factors_of
 from gpjax_lite.model.likelihoods.classes import Bernoulli, Categorical
 from gpjax_lite.model.likelihoods.gaussian import AbstractGaussian
 from gpjax_lite.model.likelihoods.heteroscedastic import Heteroscedastic
@@ -42,6 +43,7 @@ def posterior(
     posterior: Posterior | Fit,
     x: UserArray | None = None,
     *,
+    along: Hashable = None,
     level: float = 0.95,
     draws: int = 0,
     key: PRNGKeyArray | None = None,
@@ -49,10 +51,11 @@ def posterior(
 ) -> Axes:
     """The data, the mean, bands for the function and for new observations, and `draws`.
 
-    `x` spans the data by default. With several columns, pass `x` in which only one varies.
+    `x` spans the data by default. With several columns it is the observed rows, and the horizontal
+    axis is the column `along`: by default a time, or else the first that varies.
     """
     posterior = as_posterior(posterior)
-    line, draws = Line.of(x, posterior.data), read_count(draws, "draws")
+    line, draws = Line.of(x, posterior.data, along), read_count(draws, "draws")
     if draws and not _in_units_of_y(posterior):
         raise ValueError("With this likelihood, draws are not in the units of y. Leave them out.")
     ax = panel(ax)
@@ -139,22 +142,32 @@ def terms(
     posterior: Posterior | Fit,
     x: UserArray | None = None,
     *,
+    along: Hashable = None,
     level: float = 0.95,
     axes: GivenAxes = None,
 ) -> np.ndarray:
-    """The posterior of each term of a sum kernel, one above the other."""
+    """The posterior of each term of a sum kernel, one above the other.
+
+    Without `x`, a term that reads one column is drawn against that column.
+    """
     posterior = as_posterior(posterior)
-    line = Line.of(x, posterior.data)
-    parts = list(
-        zip(posterior.prepared.kernel.split_terms(), posterior.terms(line.points), strict=True)
-    )
-    axes = panels(axes, len(parts), 1, (7, 2), sharex=True)
-    for ax, (term, part) in zip(axes, parts, strict=True):
-        (curve,) = ax.plot(line.at, part.mean, lw=1)
-        band(ax, line, part.interval(level), curve.get_color(), 0.3)
+    data, kernels = posterior.data, posterior.prepared.kernel.split_terms()
+    read = [{c for f in factors_of(k, data.x.shape[1]) for c in f.columns} for k in kernels]
+    own = [min(c) if len(c) == 1 and x is None and along is None else None for c in read]
+    lines = {c: Line.of(x, data, along) if c is None else Line.over(data, c) for c in set(own)}
+    parts = {column: posterior.terms(line.points) for column, line in lines.items()}
+    axes = panels(axes, len(kernels), 1, (7, 2), sharex=len(lines) == 1)
+    for i, (ax, term, column) in enumerate(zip(axes, kernels, own, strict=True)):
+        line, part = lines[column], parts[column][i]
+        if line.axis_spec.levels:
+            ax.vlines(line.at, *part.interval(level), lw=6, alpha=0.3)
+            ax.plot(line.at, part.mean, "o")
+        else:
+            (curve,) = ax.plot(line.at, part.mean, lw=1)
+            band(ax, line, part.interval(level), curve.get_color(), 0.3)
         ax.set_title(term.short_name(), loc="left", fontsize="medium", **LITERAL)
         line.axis_spec.mark(ax.xaxis)
-        ax.xaxis.label.set_visible(ax is axes[-1])
+        ax.xaxis.label.set_visible(ax is axes[-1] or len(lines) > 1)
     return axes
 
 
@@ -163,6 +176,7 @@ def datasets(
     ids: Hashable | Iterable[Hashable] | None = None,
     x: UserArray | None = None,
     *,
+    along: Hashable = None,
     level: float = 0.95,
     axes: GivenAxes = None,
 ) -> np.ndarray:
@@ -175,7 +189,7 @@ def datasets(
     axes = panels(axes, len(chosen), min(int(np.ceil(len(chosen) ** 0.5)), 4), (3.2, 2.3))
     for row, (i, ax) in enumerate(zip(chosen, axes, strict=True)):
         data = jax.tree.map(lambda leaf, row=row: leaf[row], padded)
-        line, status = Line.of(x, data), Status(fits.status[i])
+        line, status = Line.of(x, data, along), Status(fits.status[i])
         if not is_failed(status):
             model = prepare(take(fits.model, int(i)), data)
             _curve(ax, condition(model, data, fits.widths_of(int(i))), line, level)
@@ -188,11 +202,13 @@ def datasets(
 
 
 def as_posterior(source: object) -> Posterior:
-    if not isinstance(source, Posterior | Fit):
+    found = source.posterior if isinstance(source, Fit) else source
+    if not isinstance(found, Posterior):
         raise TypeError(
-            f"posterior is a {type(source).__name__}. Pass what fit or gp.condition returns."
+            f"posterior is a {type(found).__name__}. Pass what fit or gp.condition returns, for "
+            "y of shape (n,)."
         )
-    return source.posterior if isinstance(source, Fit) else source
+    return found
 
 
 def _in_units_of_y(posterior: Posterior) -> bool:
@@ -235,7 +251,8 @@ def _curve(ax: Axes, posterior: Posterior, line: Line, level: float) -> ColorTyp
 
 
 def _positions(fits: Fits, ids: Hashable | Iterable[Hashable]) -> np.ndarray:
-    ids = [ids] if isinstance(ids, str) or not np.iterable(ids) else list(ids)
+    is_one = isinstance(ids, str) or (isinstance(ids, tuple) and len(fits.data.by or ()) > 1)
+    ids = list(ids) if np.iterable(ids) and not is_one else [ids]
     if not 0 < len(ids) <= 100:
         raise ValueError(f"ids has {len(ids)} entries. A grid shows from 1 to 100 datasets.")
     return np.array([position_of(fits.ids, id) for id in ids])

@@ -5,6 +5,7 @@ from collections.abc import Callable
 import equinox as eqx
 import jax
 import jax.core
+import jax.custom_batching
 import jax.numpy as jnp
 from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import PyTree
@@ -38,6 +39,17 @@ def jvp_with_zeros[T](function: Callable[..., T], primals: Trees, tangents: Tree
     """`eqx.filter_jvp`, with zeros in place of None for the results that do not change."""
     values, changes = eqx.filter_jvp(function, primals, tangents)
     return values, jax.tree.map(lambda v, c: jnp.zeros_like(v) if c is None else c, values, changes)
+
+
+def are_mapped(tree: PyTree) -> PyTree:
+    """For each leaf, whether the innermost `vmap` gives it an axis. Some leaf must have one."""
+    leaves, structure = jax.tree.flatten(tree)
+    arrays, found = [jax.lax.stop_gradient(v) for v in leaves if eqx.is_array(v)], []
+    probe = jax.custom_batching.custom_vmap(lambda _: jnp.zeros(()))
+    probe.def_vmap(lambda _, mapped, __: (found.extend(mapped[0]) or jnp.zeros(()), False))
+    probe(arrays)
+    flags = iter(found)
+    return structure.unflatten(eqx.is_array(v) and bool(next(flags)) for v in leaves)
 
 
 def select[T](condition: ArrayLike, on_true: T, on_false: T) -> T:

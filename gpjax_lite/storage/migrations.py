@@ -8,7 +8,7 @@ from collections.abc import Callable
 from gpjax_lite._typing import JSON
 from gpjax_lite.storage.registry import PREFIX
 
-VERSION = 3
+VERSION = 4
 
 
 def migrate(content: JSON, version: int) -> JSON:
@@ -110,4 +110,5 @@ def _tuple(items: list[JSON]) -> JSON:
     return {"type": "tuple", "items": items}
 
 
+# Version 4 may store an array's repeated rows once, which changes nothing in older files.
 _STEPS = [_from_version_1, _from_version_2]

@@ -19,6 +19,7 @@ from gpjax_lite.batch.stacking import as_each
 from gpjax_lite.data.dataset import Data
 from gpjax_lite.data.precision import check_inputs_survive
 from gpjax_lite.gp.gp import Posterior, condition
+from gpjax_lite.gp.outputs import OutputsPosterior
 from gpjax_lite.parameters.module import Parametrised
 from gpjax_lite.parameters.spec import Bounds, Domain, Prior, Spec
 from gpjax_lite.storage.registry import PREFIX, built_in
@@ -98,6 +99,8 @@ class Reader:
         label = where.endswith((".ids", ".columns", ".names")) or where.startswith("the labels")
         if self._narrow and (on_device or (array.dtype == np.float64 and not label)):
             array = self._narrowed(array, where)
+        if "repeats" in node:
+            array = np.broadcast_to(array, (node["repeats"], *array.shape))
         if not on_device:
             return array[()] if node["type"] == "scalar" else array
         return jax.device_put(array.item() if node.get("weak") and not array.ndim else array)
@@ -122,6 +125,10 @@ class Reader:
             _check_rounding(x, y, fields.get("offsets"), where)
         if kind is Posterior:
             return self._posterior(fields, state, where)
+        if kind is OutputsPosterior:
+            return OutputsPosterior.of(
+                *(fields[k] for k in ("model", "prepared", "data", "widths"))
+            )
         if issubclass(kind, Parametrised):
             fields |= zip(DECLARATIONS, self._declarations(node["parameters"], where), strict=True)
         if kind is Fits:  # Before format version 3, its model did not know the ids.

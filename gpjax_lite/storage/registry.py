@@ -20,18 +20,22 @@ from gpjax_lite.acquisition.functions import (
 from gpjax_lite.acquisition.optimize import Maximum
 from gpjax_lite.analysis.average import Averaged, Mixture
 from gpjax_lite.analysis.compare import Comparison
+from gpjax_lite.analysis.compare_many import Comparisons
 from gpjax_lite.analysis.diagnose import Diagnosis
 from gpjax_lite.analysis.linear_regression import LinearPosterior
 from gpjax_lite.analysis.uncertainty import Uncertainty
 from gpjax_lite.batch.datasets import Datasets
 from gpjax_lite.batch.fits import Fits
+from gpjax_lite.batch.selection import Selected, Selection
 from gpjax_lite.data.dataset import Data
 from gpjax_lite.data.labels import Labels
+from gpjax_lite.data.outputs import OutputData, Units
 from gpjax_lite.data.schema import Kind, Schema
 from gpjax_lite.fitting.result import Fit
 from gpjax_lite.gp.function_samples import FitDraws, Functions
 from gpjax_lite.gp.gp import GP, Posterior
 from gpjax_lite.gp.linearisation import Linearisation, Tails
+from gpjax_lite.gp.outputs import OutputsPosterior
 from gpjax_lite.inference.evidence import Evidence, EvidenceParts
 from gpjax_lite.inference.exact import Exact, ExactState
 from gpjax_lite.inference.inducing.base import Basis
@@ -63,6 +67,7 @@ from gpjax_lite.inference.state_space.scan import Segment
 from gpjax_lite.inference.status import Status
 from gpjax_lite.linalg.low_rank import Weights
 from gpjax_lite.linalg.operators import Dense, NormalMatrix, Sparse
+from gpjax_lite.model.categories import Category
 from gpjax_lite.model.distributions import Normal
 from gpjax_lite.model.kernels.algebra import Constant, OnColumns, Product, Sum
 from gpjax_lite.model.kernels.basis_functions import BasisFunctions
@@ -96,8 +101,9 @@ from gpjax_lite.model.multioutput import (
     OutputStudentT,
 )
 from gpjax_lite.model.student import Student
-from gpjax_lite.model.transforms import BoxCox, Log, Transformed
-from gpjax_lite.parameters.spec import Domain, Parameter, Spec
+from gpjax_lite.model.transforms import BoxCox, Log, Transformed, YeoJohnson
+from gpjax_lite.parameters.population import Population
+from gpjax_lite.parameters.spec import Domain, Parameter, Relative, Spec
 
 PREFIX = "gpjax_lite."
 
@@ -151,6 +157,11 @@ _MODELS = {
     "Laplace": Laplace,
     "Log": Log,
     "BoxCox": BoxCox,
+    "YeoJohnson": YeoJohnson,
+    "Relative": Relative,
+    "Population": Population,
+    "Units": Units,
+    "Category": Category,
     "Parameter": Parameter,
     "Spec": Spec,
     "Domain": Domain,
@@ -161,7 +172,9 @@ _RESULTS = {
     "Kind": Kind,
     "Labels": Labels,
     "Datasets": Datasets,
+    "OutputData": OutputData,
     "Posterior": Posterior,
+    "OutputsPosterior": OutputsPosterior,
     "Fit": Fit,
     "Fits": Fits,
     "Status": Status,
@@ -183,6 +196,9 @@ _RESULTS = {
     "LinearPosterior": LinearPosterior,
     "Averaged": Averaged,
     "Comparison": Comparison,
+    "Comparisons": Comparisons,
+    "Selection": Selection,
+    "Selected": Selected,
     "Uncertainty": Uncertainty,
     "Diagnosis": Diagnosis,
     "LogExpectedImprovement": LogExpectedImprovement,

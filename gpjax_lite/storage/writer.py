@@ -14,6 +14,7 @@ import jax
 import numpy as np
 
 from gpjax_lite._typing import JSON, Inspected
+from gpjax_lite.gp.outputs import OutputsPosterior
 from gpjax_lite.parameters.module import Parametrised
 from gpjax_lite.parameters.spec import Bounds, Spec
 from gpjax_lite.runtime.trees import is_concrete
@@ -104,6 +105,8 @@ class Writer:
             return {"type": "objects", "items": items, "shape": list(array.shape)}
         kind = "jax" if on_device else "scalar" if isinstance(value, np.generic) else "numpy"
         node = {"type": kind, "array": len(self.arrays)}
+        if array.ndim and len(array) > 1 and array.strides[0] == 0:  # A batch shares this value.
+            node["repeats"], array = len(array), array[0]
         if array.dtype.kind == "V" and array.dtype.names is None:  # such as bfloat16
             node["dtype"], array = array.dtype.name, array.view(f"u{array.itemsize}")
         self.arrays.append(array)
@@ -122,6 +125,8 @@ class Writer:
     def _object(self, value: Inspected, where: str) -> JSON:
         kind, fields = type(value), _attributes(value, where)
         node = {"type": "object", "class": self._name(kind, where)}
+        if kind is OutputsPosterior:  # The reader conditions again, so these may change freely.
+            del fields["total"], fields["parts"]
         if isinstance(value, Parametrised):
             specs, bounds = (fields.pop(name) for name in DECLARATIONS)
             node["parameters"] = {

@@ -10,6 +10,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from gpjax_lite._typing import CheckedArray, ColumnNames, Inputs, Inspected, Scalar
+from gpjax_lite.data.categories import are_own_codes
 from gpjax_lite.data.dataset import Data
 from gpjax_lite.data.reading import read_count, read_points
 from gpjax_lite.data.schema import Kind, Schema, column_positions, different_kinds
@@ -100,6 +101,8 @@ class AbstractInducing(AbstractInference):
         points = given.value
         if given.spec.each_ndim is None:
             points, schema = _read(points)
+            if not all(are_own_codes(levels) for _, levels in schema.levels):
+                raise TypeError("inducing has a column of text. Pass a count of points instead.")
             self.columns, self.times = schema.names, schema.times
         self.inducing, self.count = real(given.replace(points, weight=True)), None
 

@@ -90,6 +90,8 @@ class KISS(AbstractMatrixFree):
     def resolve(self, model: Model, data: Data) -> Self:
         model.require_gaussian()
         (n, d), kernel = data.x.shape, model.observed_kernel
+        if data.schema.levels:
+            raise Unsupported("KISS cannot interpolate categories. Use inference=Iterative().")
         if d > _MOST_COLUMNS:
             raise Unsupported(
                 f"KISS takes at most {_MOST_COLUMNS} columns, and x has {d}. "

@@ -15,7 +15,8 @@ from jaxtyping import Array, PRNGKeyArray
 
 from gpjax_lite._typing import Inputs, Matrix, Scalar, Vector
 from gpjax_lite.linalg.rounding import safe_sqrt
-from gpjax_lite.model.kernels.base import AbstractBlockKernel, AbstractKernel
+from gpjax_lite.model.categories import Categories
+from gpjax_lite.model.kernels.base import AbstractBlockKernel, AbstractKernel, map_inner
 from gpjax_lite.model.kernels.random_features import as_blocks, multiply_features
 from gpjax_lite.model.kernels.spectra import SpectralSample
 from gpjax_lite.model.kernels.state_space import StateSpaceForm
@@ -72,6 +73,9 @@ class Sum(AbstractBlockKernel):
     def split_terms(self) -> tuple[AbstractKernel, ...]:
         return self.terms
 
+    def with_categories(self, categories: Categories) -> AbstractKernel:
+        return map_inner(lambda term: term.with_categories(categories), self)
+
     def check_inputs(self, x: np.ndarray) -> None:
         for term in self.terms:
             term.check_inputs(x)
@@ -127,6 +131,9 @@ class Product(AbstractBlockKernel):
             return (self,)
         return tuple(Product((*multipliers, term)) for term in others[0].split_terms())
 
+    def with_categories(self, categories: Categories) -> AbstractKernel:
+        return map_inner(lambda factor: factor.with_categories(categories), self)
+
     def check_inputs(self, x: np.ndarray) -> None:
         for factor in self.factors:
             factor.check_inputs(x)
@@ -161,9 +168,12 @@ class OnColumns(AbstractBlockKernel):
 
     kernel: AbstractKernel
     columns: tuple[int | str, ...] = eqx.field(static=True)
+    # If given, x may have no further columns, and this is the advice for one that does.
+    exhaustive: str = eqx.field(static=True, default="", repr=False)
 
     def short_name(self) -> str:
-        return f"{self.kernel.short_name()}.on({list(self.columns)})"
+        inner = self.kernel.short_name()
+        return inner if self.exhaustive else f"{inner}.on({list(self.columns)})"
 
     @final
     def evaluate_block(self, x1: Inputs, x2: Inputs) -> Matrix:
@@ -182,8 +192,18 @@ class OnColumns(AbstractBlockKernel):
         if unknown := [c for c in self.columns if isinstance(c, str) and c not in names]:
             raise ValueError(f"The kernel is on columns {unknown}, but x has {list(names)}.")
         columns = tuple(names.index(c) if isinstance(c, str) else c for c in self.columns)
-        inner = tuple(names[c] for c in columns if -len(names) <= c < len(names))
+        columns = tuple(with_fields(self, columns=columns).positions(len(names)))
+        inner = tuple(names[c] for c in columns)
         return with_fields(self, kernel=self.kernel.resolve_columns(inner), columns=columns)
+
+    def with_categories(self, categories: Categories) -> AbstractKernel:
+        inner = tuple(
+            category._replace(column=i)
+            for i, column in enumerate(self.columns)
+            for category in categories
+            if category.column == column
+        )
+        return with_fields(self, kernel=self.kernel.with_categories(inner))
 
     def check_inputs(self, x: np.ndarray) -> None:
         self.kernel.check_inputs(self.select(x))
@@ -206,6 +226,10 @@ class OnColumns(AbstractBlockKernel):
             raise ValueError(
                 f"The kernel is on columns {list(self.columns)}, but x has {width} unnamed "
                 "column(s). Count from 0, or pass a table to select by name."
+            )
+        if self.exhaustive and len(valid) < width:
+            raise ValueError(
+                f"x has {width} columns, and the model {len(valid)}. {self.exhaustive}"
             )
         return valid
 
@@ -253,7 +277,8 @@ def _one_free_scale(factors: Sequence[AbstractKernel]) -> tuple[AbstractKernel, 
 
     def hold(factor: AbstractKernel) -> AbstractKernel:
         def visit(name: str, p: Parameter) -> Parameter:
-            plain = not (p.bounds or p.spec.prior or p.spec.shared or p.spec.several)
+            spec = p.spec
+            plain = not (p.bounds or spec.prior or spec.shared or spec.pooled or spec.several)
             redundant = p.spec.left_out and plain and factor.scale_parameter_names() == [name]
             return p.replace(p.value, fixed=True) if redundant else p
 

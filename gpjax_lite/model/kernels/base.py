@@ -27,6 +27,7 @@ from gpjax_lite.data.dataset import Data, Points
 from gpjax_lite.data.precision import working_dtype
 from gpjax_lite.data.reading import read_points
 from gpjax_lite.linalg.cholesky import add_diagonal
+from gpjax_lite.model.categories import Categories, categories_of
 from gpjax_lite.model.kernels.pairs import evaluate_pairs
 from gpjax_lite.model.kernels.random_features import fourier_features
 from gpjax_lite.model.kernels.spectra import SpectralSample
@@ -209,7 +210,17 @@ class AbstractKernel(Parametrised):
 
     def resolve_columns(self, names: tuple[Hashable, ...]) -> "AbstractKernel":
         """The kernel, selecting by position wherever it selects among `names` by name."""
-        return in_column_order(_map_inner(lambda k: k.resolve_columns(names), self), names)
+        return in_column_order(map_inner(lambda k: k.resolve_columns(names), self), names)
+
+    def with_categories(self, categories: Categories) -> "AbstractKernel":
+        """The kernel, knowing that these of its columns hold codes that have no order."""
+        if not (categories and self.reads_inputs):
+            return self
+        raise Unsupported(
+            f"{self.short_name()} needs numbers, and the column {categories[0].name!r} holds "
+            "categories. Give it the other columns with .on(...), and multiply it by a kernel "
+            f"such as Matern52().on({categories[0].name!r})."
+        )
 
 
 class AbstractBlockKernel(AbstractKernel):
@@ -266,6 +277,8 @@ def is_shift_invariant_kernel(kernel: AbstractKernel) -> bool:
 def bind[T](tree: T, inputs: Data | Points) -> T:
     """For each kernel in `tree`, resolve column names against a table and check concrete inputs."""
     tree = by_position(tree, inputs.schema.names)
+    if categories := categories_of(inputs.schema):
+        tree = map_kernels(lambda kernel: kernel.with_categories(categories), tree)
     if is_concrete(inputs.x):
         for kernel in filter(is_kernel, jax.tree.leaves(tree, is_kernel)):
             type(kernel).check_inputs(kernel, np.asarray(inputs.x))
@@ -282,7 +295,7 @@ def map_kernels[T](function: Callable[[AbstractKernel], AbstractKernel], tree: T
     return jax.tree.map(lambda v: function(v) if is_kernel(v) else v, tree, is_leaf=is_kernel)
 
 
-def _map_inner(
+def map_inner(
     function: Callable[[AbstractKernel], AbstractKernel], kernel: AbstractKernel
 ) -> AbstractKernel:
     children, structure = eqx.tree_flatten_one_level(kernel)

@@ -1,5 +1,6 @@
 """Several outputs, as rows that a column of indices tells apart."""
 
+import dataclasses
 import itertools
 from typing import ClassVar, final
 
@@ -13,9 +14,9 @@ from gpjax_lite.data.conversion import LabelledRows, array_module, as_points
 from gpjax_lite.data.dataset import Points
 from gpjax_lite.data.precision import widest_dtype
 from gpjax_lite.data.reading import cast_inputs, read_count
-from gpjax_lite.data.schema import Schema
 from gpjax_lite.linalg.products import matmul
 from gpjax_lite.linalg.rounding import safe_sqrt
+from gpjax_lite.model.categories import Categories
 from gpjax_lite.model.kernels.base import AbstractBlockKernel
 from gpjax_lite.parameters.search_ranges import (
     AMPLITUDE_WIDTH,
@@ -79,6 +80,9 @@ class Coregion(AbstractBlockKernel):
     def check_inputs(self, x: np.ndarray) -> None:
         self._require_one_column(x)
         check_indices(x, self.num_outputs, f"Coregion has {self.num_outputs} outputs")
+
+    def with_categories(self, categories: Categories) -> "Coregion":
+        return self
 
     def count_outputs(self) -> int:
         return self.num_outputs
@@ -145,7 +149,7 @@ def output_rows(x: UserArray, num_outputs: int) -> Float[Array, "rows d+1"]:
     rows = array_module(rows).column_stack([rows.repeat(count, axis=0), index])
     if names := schema.names:
         name = next(n for i in itertools.count() if (n := "output" + "_" * i) not in names)
-        schema = Schema((*names, name), schema.times)
+        schema = dataclasses.replace(schema, names=(*names, name))
     return LabelledRows.of(Points(rows, schema))
 
 

@@ -14,18 +14,22 @@ from gpjax_lite._typing import Inputs, Matrix, PerColumn, Scalar, Vector
 from gpjax_lite.data.reading import read_count
 from gpjax_lite.linalg.products import matmul
 from gpjax_lite.linalg.rounding import safe_sqrt
+from gpjax_lite.model.categories import Categories, one_hot, without_categories
 from gpjax_lite.model.kernels.base import AbstractBlockKernel
 from gpjax_lite.model.kernels.random_features import brownian_features, multiply_features
 from gpjax_lite.model.kernels.state_space import StateSpaceForm, brownian_chain
 from gpjax_lite.parameters.module import if_trained, one_value, per_column
 from gpjax_lite.parameters.search_ranges import DataScales, SearchRange
 from gpjax_lite.parameters.spec import nonnegative, real
+from gpjax_lite.runtime.trees import with_fields
 
 
 class _AbstractDotProduct(AbstractBlockKernel):
     """`(bias + variance * (x - origin) · (x' - origin)) ** degree`."""
 
     is_stationary: ClassVar[bool | None] = False
+
+    _categories: Categories = eqx.field(static=True, default=(), init=False, repr=False)
 
     @property
     @abc.abstractmethod
@@ -34,16 +38,25 @@ class _AbstractDotProduct(AbstractBlockKernel):
     @final
     def evaluate_block(self, x1: Inputs, x2: Inputs) -> Matrix:
         origin, variance = (per_column(self, name, x1)[None] for name in ("origin", "variance"))
-        products = matmul((x1 - origin) * variance, (x2 - origin).T)
+        a, b = (without_categories(x - origin, self._categories) for x in (x1, x2))
+        products = matmul(a * variance, b.T)
+        for category in self._categories:  # Each level has an offset of its own.
+            products += jnp.where(category.same(x1, x2), variance[0, category.column], 0)
         return (one_value(self, "bias") + products) ** self._degree
 
     def random_features(self, key: PRNGKeyArray, count: int, x: Inputs) -> list[Matrix]:
         origin, variance = (per_column(self, name, x)[None] for name in ("origin", "variance"))
-        line = jnp.pad((x - origin) * safe_sqrt(variance), ((0, 0), (1, 0)))
+        wide, source = one_hot(x - without_categories(origin, self._categories), self._categories)
+        line = jnp.pad(wide * safe_sqrt(variance)[:, source], ((0, 0), (1, 0)))
         line = line.at[:, 0].set(safe_sqrt(one_value(self, "bias")))
         return multiply_features(key, count, [[line]] * self._degree)
 
+    def with_categories(self, categories: Categories) -> AbstractBlockKernel:
+        return with_fields(self, _categories=categories)
+
     def state_space(self) -> StateSpaceForm:
+        if self._categories:
+            return AbstractBlockKernel.state_space(self)
         variance, bias, origin = (one_value(self, name) for name in ("variance", "bias", "origin"))
         degree, powers = self._degree, range(self._degree + 1)
         variances = [math.comb(degree, p) * variance**p * bias ** (degree - p) for p in powers]

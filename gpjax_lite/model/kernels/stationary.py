@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, PRNGKeyArray
 
 from gpjax_lite._typing import Arrays, FieldValue, Inputs, Matrix, PerColumn, Scalar, Vector
+from gpjax_lite.model.categories import Categories, one_hot, without_categories
 from gpjax_lite.model.kernels.base import AbstractBlockKernel, AbstractKernel
 from gpjax_lite.model.kernels.distance import squared_distance
 from gpjax_lite.model.kernels.spectra import (
@@ -23,6 +24,8 @@ from gpjax_lite.model.kernels.state_space import StateSpaceForm, matern_chain
 from gpjax_lite.parameters.module import if_trained, one_value, per_column
 from gpjax_lite.parameters.search_ranges import DataScales, SearchRange
 from gpjax_lite.parameters.spec import Domain, ParameterLike, nonnegative, positive, within
+from gpjax_lite.runtime.errors import Unsupported
+from gpjax_lite.runtime.trees import with_fields
 
 Distances = Float[Array, "*shape"]
 
@@ -31,7 +34,8 @@ class AbstractStationary(AbstractBlockKernel):
     """`variance * profile(r²)`, where r is the distance in units of `lengthscale`.
 
     Subclass it with `profile` and any further fields. Per-column lengthscales, starts from the
-    data and finite derivatives at r = 0 come with it.
+    data and finite derivatives at r = 0 come with it. In a column of categories, any two different
+    levels are a distance of 1 apart.
     """
 
     is_stationary: ClassVar[bool | None] = True
@@ -41,6 +45,7 @@ class AbstractStationary(AbstractBlockKernel):
 
     lengthscale: PerColumn = eqx.field(converter=positive, default=None, kw_only=True)
     variance: Scalar = eqx.field(converter=nonnegative, default=None, kw_only=True)
+    _categories: Categories = eqx.field(static=True, default=(), init=False, repr=False)
 
     @abc.abstractmethod
     def profile(self, r2: Distances) -> Distances:
@@ -48,13 +53,28 @@ class AbstractStationary(AbstractBlockKernel):
 
     @final
     def evaluate_block(self, x1: Inputs, x2: Inputs) -> Matrix:
-        r2 = squared_distance(x1, x2, per_column(self, "lengthscale", x1), self.has_smooth_profile)
+        lengthscale, categories = per_column(self, "lengthscale", x1), self._categories
+        numbers = (without_categories(x, categories) for x in (x1, x2))
+        r2 = squared_distance(*numbers, lengthscale, self.has_smooth_profile)
+        for category in categories:
+            r2 += jnp.where(category.same(x1, x2), 0, lengthscale[category.column] ** -2)
         return one_value(self, "variance") * self._correlation(r2)
 
     def evaluate_diagonal(self, x: Inputs) -> Vector:
         per_column(self, "lengthscale", x)
         at_zero = self._correlation(jnp.zeros((), x.dtype))
         return jnp.full(len(x), one_value(self, "variance") * at_zero)
+
+    def with_categories(self, categories: Categories) -> AbstractKernel:
+        return with_fields(self, _categories=categories)
+
+    def random_features(self, key: PRNGKeyArray, count: int, x: Inputs) -> Matrix | list[Matrix]:
+        if not self._categories:
+            return AbstractKernel.random_features(self, key, count, x)
+        wide, source = one_hot(x, self._categories, 0.5**0.5)
+        lengthscale = per_column(self, "lengthscale", x)[source]
+        plain = with_fields(self, lengthscale=lengthscale, _categories=())
+        return plain.random_features(key, count, wide)
 
     def scale_parameter_names(self) -> list[str] | None:
         return if_trained(self, "variance")
@@ -100,6 +120,8 @@ class _AbstractMatern(_AbstractBuiltIn):
         return self._in_own_units(isotropic_spectrum(key, count, x, self._derivatives + 0.5), x)
 
     def state_space(self) -> StateSpaceForm:
+        if self._categories:
+            raise Unsupported("A column of categories has no order in time. Use inference=Exact().")
         rate = math.sqrt(2 * self._derivatives + 1) / one_value(self, "lengthscale")
         chain = matern_chain(self._derivatives + 1, rate)
         return StateSpaceForm.scaled(one_value(self, "variance"), chain)

@@ -1,0 +1,105 @@
+"""What any batch of fits does, whether its datasets have one model or several."""
+
+import abc
+import operator
+from collections.abc import Hashable, Iterator
+
+import numpy as np
+from jaxtyping import Float
+
+from gpjax_lite._typing import Inspected
+from gpjax_lite.batch.datasets import Datasets, Indices, groups_of
+from gpjax_lite.batch.queries import Query, positions_of, query_points
+from gpjax_lite.data.dataset import Points
+from gpjax_lite.data.labels import as_ids, position_of
+from gpjax_lite.data.reading import read_points, read_std
+from gpjax_lite.fitting.result import Fit
+from gpjax_lite.gp.prediction_table import check_table, known_noise, with_predictions
+from gpjax_lite.gp.prepare import require_std
+from gpjax_lite.runtime.tables import Tabular
+
+_POINTS = 2**20  # that are predicted at a time, padding included
+
+
+class AbstractFits(Tabular):
+    """A fit for each of some datasets, in their order."""
+
+    @property
+    @abc.abstractmethod
+    def datasets(self) -> Datasets:
+        """The training data."""
+
+    @abc.abstractmethod
+    def __getitem__(self, position: int) -> Fit: ...
+
+    @abc.abstractmethod
+    def summarise(
+        self, indices: Indices, query: Query, level: float
+    ) -> Float[np.ndarray, "4 datasets m"]:
+        """The `summarised` predictions of new observations, for the datasets at `indices`."""
+
+    @property
+    def ids(self) -> np.ndarray:
+        return self.datasets.ids
+
+    def __len__(self) -> int:
+        return len(self.datasets)
+
+    def __iter__(self) -> Iterator[Fit]:
+        return (self[i] for i in range(len(self)))
+
+    def by_id(self, id: Hashable) -> Fit:
+        """The fit of one dataset, by its id."""
+        return self[position_of(self.ids, id)]
+
+    def id_columns(self) -> dict[Hashable, np.ndarray]:
+        """The ids, in the columns from which they were read."""
+        by = self.datasets.by or ("id",)
+        parts = [self.ids] if len(by) == 1 else map(as_ids, zip(*self.ids, strict=True))
+        return dict(zip(by, parts, strict=True))
+
+    def predict_table[T](
+        self, table: T, level: float = 0.95, y_std: str | float | None = None
+    ) -> T:
+        """`Fit.predict_table`, with each row predicted by the dataset that its id columns name."""
+        data = self.datasets
+        given: Inspected = table
+        if not data.by:
+            raise ValueError(
+                "These fits do not know which columns hold their ids. Read the training data with "
+                "Datasets.from_table(table, by=, x=, y=), or use predict_y."
+            )
+        check_table(given, data.schema)
+        require_std(data.whole, std := known_noise(given, y_std))
+        x = read_points(given, "table", like=Points(data.x, data.schema)).x
+        results = np.empty((4, len(x)), x.dtype)
+        if not len(x):
+            return with_predictions(table, results)
+        std = None if std is None else read_std(std, len(x), x.dtype)
+        ids, group = groups_of(given, data.by)
+        positions, order = positions_of(ids, data, "table"), np.argsort(group, kind="stable")
+        lengths = np.bincount(group)
+        starts = np.cumsum(lengths) - lengths
+        for members in _alike(lengths):
+            real = np.arange(lengths[members].max())[None] < lengths[members, None]
+            rows = order[(starts[members, None] + np.arange(real.shape[1])[None])[real]]
+            points = query_points(
+                ids[members], lengths[members], x[rows], None if std is None else std[rows]
+            )
+            results[:, rows] = self.summarise(positions[members], Query(points), level)[:, real]
+        return with_predictions(table, results)
+
+    def _position(self, position: int) -> int:
+        if not isinstance(position, int | np.integer) and not hasattr(position, "dtype"):
+            raise TypeError(f"fits[...] takes a position. For an id, use fits.by_id({position!r}).")
+        if not -len(self) <= operator.index(position) < len(self):
+            raise IndexError(f"There is no dataset {position} among {len(self)}. Try by_id.")
+        return operator.index(position) % len(self)
+
+
+def _alike(lengths: Indices) -> Iterator[Indices]:
+    """Groups of datasets that are asked about a similar number of points, so little is padding."""
+    classes = np.log2(np.maximum(lengths, 16) - 1).astype(int) // 3
+    for members in (np.flatnonzero(classes == found) for found in np.unique(classes)):
+        count = -(-len(members) * lengths[members].max() // _POINTS)
+        yield from np.array_split(members, min(count, len(members)))

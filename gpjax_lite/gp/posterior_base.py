@@ -1,0 +1,65 @@
+"""What the posteriors of one output and of several have in common."""
+
+import abc
+
+import equinox as eqx
+from jaxtyping import Int
+
+from gpjax_lite._typing import AnyArray, Inputs, Scalar, UserArray
+from gpjax_lite.data.dataset import Data
+from gpjax_lite.data.reading import read_points
+from gpjax_lite.gp.operations import total_evidence
+from gpjax_lite.gp.prepare import checked, require_joint, warn_unless_converged
+from gpjax_lite.inference.evidence import Evidence
+from gpjax_lite.inference.model import Model
+from gpjax_lite.inference.status import Status
+from gpjax_lite.model.distributions import Normal
+from gpjax_lite.model.kernels.base import bind
+from gpjax_lite.model.student import Student
+from gpjax_lite.runtime.tables import Tabular
+from gpjax_lite.runtime.trees import is_concrete
+
+
+class AbstractPosterior[D: Data](Tabular):
+    """A model that has been conditioned on data."""
+
+    prepared: eqx.AbstractVar[Model]
+    data: eqx.AbstractVar[D]
+
+    @property
+    @abc.abstractmethod
+    def evidence(self) -> Evidence:
+        """The log marginal likelihood in parts."""
+
+    @abc.abstractmethod
+    def predict_f(self, x: UserArray, full_cov: bool = False) -> Normal | Student: ...
+
+    @property
+    def log_marginal_likelihood(self) -> Scalar:
+        """The total over the training data, in their units."""
+        return total_evidence(self.evidence)
+
+    @property
+    def status(self) -> Status | Int[AnyArray, "*batch"]:
+        """`CONVERGED`, or what inference missed. Under a JAX transform, an integer array."""
+        return self.evidence.status
+
+    @property
+    def converged(self) -> bool | AnyArray:
+        """Whether the method met its own tolerances."""
+        return self.evidence.converged
+
+    def _read(self, x: UserArray, joint: bool) -> Inputs:
+        points = read_points(x, like=self.data)
+        bind(self.prepared.kernel, points)
+        if joint:
+            require_joint(points.x)
+        return points.x
+
+
+def verified[T: AbstractPosterior](posterior: T) -> T:
+    """The posterior, after any error or warning that a concrete one calls for."""
+    if is_concrete(posterior.evidence):
+        checked(posterior.log_marginal_likelihood)
+        warn_unless_converged("The posterior", posterior.prepared.inference, posterior.status)
+    return posterior
