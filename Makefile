@@ -10,7 +10,7 @@ CUDA ?= $(if $(shell command -v nvidia-smi),cuda13)
 
 .PHONY: demo test test-slow notebooks docs bench gpu-check
 
-demo: $(VENV)/.plot
+demo: $(VENV)/.demo
 	$(BIN)/python -m gpjax_lite.examples.demo
 
 test: $(VENV)/.test

@@ -14,6 +14,7 @@ METHODS = {
     "FITC": gpl.FITC(np.linspace(0, 6, 12)),
     "SVGP": gpl.SVGP(np.linspace(0, 6, 12)),
     "RandomFeatures": gpl.RandomFeatures(64),
+    "Vecchia": gpl.Vecchia(10),
     "KISS": gpl.KISS(64),
     "Laplace": gpl.Laplace(),
 }

@@ -42,6 +42,7 @@ from gpjax_lite.inference.solver_state import AbstractSolverState
 from gpjax_lite.inference.state import AbstractProjectionState, AbstractState
 from gpjax_lite.inference.state_space.method import StateSpace
 from gpjax_lite.inference.status import ConvergenceWarning, Status
+from gpjax_lite.inference.vecchia.method import Vecchia
 from gpjax_lite.model.distributions import Normal
 from gpjax_lite.model.kernels.algebra import Constant
 from gpjax_lite.model.kernels.base import AbstractKernel
@@ -93,7 +94,7 @@ __all__ = [
     "average", "compare", "diagnose", "each", "fit", "fit_many", "fixed", "init",
     "linear_regression", "load", "log_density", "metrics", "output_rows", "param",
     "sample_spectrum", "save", "uncertainty", "unconstrain", "Comparisons", "OutputsPosterior",
-    "Relative", "Selection", "YeoJohnson", "forecaster",
+    "Relative", "Selection", "Vecchia", "YeoJohnson", "forecaster",
 ]  # fmt: skip
 
 if "JAX_ENABLE_X64" not in os.environ:

@@ -34,6 +34,7 @@ def scores(fit, posterior, new, truth, rows=None):
     return {
         "rmse": np.sqrt(np.mean((mean - truth) ** 2)),
         "log density": posterior.predict_y(new[:rows]).log_prob(truth[:rows]).mean(),
+        "evidence": fit.log_marginal_likelihood,
         "steps": fit.steps,
         "converged": fit.converged,
     }
@@ -47,6 +48,21 @@ def sparse(name, method, **options):
     def work():
         fit = fitted(getattr(gpl, method)(INDUCING), x, y, **options)
         return scores(fit, fit.posterior, *test)
+
+    return work
+
+
+def vecchia(name):
+    """With every default."""
+    import gpjax_lite as gpl
+
+    x, y, new, truth = split(name)
+
+    def work():
+        fit = gpl.fit(gpl.GP(gpl.Matern32(), inference=gpl.Vecchia()), x, y, progress=False)
+        band = fit.predict_y(new)
+        found = {"rmse": gpl.metrics.rmse(band, truth), "log density": band.log_prob(truth).mean()}
+        return found | {"steps": fit.steps, "converged": fit.converged}
 
     return work
 
@@ -69,6 +85,7 @@ def iterative(name, subset):
 
 
 METHODS = {
+    f"{OURS} Vecchia": vecchia,
     f"{OURS} Iterative": functools.partial(iterative, subset=True),
     f"{OURS} SGPR": functools.partial(sparse, method="SGPR", max_steps=100),
     f"{OURS} FITC": functools.partial(sparse, method="FITC", max_steps=50),

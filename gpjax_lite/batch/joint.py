@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Bool, Float, Int
 
 from gpjax_lite._typing import AnyArray, Scalar, Vector
@@ -43,8 +44,12 @@ _ROUND = 25  # steps between chances to show progress, or to be interrupted
 _OWN = optax.adam(0.05)
 
 
+# The coordinates of each shared parameter, in its shape, and the offset of the others.
+_Common = tuple[dict[str, Array], Vector]
+
+
 class _State(NamedTuple):
-    common: tuple[Vector, Vector]  # the shared coordinates, and the offset of the others
+    common: _Common
     memory: optax.OptState
     own: Float[Array, "datasets p"]
     own_memory: optax.OptState
@@ -68,8 +73,8 @@ class Joint(NamedTuple):
             return None
         steps = read_count(steps, "max_steps")
         if optimizer is None:
-            rate = optax.warmup_cosine_decay_schedule(1e-3, 0.02, steps // 20, max(steps, 1))
-            optimizer = optax.adam(rate, b2=0.99)
+            rate = optax.warmup_cosine_decay_schedule(1e-3, 0.04, steps // 20, max(steps, 1))
+            optimizer = optax.contrib.muon(rate, beta=0.9)  # Adam, except for matrices
         count = _DATASETS if count is None else read_count(count, "batch_size", least=1)
         return Joint(ByValue(optimizer), steps, count)
 
@@ -95,7 +100,7 @@ class Joint(NamedTuple):
                 given = space, problems, items.common.gp, chosen, count
                 state = jax.block_until_ready(_advance(state, *given, self.optimizer))
                 runner.bar.set_postfix_str(f"step {first + count} of {len(draws)}")
-            return SharedFit.at(space, state.common[0], Status.CONVERGED)
+            return SharedFit.at(space, _flat(state.common[0]), Status.CONVERGED)
 
     def _draws(self, usable: np.ndarray, rng: np.random.Generator) -> Int[np.ndarray, "steps b"]:
         """The datasets of each step. Each pass over them is in a new order."""
@@ -105,6 +110,15 @@ class Joint(NamedTuple):
         each = len(usable) // size
         passes = rng.permuted(np.tile(usable, (self.steps // each + 1, 1)), axis=1)
         return passes[:, : each * size].reshape(-1, size)[: self.steps]
+
+
+@compiled
+def _flat(coordinates: dict[str, Array]) -> Vector:
+    return ravel_pytree(coordinates)[0]
+
+
+def _shaped(space: Space, z: Vector) -> dict[str, Array]:
+    return ravel_pytree({name: axis.typical for name, axis in space.axes.items()})[1](z)
 
 
 @compiled
@@ -120,7 +134,7 @@ def _begin(
         return stripped(problem), z, data.valid & ~data.constant & jnp.isfinite(z).all()
 
     problems, own, usable = items.map(start)
-    common = space.vector(starts), jnp.zeros_like(own[0])
+    common = _shaped(space, space.vector(starts)), jnp.zeros_like(own[0])
     return problems, _State(common, optimizer.init(common), own, jax.vmap(_OWN.init)(own)), usable
 
 
@@ -144,8 +158,8 @@ def _advance(
         lower, upper = jax.vmap(lambda p: eqx.combine(p, rest).space.bounds)(drawn)
         own = jnp.clip(own + state.common[1][None], lower, upper) - state.common[1][None]
 
-        def total(common: tuple[Vector, Vector], own: Array) -> Scalar:
-            values = space.values(common[0])
+        def total(common: _Common, own: Array) -> Scalar:
+            values = space.values(_flat(common[0]))
 
             def loss(problem: Problem, z: Vector) -> Scalar:
                 problem = eqx.combine(problem, rest)
@@ -174,9 +188,11 @@ def _advance(
             (state.own, state.own_memory),
             (optax.apply_updates(own, own_change), own_memory),
         )
-        finite = jnp.isfinite(slope[0].sum() + own_slope.sum())
+        finite = jnp.isfinite(_flat(slope[0]).sum() + own_slope.sum())
         return select(
-            finite, _State((jnp.clip(shared, *space.bounds), offset), memory, *put), state
+            finite,
+            _State((_shaped(space, jnp.clip(_flat(shared), *space.bounds)), offset), memory, *put),
+            state,
         )
 
     return jax.lax.fori_loop(0, count, step, state)

@@ -1,7 +1,8 @@
-"""Forecast the Mauna Loa CO₂ record, then fit a batch: `python -m gpjax_lite.examples.demo`."""
+"""Forecast the Mauna Loa CO₂ record, then a table: `python -m gpjax_lite.examples.demo`."""
 
 import jax
 import numpy as np
+import pandas as pd
 from matplotlib.figure import Figure
 
 import gpjax_lite as gpl
@@ -50,19 +51,29 @@ def forecast() -> None:
     print(f"Saved {PICTURE}")
 
 
-def batch(count: int = 2000) -> None:
-    rng = np.random.default_rng(0)
-    noise = rng.uniform(0.05, 0.5, count)
-    xs = [rng.uniform(0, 10, n) for n in rng.integers(20, 65, count)]
-    ys = [
-        np.sin(x + rng.normal()) + rng.normal(0, s, len(x)) for x, s in zip(xs, noise, strict=True)
-    ]
-    fits = gpl.fit_many(gpl.GP(gpl.Matern52()), xs, ys)
-    print(f"\n{fits}")
-    found = np.sqrt(fits.to_columns()["likelihood.variance"])
-    print(f"\nEach dataset's own noise level: median error {np.median(abs(found / noise - 1)):.0%}")
+def sales(stores: int = 100) -> None:
+    """Forecast a long table of simulated monthly sales, and check the last half year."""
+    rng, months = np.random.default_rng(0), pd.date_range("2021-01-01", periods=54, freq="MS")
+    keys = {"store": range(stores), "item": ["tea", "ice cream"], "month": months}
+    table = pd.MultiIndex.from_product(list(keys.values()), names=list(keys)).to_frame(index=False)
+    level, growth, peak = rng.uniform([3, -0.005, 0], [7, 0.015, 12], (2 * stores, 3)).T[..., None]
+    t = np.arange(len(months))
+    shocks = rng.normal(0, 0.02, (2 * stores, len(t))).cumsum(1) + rng.normal(
+        0, 0.05, (2 * stores, len(t))
+    )
+    table["sold"] = (
+        np.exp(level + growth * t + 0.3 * np.cos((t - peak) * np.pi / 6) + shocks).round().ravel()
+    )
+
+    known = table.month < months[-6]
+    datasets = gpl.Datasets.from_table(table[known], by=["store", "item"], x="month", y="sold")
+    fits = gpl.fit_many(gpl.forecaster(period=np.timedelta64(1, "Y")), datasets)
+    forecasts = fits.predict_table(table[~known])
+    covered = forecasts.sold.between(forecasts.lower, forecasts.upper).mean()
+    print(f"\n{len(fits)} simulated series: {covered:.0%} of held-out sales in the 95% band\n")
+    print(forecasts.head(12).to_string(index=False, float_format="{:.1f}".format))
 
 
 if __name__ == "__main__":
     forecast()
-    batch()
+    sales()

@@ -16,27 +16,37 @@ from gpjax_lite.data.padding import padded_size
 from gpjax_lite.fitting.implicit import with_derivatives
 from gpjax_lite.fitting.loop import Search, Settings
 from gpjax_lite.fitting.objective import OBJECTIVES, Problem
+from gpjax_lite.fitting.optimizers import LBFGS
 from gpjax_lite.fitting.options import as_fitted, defaulted_names, read_model, read_settings
 from gpjax_lite.fitting.progress import progress_bar
 from gpjax_lite.fitting.result import Fit, as_fit
 from gpjax_lite.fitting.search import UNLIMITED, Outcome, advance, begin, finish
+from gpjax_lite.fitting.stages import (
+    begin_first,
+    begin_last,
+    first_stage,
+    inverse_curvature,
+    subsample,
+)
 from gpjax_lite.fitting.starts import choose_starts
 from gpjax_lite.gp.gp import GP, read_for
 from gpjax_lite.gp.operations import conditioned_state, linearised
 from gpjax_lite.gp.prepare import prepare, warn_unless_converged
+from gpjax_lite.inference.base import Stage
 from gpjax_lite.inference.model import Model
 from gpjax_lite.inference.status import Status, is_failed
 from gpjax_lite.model.means import ConstantMean, ZeroMean
 from gpjax_lite.parameters.module import parameters, traced_priors, with_priors, with_values
 from gpjax_lite.runtime.devices import following, spans_hosts
 from gpjax_lite.runtime.errors import Unsupported
-from gpjax_lite.runtime.jit import Compiler, compile_together, compiled
+from gpjax_lite.runtime.jit import Compiler, compile_together, compiled, is_tracing
 from gpjax_lite.runtime.trees import is_concrete, stop_gradient, with_fields
 from gpjax_lite.runtime.tuning import tuning
 
 _ROUND = 0.25  # seconds between chances to show progress, or to be interrupted
 _SHARED_ROUND = 8  # evaluations, where hosts with unequal clocks must run the same rounds
 _FIRST_HISTORY = 4096  # steps
+_STAGED_GAIN = 0.01  # in log likelihood: far less than any value's uncertainty is worth
 
 
 def fit(
@@ -133,12 +143,41 @@ def _search(
     if model.inference.accepts_padding and len(data.y) <= tuning().padded_fit:
         searched = data.padded(padded_size(len(data.y), growing=False))
     settings = dataclasses.replace(settings, max_steps=_FIRST_HISTORY)  # One program serves all.
+    if (stage := first_stage(model, data, settings)) and not is_tracing():
+        return _search_in_stages(model, data, stage, key, settings, max_steps, progress)
     compile_together(_precompile, model, searched, data, key, settings)
     problem, search = _begin(model, searched, key, settings)
     search = search._replace(max_steps=max_steps)
     if is_concrete(search):  # It is not in a function that is being traced for other arguments.
         return _finish(problem, _drive(problem, search, settings, progress))
     return _finish(problem, _advance(problem, search, UNLIMITED, settings))
+
+
+def _search_in_stages(
+    model: Model,
+    data: Data,
+    stage: Stage,
+    key: PRNGKeyArray | None,
+    settings: Settings,
+    max_steps: np.ndarray,
+    progress: bool | None,
+) -> Outcome:
+    rows, settings = (
+        subsample(data, stage.rows),
+        dataclasses.replace(settings, least_gain=_STAGED_GAIN),
+    )
+    compile_together(_precompile_stages, model, data, stage, rows, key, settings)
+    whole, part, search = begin_first(model, data, stage, rows, key, settings)
+    search, guess = _drive(part, search._replace(max_steps=max_steps), settings, progress), None
+    if isinstance(settings.optimizer, LBFGS):
+        guess = inverse_curvature(
+            search, lambda s: _advance(part, s, np.array(1, np.int32), settings), part
+        )
+        guess *= stage.rows / np.sum(~data.missing)
+    steps = max_steps if search.finished else 0 * max_steps  # It was interrupted.
+    last = begin_last(whole, search.winner.z, guess, key, settings)._replace(max_steps=steps)
+    outcome = _finish(whole, _drive(whole, last, settings, progress))
+    return outcome if search.finished else outcome._replace(status=jnp.asarray(Status.INTERRUPTED))
 
 
 def _drive(problem: Problem, search: Search, settings: Settings, progress: bool | None) -> Search:
@@ -182,6 +221,28 @@ def _precompile(
 ) -> None:
     problem, search = _begin.precompile(pool, model, searched, key, settings)
     _advance.precompile(pool, problem, search, UNLIMITED, settings)
+    _precompile_end(pool, problem, search, data)
+
+
+def _precompile_stages(
+    pool: Compiler,
+    model: Model,
+    data: Data,
+    stage: Stage,
+    rows: np.ndarray,
+    key: PRNGKeyArray | None,
+    settings: Settings,
+) -> None:
+    whole, part, search = begin_first.precompile(pool, model, data, stage, rows, key, settings)
+    _advance.precompile(pool, part, search, UNLIMITED, settings)
+    square = jax.ShapeDtypeStruct(2 * search.z.shape, search.z.dtype)
+    guess = square if isinstance(settings.optimizer, LBFGS) else None
+    last = begin_last.precompile(pool, whole, search.z, guess, key, settings)
+    _advance.precompile(pool, whole, last, UNLIMITED, settings)
+    _precompile_end(pool, whole, last, data)
+
+
+def _precompile_end(pool: Compiler, problem: Problem, search: Search, data: Data) -> None:
     outcome = _finish.precompile(pool, problem, search)
     if isinstance(data, OutputData):
         return
@@ -204,7 +265,7 @@ _finish = compiled(finish)
 @compiled
 def _initial(model: Model, data: Data) -> Model:
     problem = Problem.of(model, data, OBJECTIVES["posterior"], keep_given=True)
-    starts = choose_starts(problem, problem.trainer(None, jax.random.key(0)), 0, None)
+    starts = choose_starts(problem, problem.trainer(None, None), 0, None)
     declared, values = parameters(model), problem.values(starts.z[0], starts.solution)
     given = {name: p.value for name, p in declared.items() if not p.spec.left_out}
     return with_values(problem.space.model, values | given)

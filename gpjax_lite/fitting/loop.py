@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from gpjax_lite._typing import AnyArray, Scalar, Vector
+from gpjax_lite._typing import AnyArray, Matrix, Scalar, Vector
 from gpjax_lite.fitting.objective import Goal, Solution
 from gpjax_lite.fitting.optimizers import Evaluation, Optimizer, StepContext
 from gpjax_lite.fitting.starts import Starts
@@ -30,6 +30,7 @@ class Settings:
     goal: Goal
     batch_size: int | None
     history: bool = True
+    least_gain: float = 0.0  # a change in the loss that is not worth an evaluation
 
 
 class Trial(NamedTuple):
@@ -79,6 +80,8 @@ class Search(NamedTuple):
     history: Float[Array, "starts steps"]
     noise_free: Int[Array, ""]  # as in `Starts`
     max_steps: Int[AnyArray, ""]
+    gradient: Vector  # at the last evaluation
+    guess: Matrix | None = None  # at the inverse Hessian, for the start of each run
 
     @staticmethod
     def of(starts: Starts, trainer: AbstractTrainer, settings: Settings) -> "Search":
@@ -89,7 +92,18 @@ class Search(NamedTuple):
         run = Run.at(z, cast(starts.solution, z.dtype), jnp.zeros((), int))
         memory, history = settings.optimizer.start(z), jnp.full((len(starts.z), length), jnp.nan)
         limits = jnp.asarray(starts.noise_free), jnp.asarray(settings.max_steps, jnp.int32)
-        return Search(starts.z, starts.wanted, z, memory, trainer, run, run, history, *limits)
+        return Search(
+            starts.z, starts.wanted, z, memory, trainer, run, run, history, *limits, 0 * z
+        )
+
+    def restarted(self, z: Vector, optimizer: Optimizer) -> "Search":
+        """A search with one run, from `z`."""
+        run, none = (
+            Run.at(z, self.run.solution, jnp.zeros((), int)),
+            jnp.full_like(self.noise_free, -1),
+        )
+        memory, wanted = optimizer.start(z, self.guess), jnp.ones_like(self.wanted)
+        return self._replace(wanted=wanted, z=z, memory=memory, run=run, best=run, noise_free=none)
 
     @property
     def finished(self) -> Bool[Array, ""]:
@@ -108,12 +122,16 @@ def minimise(
     search: Search,
     evaluations: AnyArray | int,
     settings: Settings,
+    review: Callable[[Search], Search] = lambda search: search,
 ) -> Search:
-    """Go on until the search is finished, or has evaluated the loss this many more times."""
+    """Go on until the search is finished, or has evaluated the loss this many more times.
+
+    `review` sees the search after each evaluation, and may reopen one that has finished.
+    """
 
     def step(carry: tuple[Search, Array]) -> tuple[Search, Array]:
         search, left = carry
-        return record(search, *evaluate(search), settings), left - 1
+        return review(record(search, *evaluate(search), settings)), left - 1
 
     def unfinished(carry: tuple[Search, Array]) -> Array:
         return ~carry[0].finished & (carry[1] > 0)
@@ -148,6 +166,10 @@ def record(search: Search, trial: Trial, context: StepContext, settings: Setting
     going_on = search._replace(z=move.z, memory=move.memory, run=run)
     z = search.starts[run.start + 1]
     following = Run.at(z, solution, run.start + 1)
-    restarted = search._replace(z=z, memory=optimizer.start(z), run=following, best=going_on.winner)
+    restarted = search._replace(
+        z=z, memory=optimizer.start(z, search.guess), run=following, best=going_on.winner
+    )
     trainer = select(finite, trial.trainer, search.trainer)
-    return select(ended, restarted, going_on)._replace(trainer=trainer, history=history)
+    return select(ended, restarted, going_on)._replace(
+        trainer=trainer, history=history, gradient=gradient
+    )

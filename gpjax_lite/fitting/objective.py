@@ -23,6 +23,7 @@ from gpjax_lite.inference.evidence import Evidence
 from gpjax_lite.inference.model import Model
 from gpjax_lite.inference.outputs import profiled_outputs
 from gpjax_lite.model.likelihoods.base import filled_targets
+from gpjax_lite.model.means import ZeroMean
 from gpjax_lite.parameters.module import parameters, with_values
 from gpjax_lite.runtime.trees import cast, select, with_fields
 
@@ -118,9 +119,11 @@ class Problem(eqx.Module):
         branches = [functools.partial(cut, size) for size in self.sizes]
         return jax.lax.switch((last >= np.array(self.sizes)).sum(), branches)
 
-    def trainer(self, batch_size: int | None, key: PRNGKeyArray) -> AbstractTrainer:
+    def trainer(self, batch_size: int | None, key: PRNGKeyArray | None) -> AbstractTrainer:
         model, data, _ = self.space.model.working(self.data)
-        return model.inference.trainer(model, data, batch_size, key)
+        return model.inference.trainer(
+            model, data, batch_size, jax.random.key(0) if key is None else key
+        )
 
     def loss(
         self,
@@ -133,7 +136,7 @@ class Problem(eqx.Module):
 
         With `noise_free`, the default priors are those of a simulator alone.
         """
-        values = self.space.values(z)
+        values, restriction = self.space.values(z), 0.0
         model = with_values(self.space.model, values)
         if self.objective is None:
             model, data, jacobian = model.working(self.data)
@@ -143,6 +146,8 @@ class Problem(eqx.Module):
                 evidence = trainer.screen(model, data, bool(self.intercept))
             else:
                 evidence, trainer = trainer.step(model, data, bool(self.intercept))
+            if model.population and self.intercept:
+                restriction = self._restriction(model, data, evidence)
             evidence = evidence.plus(jacobian)
             scale = self._best_scale(evidence, values)
             if self.intercept:  # The mean explains a constant y, whose evidence has no maximum.
@@ -153,9 +158,23 @@ class Problem(eqx.Module):
         else:
             score, diagnosis = self.objective(model, self.data)
             solution = Solution(diagnosis=diagnosis)
-        prior = self._log_prior(values, noise_free)
+        prior = self._log_prior(values, noise_free) + restriction
         loss, solution = cast((-score - prior, solution._replace(log_prior=prior)), z.dtype)
         return jnp.where(jnp.isfinite(loss), loss, jnp.inf), (solution, trainer)
+
+    def _restriction(self, model: Model, data: Data, profiled: Evidence) -> Scalar:
+        """What integrating the intercept out adds to its profile likelihood, as in REML.
+
+        Profiling makes a short series seem less variable, and rougher, than it is. That bias does
+        not shrink with the number of datasets, so a pooled prior would learn it.
+        """
+        step = self.space.axes[self.intercept or ""].step.mean().astype(data.y.dtype)
+        level = with_fields(
+            data, y=data.y * 0 + step
+        )  # Its quadratic is the intercept's precision.
+        precision = model.inference.evidence(with_fields(model, mean=ZeroMean()), level).quadratic
+        precision /= jnp.where(data.constant, 1, profiled.quadratic) if self.scaled else 1
+        return -jnp.log(jnp.where((precision > 0) & ~data.constant, precision, 1)) / 2
 
     def _log_prior(self, values: dict[str, Array], noise_free: Array | bool) -> Number:
         """The user's priors and any default ones."""

@@ -13,7 +13,7 @@ import numpy as np
 import optax
 from jaxtyping import Array, Bool, Int
 
-from gpjax_lite._typing import Number, Scalar, Vector
+from gpjax_lite._typing import Matrix, Number, Scalar, Vector
 from gpjax_lite.fitting.curvature import InverseHessian
 from gpjax_lite.fitting.optax_identity import ByValue
 from gpjax_lite.fitting.tolerances import (
@@ -92,10 +92,10 @@ class LBFGS(NamedTuple):
 
     noisy: bool = False
 
-    def start(self, z: Vector) -> _LineSearch:
+    def start(self, z: Vector, guess: Matrix | None = None) -> _LineSearch:
         zero = jnp.zeros((), z.dtype)
         base = Evaluation(z, zero + jnp.inf, jnp.zeros_like(z), zero)
-        return _LineSearch(base, jnp.zeros_like(z), zero, InverseHessian.empty(z))
+        return _LineSearch(base, jnp.zeros_like(z), zero, InverseHessian.empty(z, guess))
 
     def step(self, line: _LineSearch, new: Evaluation, context: StepContext) -> Move[_LineSearch]:
         base, finite = line.base, jnp.isfinite(new.loss)
@@ -169,7 +169,7 @@ class Staged(NamedTuple):
 
     noisy: bool = False
 
-    def start(self, z: Vector) -> _Stages:
+    def start(self, z: Vector, guess: Matrix | None = None) -> _Stages:
         return _Stages(LBFGS().start(z), jnp.zeros((), z.dtype), jnp.array(False))
 
     def step(self, stages: _Stages, new: Evaluation, context: StepContext) -> Move[_Stages]:
@@ -199,7 +199,7 @@ class Optax(NamedTuple):
     noisy: bool = False  # whether the loss is an estimate, so that the last iterate is the best
     steps: int = 0  # the step from which convergence is tested, if the loss is noisy
 
-    def start(self, z: Vector) -> _OptaxMemory:
+    def start(self, z: Vector, guess: Matrix | None = None) -> _OptaxMemory:
         nothing = jnp.full((), jnp.inf, z.dtype)
         return _OptaxMemory(self.optimizer.init(z), nothing, _RECENT.init((z, z)))
 
@@ -226,11 +226,14 @@ class Optax(NamedTuple):
 
 
 class Optimizer[M](Protocol):
-    """`step` takes the evaluation that it last asked for, and asks for the next."""
+    """`step` takes the evaluation that it last asked for, and asks for the next.
+
+    `start` may be given a guess at the inverse Hessian, which it is free to ignore.
+    """
 
     @property
     def noisy(self) -> bool: ...
-    def start(self, z: Vector, /) -> M: ...
+    def start(self, z: Vector, guess: Matrix | None = None, /) -> M: ...
     def step(self, memory: M, new: Evaluation, context: StepContext, /) -> Move[M]: ...
 
 

@@ -48,7 +48,18 @@ def begin(
 ) -> tuple[Problem, Search]:
     """Set up the search and choose its starts. Padding may be cut to any of `sizes`."""
     problem = Problem.of(settings.goal.adapted(model), data, settings.goal)
-    trainer = problem.trainer(settings.batch_size, jax.random.key(0) if key is None else key)
+    return started(problem, key, settings, sizes, warm)
+
+
+def started(
+    problem: Problem,
+    key: PRNGKeyArray | None,
+    settings: Settings,
+    sizes: tuple[int, ...] = (),
+    warm: WarmStart | None = None,
+) -> tuple[Problem, Search]:
+    """`begin`, for a problem that has been set up."""
+    trainer = problem.trainer(settings.batch_size, key)
     if not jax.tree.leaves(trainer):  # A trainer's arrays may have the shape of the data.
         problem = dataclasses.replace(problem, sizes=sizes)
     return problem, Search.of(
@@ -59,7 +70,7 @@ def begin(
 def advance(problem: Problem, search: Search, evaluations: AnyArray, settings: Settings) -> Search:
     """Go on until the search is finished, or has evaluated the objective this many more times."""
     (lower, upper), rows = problem.space.bounds, problem.data.count * problem.data.num_outputs
-    least = resolution(rows, problem.data.y.dtype)
+    least = jnp.maximum(resolution(rows, problem.data.y.dtype), settings.least_gain)
 
     def evaluate(search: Search) -> tuple[Trial, StepContext]:
         def loss_of(z: Array, cut: Problem) -> tuple[Scalar, tuple[Solution, AbstractTrainer]]:
@@ -81,7 +92,27 @@ def advance(problem: Problem, search: Search, evaluations: AnyArray, settings: S
         )
         return Trial(loss, gradient, *extras), context
 
-    return minimise(evaluate, search, evaluations, settings)
+    # With minibatches, a run takes all its steps.
+    settled = np.array([Status.CONVERGED, Status.MAX_STEPS if settings.batch_size else Status.STALLED])
+
+    def review(search: Search) -> Search:
+        if not search.trainer.renews:
+            return search
+        best = search.winner
+        model, data, _ = with_values(problem.space.model, problem.space.values(best.z)).working(
+            problem.data
+        )
+
+        def again() -> Search:
+            trainer = search.trainer.renewed(model, data)
+            return search.restarted(best.z, settings.optimizer)._replace(trainer=trainer)
+
+        ended = search.finished & jnp.isin(
+            best.status, settled
+        )
+        return jax.lax.cond(ended & search.trainer.is_stale(model), again, lambda: search)
+
+    return minimise(evaluate, search, evaluations, settings, review)
 
 
 def finish(problem: Problem, search: Search) -> Outcome:

@@ -9,6 +9,7 @@ from gpjax_lite.inference.matrix_free.iterative import Iterative
 from gpjax_lite.inference.matrix_free.kiss import KISS
 from gpjax_lite.inference.model import Model
 from gpjax_lite.inference.state_space.method import StateSpace
+from gpjax_lite.inference.vecchia.method import Vecchia
 
 
 def alternatives(model: Model, data: Data) -> str:
@@ -16,6 +17,7 @@ def alternatives(model: Model, data: Data) -> str:
     candidates = {
         "StateSpace() (exact)": StateSpace(),
         "Kronecker() (exact)": Kronecker(),
+        "Vecchia()": Vecchia(),
         "SGPR(inducing)": SGPR(data.x[:1]),
         "KISS(grid_size)": KISS(8),
         "Iterative() (exact, in O(n²) time)": Iterative(),

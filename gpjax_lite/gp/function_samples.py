@@ -13,6 +13,7 @@ from gpjax_lite.inference.model import Model
 from gpjax_lite.inference.pathwise import FeatureSums
 from gpjax_lite.inference.smoothers import AbstractSmoother
 from gpjax_lite.inference.state import AbstractState
+from gpjax_lite.inference.vecchia.kriging import LocalSmoother
 from gpjax_lite.linalg.products import matmul
 from gpjax_lite.model.kernels.base import AbstractKernel, bind
 from gpjax_lite.model.means import Mean, mean_at
@@ -48,6 +49,7 @@ class Functions(eqx.Module):
     weights: Float[Array, "n samples"] | None
     schema: Schema = eqx.field(static=True)
     fit: FitDraws | None = None
+    local: LocalSmoother | None = None
 
     __hash__ = object.__hash__  # so that `jax.jit(f)` takes it as it would any function
 
@@ -66,6 +68,8 @@ def _evaluate(functions: Functions, x: Array) -> Array:
         values += map_rows(
             lambda x: matmul(kernel.evaluate_matrix(x, support), weights), x, size=size
         )
+    if functions.local is not None:
+        values += functions.local.at(kernel, x)
     values = values.T if functions.fit is None else functions.fit(x, values.T)
     return mean_at(functions.mean, x)[None] + values
 
@@ -82,9 +86,9 @@ def draw_functions(
 ) -> Functions:
     model, data, _ = model.working(data)
     model.require_one_function("sample_functions")
-    draws = state.draw_functions(model, data, key, count, num_features)
+    sums, support, weights, local = state.draw_functions(model, data, key, count, num_features)
     if fit is None:
-        return Functions(model.kernel, model.mean, *draws, data.schema)
+        return Functions(model.kernel, model.mean, sums, support, weights, data.schema, None, local)
     centre = fit.tails and state.smooth(model, data, model.residual(data)[:, None])[0]
     more = FitDraws(model, data, fit, centre, *draw_parameters(fit, key, count))
-    return Functions(model.kernel, model.mean, *draws, data.schema, more)
+    return Functions(model.kernel, model.mean, sums, support, weights, data.schema, more, local)

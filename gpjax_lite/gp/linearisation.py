@@ -144,7 +144,8 @@ def _rows_in_prior(model: Model, widths: Widths) -> Number:
     names = [name for name in widths if name.endswith(".variance")]
     if not (model.population and names):
         return 0
-    return 2 / jnp.stack([(widths[k] / declared[k].value).max() for k in names]).max() ** 2
+    # Its fit also integrated the intercept out, which gives a row back.
+    return 1 + 2 / jnp.stack([(widths[k] / declared[k].value).max() for k in names]).max() ** 2
 
 
 def _flat(arrays: Widths, data: Data) -> Vector:

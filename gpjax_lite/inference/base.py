@@ -1,10 +1,10 @@
 """The interface that every inference method fills in."""
 
 import abc
-from typing import ClassVar, Self
+from typing import ClassVar, NamedTuple, Self
 
 import equinox as eqx
-from jaxtyping import PRNGKeyArray
+from jaxtyping import Array, Bool, PRNGKeyArray
 
 from gpjax_lite.data.dataset import Data
 from gpjax_lite.inference.evidence import Evidence
@@ -20,6 +20,7 @@ class AbstractTrainer(eqx.Module):
 
     # Whether a step's evidence only approximates the method's own, and so must not be reported.
     is_rough: ClassVar[bool] = False
+    renews: ClassVar[bool] = False  # whether it defines `is_stale` and `renewed`
 
     @abc.abstractmethod
     def step(self, model: Model, data: Data, profile_mean: bool) -> tuple[Evidence, Self]:
@@ -28,6 +29,21 @@ class AbstractTrainer(eqx.Module):
     def screen(self, model: Model, data: Data, profile_mean: bool) -> Evidence:
         """An evidence that is good enough to rank starting points."""
         return self.step(model, data, profile_mean)[0]
+
+    def is_stale(self, model: Model) -> Bool[Array, ""]:
+        """Whether a search that ended at this model should go on, with the trainer `renewed`."""
+        raise NotImplementedError
+
+    def renewed(self, model: Model, data: Data) -> Self:
+        """The trainer, with whatever it holds fixed during a run chosen anew for this model."""
+        raise NotImplementedError
+
+
+class Stage(NamedTuple):
+    """The first stage of a large fit: its method, and the size of its subsample."""
+
+    method: "AbstractInference"
+    rows: int
 
 
 class Stateless(AbstractTrainer):
@@ -70,6 +86,10 @@ class AbstractInference(Parametrised):
     ) -> AbstractTrainer:
         """The trainer for the first step of a fit. `batch_size` is None for all the rows."""
         return Stateless()
+
+    def first_stage(self, model: Model, data: Data) -> Stage | None:
+        """How a fit should begin, if these data are so large that a subsample saves time."""
+        return None
 
     def for_default_fit(self) -> Self:
         """The method that a default fit uses, and leaves in its model. It may be more accurate."""

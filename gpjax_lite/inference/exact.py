@@ -8,7 +8,7 @@ from jaxtyping import Array, Float, Int
 
 from gpjax_lite._typing import Inputs, Matrix, Number, Scalar, Vector
 from gpjax_lite.data.dataset import Data
-from gpjax_lite.inference.base import AbstractInference
+from gpjax_lite.inference.base import AbstractInference, Stage
 from gpjax_lite.inference.dense import covariance_tiles, mask_unobserved
 from gpjax_lite.inference.evidence import Evidence
 from gpjax_lite.inference.model import Model
@@ -34,6 +34,8 @@ from gpjax_lite.linalg.tiled_logpdf import gaussian_terms
 from gpjax_lite.linalg.tiles import Tiling
 from gpjax_lite.runtime.chunking import map_rows, rows_at_once
 from gpjax_lite.runtime.memory import require_memory
+
+_SUBSAMPLE = 1280  # rows, on which a larger fit begins
 
 
 class ExactState(AbstractProjectionState, AbstractSolverState):
@@ -123,6 +125,9 @@ class Exact(AbstractInference):
         task = f"Exact inference on {n:,} rows"
         require_memory(4 * n**2, data.y.dtype, task, "Use fewer rows, or another method.")
         return self
+
+    def first_stage(self, model: Model, data: Data) -> Stage | None:
+        return Stage(self, _SUBSAMPLE) if len(data.y) >= 2.5 * _SUBSAMPLE else None
 
     def evidence(self, model: Model, data: Data, profile_mean: bool = False) -> Evidence:
         tiling, (noise, scale) = Tiling.for_rows(len(data.y)), _diagonals(model, data)

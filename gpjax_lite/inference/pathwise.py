@@ -15,6 +15,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from gpjax_lite._typing import Inputs, Matrix, Vector
 from gpjax_lite.data.dataset import Data
 from gpjax_lite.inference.model import Model
+from gpjax_lite.inference.vecchia.kriging import LocalSmoother
 from gpjax_lite.linalg.cholesky import add_diagonal
 from gpjax_lite.linalg.gaussian import solve_both
 from gpjax_lite.linalg.products import matmul
@@ -53,6 +54,7 @@ class PathwiseDraws(NamedTuple):
     sums: FeatureSums
     support: Inputs
     weights: Float[Array, "n samples"] | None
+    local: LocalSmoother | None = None  # in place of the weights, if only near rows count
 
 
 def draw_prior(

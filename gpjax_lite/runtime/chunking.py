@@ -11,6 +11,8 @@ from jaxtyping import Array, Bool
 from gpjax_lite.runtime.devices import devices, over_devices
 from gpjax_lite.runtime.tuning import tuning
 
+KEPT = "kept"  # the `checkpoint_name` of what `sum_rows` stores for derivatives
+
 Padding = Literal["constant", "edge"]
 
 
@@ -48,7 +50,7 @@ def sum_rows[S, R, T](
     """The sum of `function(shared, block of rows, block of observed)` over blocks of `size` rows.
 
     `function` must ignore rows that are not observed, since blocks are padded with such rows.
-    Derivatives recompute each block rather than store it, so memory does not grow with n.
+    Derivatives recompute each block rather than store it, apart from any value named `KEPT`.
     """
     if len(observed) <= size:
         return function(shared, rows, observed)
@@ -59,7 +61,11 @@ def sum_rows[S, R, T](
 
     def own_sum(shared: S, blocks: tuple[R, Array]) -> T:
         # The jit lets its shapes and the loop share one trace.
-        term = jax.checkpoint(jax.jit(lambda block: function(shared, *block)), prevent_cse=False)
+        term, policy = (
+            jax.jit(lambda block: function(shared, *block)),
+            jax.checkpoint_policies.save_only_these_names(KEPT),
+        )
+        term = jax.checkpoint(term, prevent_cse=False, policy=policy)
         shapes = jax.eval_shape(term, jax.tree.map(lambda array: array[0], blocks))
 
         def add(total: T, block: tuple[R, Array]) -> tuple[T, None]:

@@ -14,6 +14,7 @@ from jaxtyping import PyTree
 from gpjax_lite._typing import AnyArray
 from gpjax_lite.runtime.devices import following
 from gpjax_lite.runtime.memory import require_memory
+from gpjax_lite.runtime.trees import is_concrete
 from gpjax_lite.runtime.workarounds import PROGRAMS
 
 _WORKSPACE = 3  # The arrays on the way to a result take up to about so many times its size.
@@ -75,6 +76,14 @@ class compiled[**P, R]:
             pool.start(self._jit.lower(*flat))
             shapes, static = self._jit.eval_shape(*flat)
         return static.filled(shapes)
+
+
+def is_tracing() -> bool:
+    """Whether this is inside a `jit`, where even a function of concrete arrays gives a tracer."""
+    return not is_concrete(_identity(np.zeros(())))
+
+
+_identity = jax.jit(lambda value: value)
 
 
 class Compiler(NamedTuple):

@@ -65,6 +65,8 @@ from gpjax_lite.inference.state_space.method import StateSpace, StateSpaceState
 from gpjax_lite.inference.state_space.row_kalman import RowSmoother
 from gpjax_lite.inference.state_space.scan import Segment
 from gpjax_lite.inference.status import Status
+from gpjax_lite.inference.vecchia.kriging import Kriging, LocalSmoother
+from gpjax_lite.inference.vecchia.method import Vecchia, VecchiaState
 from gpjax_lite.linalg.low_rank import Weights
 from gpjax_lite.linalg.operators import Dense, NormalMatrix, Sparse
 from gpjax_lite.model.categories import Category
@@ -155,6 +157,7 @@ _MODELS = {
     "FITC": FITC,
     "SVGP": SVGP,
     "Laplace": Laplace,
+    "Vecchia": Vecchia,
     "Log": Log,
     "BoxCox": BoxCox,
     "YeoJohnson": YeoJohnson,
@@ -187,6 +190,8 @@ _RESULTS = {
     "Tails": Tails,
     "KernelExpansion": KernelExpansion,
     "Reconditioned": Reconditioned,
+    "LocalSmoother": LocalSmoother,
+    "Kriging": Kriging,
     "FitDraws": FitDraws,
     "Predictive": Predictive,
     "Mixture": Mixture,
@@ -236,6 +241,7 @@ _STATES = {
     "Basis": Basis,
     "FeatureState": FeatureState,
     "LaplaceState": LaplaceState,
+    "VecchiaState": VecchiaState,
     "Mode": Mode,
     "Sites": Sites,
     "GridSystem": GridSystem,

@@ -32,13 +32,14 @@ def draws(count, rows, seed):
 def test_an_update_refits_only_what_changed_and_equals_a_fit_to_all_rows(path):
     old, new = sensors(list("abc"), 20), sensors(list("zb"), 3, seed=1)
     new = pd.concat([new, sensors(["z"], 18, seed=2)])
-    gpl.save(path, gpl.fit_many(GP, read(old)))
+    gpl.save(path, gpl.fit_many(GP, read(old), history=True))
     before = gpl.load(path)
     after, whole = before.update(read(new)), gpl.fit_many(GP, read(pd.concat([old, new])))
     assert after.ids.tolist() == list("abcz") and len(before.data.y) == 60
     lengthscales = (fits.model.kernel.lengthscale[[0, 2]] for fits in (before, after))
     np.testing.assert_array_equal(*lengthscales)
-    assert after.steps[1] < whole.steps[1]
+    start, end = after.history[1, [0, after.steps[1]]]
+    assert 0 <= end - start < 0.5  # It began near its optimum.
     pd.testing.assert_frame_equal(after.predict_table(new), whole.predict_table(new), atol=2e-3)
     with pytest.raises(KeyError, match="such as 'z'.*fits.update"):
         before.predict_table(new)

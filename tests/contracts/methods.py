@@ -72,6 +72,7 @@ METHODS = {
     "StateSpace": Method(gpl.StateSpace()),
     "Kronecker": Method(gpl.Kronecker(shape=(11,))),
     "Iterative": Method(gpl.Iterative(), 1e-5),
+    "Vecchia": Method(gpl.Vecchia(11)),
     "KISS": Method(gpl.KISS(200), 2e-2, ("loo", "freedom")),
     "RandomFeatures": Method(gpl.RandomFeatures(1024), 2e-2, drifts=(0,)),
     "SGPR": Method(gpl.SGPR(X), 1e-6, drifts=(5,)),

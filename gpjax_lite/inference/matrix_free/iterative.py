@@ -12,7 +12,9 @@ from jaxtyping import Array, Float
 from gpjax_lite._typing import Arrays, Inputs, Matrix, Scalar
 from gpjax_lite.data.dataset import Data
 from gpjax_lite.data.reading import read_count
+from gpjax_lite.inference.base import Stage
 from gpjax_lite.inference.evidence import Evidence
+from gpjax_lite.inference.exact import Exact
 from gpjax_lite.inference.matrix_free.base import (
     AbstractCovariance,
     AbstractMatrixFree,
@@ -128,6 +130,9 @@ class Iterative(AbstractMatrixFree):
         require_memory(n * columns, data.y.dtype, f"Iterative inference on {n:,} rows", advice)
         return self
 
+    def first_stage(self, model: Model, data: Data) -> Stage | None:
+        return Exact().first_stage(model, data)
+
     def covariance(
         self, kernel: AbstractKernel, x: Inputs, noise: Float[Array, " n"], observed: Array
     ) -> TiledCovariance:
@@ -138,7 +143,7 @@ class Iterative(AbstractMatrixFree):
         # With less noise than this, rounding would swamp the identity in the deflation's I + UᵀU.
         least = 48 * epsilon(x.dtype) * jax.lax.stop_gradient((factor**2).sum())
         local = vecchia_factor(kernel, x, jnp.maximum(noise, least), factor, neighbours)
-        diagonal = jnp.where(observed, local.entries[0], 1)
+        diagonal = jnp.where(observed, local.entries[-1], 1)
         local = Sparse(local.indices, jnp.where(observed[None], local.entries, 0), local.width)
         basis = local.times(factor)
         deflation = Deflation.of(Dense(basis), outer_sum(basis.T))

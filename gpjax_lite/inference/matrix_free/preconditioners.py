@@ -18,6 +18,7 @@ from gpjax_lite.linalg.cholesky import (
     log_determinant,
     solve_lower,
 )
+from gpjax_lite.linalg.last_row import last_row, least_noise, masked_block
 from gpjax_lite.linalg.operators import AbstractOperator, Sparse
 from gpjax_lite.linalg.products import matmul, outer_sum
 from gpjax_lite.linalg.rounding import factorisation_error
@@ -112,21 +113,17 @@ def vecchia_factor(
     factor: Float[Array, "n r"],
     neighbours: Int[Array, "n m"],
 ) -> Sparse:
-    """A triangular B with `Bᵀ B ≈ (K - L Lᵀ)⁻¹`, whose diagonal is its first row of entries."""
+    """A triangular B with `Bᵀ B ≈ (K - L Lᵀ)⁻¹`, whose diagonal is its last row of entries."""
     own = jnp.arange(len(x), dtype=neighbours.dtype)[:, None]
-    groups, size = jnp.hstack([own, neighbours]), neighbours.shape[1] + 1
+    groups = jnp.hstack([neighbours, own])
 
     def regress(group: Array) -> Array:
-        used = (group < group[0]).at[0].set(True)
-        points, features = x[group], factor[group]
-        prior = kernel.evaluate_block(points, points)
-        rounding = 2 * factorisation_error(size, x.dtype) * jnp.diagonal(prior)
-        block = jnp.where(used[:, None] & used[None], prior - outer_sum(features), 0)
-        block = add_diagonal(block, noise[group] + rounding)
-        scale = jax.lax.stop_gradient(block[0, 0])
-        first = jnp.eye(size, dtype=x.dtype)[0]
-        precision = jax.scipy.linalg.solve(block / scale, first, assume_a="pos")
-        return precision * jax.lax.rsqrt(precision[0] * scale)
+        used, prior = (
+            (group < group[-1]).at[-1].set(True),
+            kernel.evaluate_block(x[group], x[group]),
+        )
+        diagonal = noise[group] + least_noise(jnp.diagonal(prior), len(group))
+        return last_row(masked_block(prior - outer_sum(factor[group]), diagonal, used))
 
     rows = max(len(x) // 64, tuning().neighbour_chunk)
     return Sparse(groups.T, map_rows(jax.vmap(regress), groups, size=rows).T, len(x))

@@ -13,7 +13,7 @@ from jaxtyping import Array, Float, Int, PRNGKeyArray
 from gpjax_lite._typing import Inputs, Scalar, Vector
 from gpjax_lite.data.dataset import Data
 from gpjax_lite.data.reading import read_count
-from gpjax_lite.inference.base import AbstractInference, AbstractTrainer, method_of
+from gpjax_lite.inference.base import AbstractInference, AbstractTrainer, Stage, method_of
 from gpjax_lite.inference.evidence import Evidence
 from gpjax_lite.inference.model import Model
 from gpjax_lite.inference.solver_state import AbstractSolverState, gaussian_leave_one_out
@@ -45,6 +45,7 @@ from gpjax_lite.runtime.tuning import tuning
 
 _WIDEST = 5000  # states and features
 _RESERVES, _RESERVED_ENTRIES = (8, 4, 2), 2**27
+_ROW_WORK, _STAGED_WORK = 400, 1e8  # An evaluation that takes this many pays for a first stage.
 _REFINEMENT, _REFIT_WORK = 4, 2e9  # times the harmonics; multiplications in one evaluation
 
 
@@ -159,6 +160,11 @@ class StateSpace(AbstractInference):
             fitting = (f for f in _RESERVES if method._widened(f)._is_modest(model, data))
             return with_fields(method, reserve=next(fitting, 1))
         return method
+
+    def first_stage(self, model: Model, data: Data) -> Stage | None:
+        size, width = self._sizes(model, data)
+        pays = len(data.y) * (_ROW_WORK + width * (size + width)) > _STAGED_WORK
+        return Stage(self, max(len(data.y) // 32, 4096)) if pays else None
 
     def refined(self, status: Status, model: Model, data: Data) -> Self | None:
         if status != Status.FEW_HARMONICS or self.harmonics is not None:

@@ -1,0 +1,1 @@
+"""Vecchia's approximation: each row depends on a few near ones."""
