@@ -28,8 +28,11 @@ nav:
       - error-bars.md
       - posterior.md
       - many.md
+      - forecasting.md
+      - emulators.md
   - Large data:
       - methods.md
+      - vecchia.md
       - structured.md
       - sparse.md
       - iterative.md

@@ -46,7 +46,7 @@ from gpjax_lite.runtime.tuning import tuning
 _ROUND = 0.25  # seconds between chances to show progress, or to be interrupted
 _SHARED_ROUND = 8  # evaluations, where hosts with unequal clocks must run the same rounds
 _FIRST_HISTORY = 4096  # steps
-_STAGED_GAIN = 0.01  # in log likelihood: far less than any value's uncertainty is worth
+_STAGED_GAIN = 0.02  # in log likelihood: far less than any value's uncertainty is worth
 
 
 def fit(

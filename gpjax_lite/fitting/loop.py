@@ -30,7 +30,7 @@ class Settings:
     goal: Goal
     batch_size: int | None
     history: bool = True
-    least_gain: float = 0.0  # a change in the loss that is not worth an evaluation
+    least_gain: float = 0.0  # a predicted gain that is not worth another evaluation
 
 
 class Trial(NamedTuple):

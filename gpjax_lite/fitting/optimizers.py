@@ -61,6 +61,7 @@ class StepContext(NamedTuple):
     effective: Callable[[Vector], Vector] = lambda change: change  # the part that alters the loss
     weights: np.ndarray | bool = False  # which coordinates are inducing points or a network's
     rows: Number = 0
+    least_gain: float = 0.0  # as in `Settings`
 
     def projected_gradient(self, at: Evaluation) -> Vector:
         return jnp.where(self.free(at), at.gradient, 0)
@@ -110,6 +111,9 @@ class LBFGS(NamedTuple):
         predicted = -_dot(slope, onward.direction)
         done = _largest(slope) < FLAT_GRADIENT
         done |= jnp.maximum(gain, predicted) < context.resolution
+        if context.least_gain:
+            least = context.least_gain + new.error / 4
+            done |= (predicted < least) & (gain < 30 * least)
         if len(slope) <= FEW_PARAMETERS:
             done |= (predicted < LEAST_PREDICTED) & (gain < LAST_GAIN)
 

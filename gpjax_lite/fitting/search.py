@@ -70,7 +70,7 @@ def started(
 def advance(problem: Problem, search: Search, evaluations: AnyArray, settings: Settings) -> Search:
     """Go on until the search is finished, or has evaluated the objective this many more times."""
     (lower, upper), rows = problem.space.bounds, problem.data.count * problem.data.num_outputs
-    least = jnp.maximum(resolution(rows, problem.data.y.dtype), settings.least_gain)
+    least = resolution(rows, problem.data.y.dtype)
 
     def evaluate(search: Search) -> tuple[Trial, StepContext]:
         def loss_of(z: Array, cut: Problem) -> tuple[Scalar, tuple[Solution, AbstractTrainer]]:
@@ -89,11 +89,14 @@ def advance(problem: Problem, search: Search, evaluations: AnyArray, settings: S
             effective=problem.without_scale,
             weights=problem.space.weights,
             rows=rows,
+            least_gain=settings.least_gain,
         )
         return Trial(loss, gradient, *extras), context
 
     # With minibatches, a run takes all its steps.
-    settled = np.array([Status.CONVERGED, Status.MAX_STEPS if settings.batch_size else Status.STALLED])
+    settled = np.array(
+        [Status.CONVERGED, Status.MAX_STEPS if settings.batch_size else Status.STALLED]
+    )
 
     def review(search: Search) -> Search:
         if not search.trainer.renews:
@@ -107,9 +110,7 @@ def advance(problem: Problem, search: Search, evaluations: AnyArray, settings: S
             trainer = search.trainer.renewed(model, data)
             return search.restarted(best.z, settings.optimizer)._replace(trainer=trainer)
 
-        ended = search.finished & jnp.isin(
-            best.status, settled
-        )
+        ended = search.finished & jnp.isin(best.status, settled)
         return jax.lax.cond(ended & search.trainer.is_stale(model), again, lambda: search)
 
     return minimise(evaluate, search, evaluations, settings, review)

@@ -39,7 +39,8 @@ def first_stage(model: Model, data: Data, settings: Settings) -> Stage | None:
     if own_steps or goes_on or settings.goal.score or data.num_outputs > 1 or not trained:
         return None
     stage = model.inference.first_stage(model, data)
-    return stage if stage and 2 * stage.rows <= np.sum(~data.missing) else None
+    is_same = stage and type(stage.method) is type(model.inference)
+    return None if stage and is_same and 2 * stage.rows > np.sum(~data.missing) else stage
 
 
 def subsample(data: Data, count: int) -> Int[np.ndarray, " count"]:
@@ -51,7 +52,7 @@ def subsample(data: Data, count: int) -> Int[np.ndarray, " count"]:
         x = x / np.where(x.std(0) > 0, x.std(0), 1)
         for centre in x[rng.choice(len(x), _PATCHES, replace=False)]:
             rank[np.argpartition(((x - centre) ** 2).sum(1), size)[:size]] = -1
-    return observed[np.sort(np.argpartition(rank, count)[:count])]
+    return observed[np.sort(np.argpartition(rank, count - 1)[:count])]
 
 
 @compiled

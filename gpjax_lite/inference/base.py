@@ -14,6 +14,8 @@ from gpjax_lite.inference.status import Status
 from gpjax_lite.parameters.module import Parametrised
 from gpjax_lite.parameters.search_ranges import DataScales, SearchRange
 
+_FEATURE_WORK = 1e10  # An evaluation that takes this many multiplications pays for a first stage.
+
 
 class AbstractTrainer(eqx.Module):
     """What a method carries from one step of `fit` to the next, such as a warm start."""
@@ -44,6 +46,12 @@ class Stage(NamedTuple):
 
     method: "AbstractInference"
     rows: int
+
+    @staticmethod
+    def for_features(method: "AbstractInference", count: int, data: Data) -> "Stage | None":
+        """For a method that takes O(n count²) time."""
+        pays = len(data.y) * count**2 > _FEATURE_WORK
+        return Stage(method, max(len(data.y) // 8, 32 * count)) if pays else None
 
 
 class Stateless(AbstractTrainer):

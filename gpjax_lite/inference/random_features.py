@@ -11,6 +11,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from gpjax_lite._typing import Inputs, Point, Scalar, Vector
 from gpjax_lite.data.dataset import Data
 from gpjax_lite.data.reading import read_count
+from gpjax_lite.inference.base import Stage
 from gpjax_lite.inference.evidence import Evidence
 from gpjax_lite.inference.model import Model
 from gpjax_lite.inference.pathwise import FeatureSums, PathwiseDraws
@@ -108,6 +109,9 @@ class RandomFeatures(AbstractSeeded):
         model.require_independent_noise()
         require_memory(6 * self.count**2, data.y.dtype, self.short_name(), "Use fewer features.")
         return self
+
+    def first_stage(self, model: Model, data: Data) -> Stage | None:
+        return Stage.for_features(self, self.count, data)
 
     def evidence(self, model: Model, data: Data, profile_mean: bool = False) -> Evidence:
         return self._regress(model, data, profile_mean).evidence

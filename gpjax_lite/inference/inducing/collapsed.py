@@ -8,7 +8,7 @@ from jaxtyping import Array, Bool
 
 from gpjax_lite._typing import Arrays, Inputs, Scalar
 from gpjax_lite.data.dataset import Data
-from gpjax_lite.inference.base import AbstractInference
+from gpjax_lite.inference.base import AbstractInference, Stage
 from gpjax_lite.inference.evidence import Evidence
 from gpjax_lite.inference.inducing.base import AbstractInducing, Basis, unexplained
 from gpjax_lite.inference.model import Model
@@ -171,6 +171,9 @@ class _AbstractCollapsed(AbstractInducing):
     def resolve(self, model: Model, data: Data) -> AbstractInference:
         model.require_independent_noise()
         return AbstractInducing.resolve(self, model, data)
+
+    def first_stage(self, model: Model, data: Data) -> Stage | None:
+        return Stage.for_features(self, len(self.points), data)
 
     def evidence(self, model: Model, data: Data, profile_mean: bool = False) -> Evidence:
         return collapse(model, data, self.points, self.inflated, profile_mean).evidence

@@ -14,7 +14,6 @@ from gpjax_lite.data.dataset import Data
 from gpjax_lite.data.reading import read_count
 from gpjax_lite.inference.base import Stage
 from gpjax_lite.inference.evidence import Evidence
-from gpjax_lite.inference.exact import Exact
 from gpjax_lite.inference.matrix_free.base import (
     AbstractCovariance,
     AbstractMatrixFree,
@@ -31,6 +30,7 @@ from gpjax_lite.inference.model import Model
 from gpjax_lite.inference.smoothers import AbstractSmoother, KernelExpansion
 from gpjax_lite.inference.solver_state import AbstractSolverState
 from gpjax_lite.inference.state import AbstractProjectionState, Prediction
+from gpjax_lite.inference.vecchia.method import Vecchia
 from gpjax_lite.linalg.cg import posterior_covariance, solve
 from gpjax_lite.linalg.gaussian import best_intercept, weighted_sum, with_rounding_error
 from gpjax_lite.linalg.operators import Chain, Dense, Sparse
@@ -42,6 +42,8 @@ from gpjax_lite.runtime.devices import devices, over_devices
 from gpjax_lite.runtime.memory import require_memory
 from gpjax_lite.runtime.trees import stop_gradient
 from gpjax_lite.runtime.tuning import tuning
+
+_FIRST_ROWS = 10_000  # the most on which `Vecchia` begins a fit
 
 
 class TiledCovariance(AbstractCovariance):
@@ -131,7 +133,8 @@ class Iterative(AbstractMatrixFree):
         return self
 
     def first_stage(self, model: Model, data: Data) -> Stage | None:
-        return Exact().first_stage(model, data)
+        rows = int(np.sum(~data.missing))
+        return Stage(Vecchia(), min(rows, _FIRST_ROWS)) if rows > _FIRST_ROWS // 4 else None
 
     def covariance(
         self, kernel: AbstractKernel, x: Inputs, noise: Float[Array, " n"], observed: Array

@@ -97,9 +97,9 @@ class Vecchia(AbstractSeeded):
     is measured in the kernel's lengthscales, as by Katzfuss, Guinness and Lawrence (2022).
 
     Args:
-        neighbors: For each row in the likelihood. By default 20, or 30 with more than 3 columns.
+        neighbors: For each row in the likelihood. By default 15, or 31 with more than 3 columns.
             With n - 1, the method equals `Exact`.
-        prediction_neighbors: For each new point. By default 5 times as many, or 14 times with more
+        prediction_neighbors: For each new point. By default 6 times as many, or 13 times with more
             than 3 columns, but no more than 500 unless `neighbors` is.
         key: Varies the order. Without it, the order is always the same.
     """
@@ -120,8 +120,8 @@ class Vecchia(AbstractSeeded):
     def counts(self, data: Data) -> tuple[int, int]:
         """The numbers of neighbours in the likelihood and in predictions."""
         few, rows = data.x.shape[1] <= _FEW_COLUMNS, len(data.y)
-        own = self.neighbors or (20 if few else 30)
-        more = self.prediction_neighbors or max(min(own * (5 if few else 14), 500), own + 1)
+        own = self.neighbors or (15 if few else 31)
+        more = self.prediction_neighbors or max(min(own * (6 if few else 13), 500), own + 1)
         return min(own, rows - 1), min(more, rows)
 
     def resolve(self, model: Model, data: Data) -> Self:
