@@ -8,7 +8,8 @@ from bench.harness import Case, finder, load_table
 def satellite():
     table = load_table("heaton_satellite")
     train, test = (table[table[:, 2] == flag] for flag in (0, 1))
-    return train[:, :2], train[:, 3], test[:, :2], test[:, 3]
+    # GPBoost misreads arrays that are not contiguous.
+    return tuple(np.ascontiguousarray(v[:, part]) for v in (train, test) for part in (slice(2), 3))
 
 
 def scores(y, mean, std):

@@ -136,6 +136,9 @@ def suggest(
 
 def _read_box(lower: UserArray, upper: UserArray, data: Data | None) -> CheckedArray:
     """The two corners, with shape `(2, d)`."""
+    if data is not None and data.schema.levels:
+        label = data.schema.label("x", data.schema.levels[0][0])
+        raise ValueError(f"{label} holds categories, and a box needs numbers. Convert or drop it.")
     ends: dict[str, Inspected] = {"lower": lower, "upper": upper}
     if data is not None and data.columns:  # A dict or a pandas row gives its ends by name.
         for name, end in ends.items():

@@ -85,6 +85,8 @@ def for_new_datasets(gp: GP, fitted: GP) -> GP:
                 ends = zip(p.bounds or (), (np.min, np.max), strict=False)
                 bounds = tuple(f(np.broadcast_to(v, p.value.shape), 0) for v, f in ends) or None
                 p = Parameter(usable[0], bounds, p.spec).without_ids()
+            else:  # It is fixed, and has to follow its id from now on.
+                p = parameters(fitted)[name]
         return p.replace(pooled=False)
 
     return with_fields(gp.map_parameters(visit), population=fitted.population, schema=fitted.schema)

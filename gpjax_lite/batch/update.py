@@ -1,6 +1,7 @@
 """Add rows and datasets to a fitted batch."""
 
 import functools
+from collections.abc import Mapping
 
 import jax
 import numpy as np
@@ -14,10 +15,12 @@ from gpjax_lite.batch.jobs import Task
 from gpjax_lite.batch.reading import PerDataset, read_datasets
 from gpjax_lite.batch.runner import Runner
 from gpjax_lite.batch.stacking import as_each, stack
+from gpjax_lite.data.labels import are_positions, find
 from gpjax_lite.data.tables import column_names
 from gpjax_lite.fitting.options import KeyedFitOptions, read_settings
 from gpjax_lite.fitting.progress import progress_bar
 from gpjax_lite.fitting.starts import WarmStart
+from gpjax_lite.gp.gp import GP
 from gpjax_lite.gp.prepare import is_shift_invariant
 from gpjax_lite.parameters.module import parameters
 from gpjax_lite.parameters.spec import Parameter
@@ -45,6 +48,13 @@ def updated(
         raise ValueError(
             f"xs has {new.x.shape[1]} column(s), and the fitted data {fits.data.x.shape[1]}."
         )
+    new = _with_ids(
+        new,
+        fits,
+        by_position=not isinstance(xs, Datasets)
+        and are_positions(new.ids)
+        and not isinstance(ys, Mapping),
+    )
     data, places = fits.data.extended(new, may_shift)
     changed = np.sort(places[(new.lengths > 0) | (places >= len(fits))])
     if not len(changed):
@@ -60,13 +70,53 @@ def updated(
         options.get("batch_size"),
         fits.history is not None,
     )
-    model, warm = stack(gp, part.ids), functools.partial(_warm_start, fits, changed, part.lengths)
+    model, warm = (
+        stack(_for_ids(gp, part.ids), part.ids),
+        functools.partial(_warm_start, fits, changed, part.lengths),
+    )
     with progress_bar(options.get("progress"), " datasets", len(part)) as bar:
         runner = Runner(part.observed_lengths, None, bar)
         result = runner.fit(Task(settings, options.get("key")), Batch(model, part, warm), None)
     refitted = as_fits(model, part, result, settings, objective)
     warn_of(refitted)
     return _merged(fits, refitted, changed, data)
+
+
+def _with_ids(new: Datasets, fits: Fits, by_position: bool) -> Datasets:
+    """Refuse ids that could only add datasets by mistake."""
+    if by_position and len(new) != len(fits):
+        raise ValueError(
+            f"ys has {len(new):,} datasets and no ids, but there are {len(fits):,}. Pass an entry "
+            "for each, empty or not, or else dicts by id."
+        )
+    if by_position:
+        return with_fields(new, ids=fits.ids)
+    ours, theirs = (
+        np.atleast_1d(np.array(ids[:1].tolist()[0], object))
+        for ids in (fits.ids, new.ids_by(fits.data.by))
+    )
+    may_mix = fits.ids.dtype.kind == "O" and len(ours) == 1
+    if not may_mix and [isinstance(v, str) for v in ours] != [isinstance(v, str) for v in theirs]:
+        raise ValueError(
+            f"The new ids are like {new.ids[0]!r}, and the fitted ones like {fits.ids[0]!r}. Convert them."
+        )
+    return new
+
+
+def _for_ids(gp: GP, ids: np.ndarray) -> GP:
+    """The model, with the values that were fixed for each dataset cut down to these."""
+
+    def visit(name: str, p: Parameter) -> Parameter:
+        if p.spec.each_ndim is None or p.spec.labels is None:
+            return p
+        if (rows := find(ids, p.spec.labels.values)).min() < 0:
+            raise ValueError(
+                f"{name} was fixed for each dataset, so a new id has none. Use fit_many."
+            )
+        bounds = p.bounds and tuple(end[rows] for end in p.bounds)
+        return Parameter(p.value[rows], bounds, p.spec).replace(labels=None)
+
+    return gp.map_parameters(visit)
 
 
 def _warm_start(fits: Fits, changed: Indices, lengths: Indices, indices: Indices) -> WarmStart:

@@ -14,9 +14,10 @@ from gpjax_lite.data.schema import Levels
 
 _EXACT = 2**24  # Whole numbers below this size survive float32.
 # A date or a time, or a number with any currency, separators, exponent or percent sign.
+_MONTH = "(Jan|Feb|Mar|Apr|May|Jun|Jul|Aug|Sep|Oct|Nov|Dec)[a-z]*"
 _UNPARSED = re.compile(
-    r"\d{1,4}[-/.](\d\d?|[A-Za-z]{3})([-/.]\d{1,4})?([ T].*)?|\d{4}-?[QW]\d\d?|\d\d?:\d\d.*"
-    r"|(\d\d? )?[A-Z][a-z]{2,8} (\d\d?, )?\d{4}|[-+$€£]*[\d.,][\d., ]*([eE][-+]?\d+)?%?"
+    r"(\d{4}[-/]\d\d?|\d\d?/\d{4}|\d{1,4}[-/.]\d\d?[-/.]\d{1,4})([ T].*)?|\d{4}-?[QW]\d\d?"
+    rf"|\d\d?:\d\d.*|(\d+[- ])?{_MONTH}[- ](\d\d?, )?\d+|[-+$€£]*[\d.,][\d., ]*([eE][-+]?\d+)?%?"
 )
 
 

@@ -26,6 +26,7 @@ from gpjax_lite.fitting.stages import (
     begin_last,
     first_stage,
     inverse_curvature,
+    least_gain,
     subsample,
 )
 from gpjax_lite.fitting.starts import choose_starts
@@ -46,7 +47,6 @@ from gpjax_lite.runtime.tuning import tuning
 _ROUND = 0.25  # seconds between chances to show progress, or to be interrupted
 _SHARED_ROUND = 8  # evaluations, where hosts with unequal clocks must run the same rounds
 _FIRST_HISTORY = 4096  # steps
-_STAGED_GAIN = 0.02  # in log likelihood: far less than any value's uncertainty is worth
 
 
 def fit(
@@ -164,7 +164,7 @@ def _search_in_stages(
 ) -> Outcome:
     rows, settings = (
         subsample(data, stage.rows),
-        dataclasses.replace(settings, least_gain=_STAGED_GAIN),
+        dataclasses.replace(settings, least_gain=least_gain(data)),
     )
     compile_together(_precompile_stages, model, data, stage, rows, key, settings)
     whole, part, search = begin_first(model, data, stage, rows, key, settings)

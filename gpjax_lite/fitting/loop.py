@@ -103,7 +103,8 @@ class Search(NamedTuple):
             jnp.full_like(self.noise_free, -1),
         )
         memory, wanted = optimizer.start(z, self.guess), jnp.ones_like(self.wanted)
-        return self._replace(wanted=wanted, z=z, memory=memory, run=run, best=run, noise_free=none)
+        blank = self._replace(history=self.history * jnp.nan, noise_free=none)
+        return blank._replace(wanted=wanted, z=z, memory=memory, run=run, best=run)
 
     @property
     def finished(self) -> Bool[Array, ""]:

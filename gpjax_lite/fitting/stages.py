@@ -25,6 +25,7 @@ from gpjax_lite.parameters.module import parameters, with_values
 from gpjax_lite.runtime.jit import compiled
 from gpjax_lite.runtime.trees import stop_gradient, with_fields
 
+_HUGE = 50_000  # rows
 _PATCHES = 8
 _FEW_COLUMNS = 3  # With more, no patch of rows is much denser than a random sample.
 _REACH = 0.1  # steps of the search, over which the curvature is measured
@@ -41,6 +42,11 @@ def first_stage(model: Model, data: Data, settings: Settings) -> Stage | None:
     stage = model.inference.first_stage(model, data)
     is_same = stage and type(stage.method) is type(model.inference)
     return None if stage and is_same and 2 * stage.rows > np.sum(~data.missing) else stage
+
+
+def least_gain(data: Data) -> float:
+    """The log likelihood that is not worth a step. One standard error of a value is worth 0.5."""
+    return 0.02 if len(data.y) < _HUGE else 0.2
 
 
 def subsample(data: Data, count: int) -> Int[np.ndarray, " count"]:

@@ -15,6 +15,7 @@ from jaxtyping import Array, Float, Int
 from scipy.spatial import KDTree
 
 from gpjax_lite._typing import Inputs, Number
+from gpjax_lite.runtime.chunking import map_rows
 
 _FEW = 512  # points, among which every distance is computed
 _GROWTH = 1.3  # from one tree of earlier points to the next
@@ -35,7 +36,8 @@ def nearest(points: Inputs, count: Number, new: Inputs, size: int) -> Int[Array,
     """For each new point, the nearest of `points`."""
     if len(points) > _FEW:
         return _on_host(_nearest_by_tree, size, points, new, count)
-    return _by_distances(points, new, (jnp.arange(len(points)) < count)[None], size)
+    allowed = (jnp.arange(len(points)) < count)[None]
+    return map_rows(lambda new: _by_distances(points, new, allowed, size), new, size=1024)
 
 
 def _by_distances(points: Inputs, new: Inputs, allowed: Array, size: int) -> Array:
@@ -76,12 +78,19 @@ def _principal_axes(points: np.ndarray) -> Float[np.ndarray, "d fewer"]:
     return vectors[:, values >= 1e-14 * values[-1]]
 
 
+def _untied(points: np.ndarray) -> np.ndarray:
+    """Moved very slightly, since a tree cannot split equal points, and would scan them all."""
+    return points + 1e-12 * (np.abs(points).max() or 1) * np.random.default_rng(0).random(
+        points.shape
+    )
+
+
 def _nearest_by_tree(points: np.ndarray, new: np.ndarray, size: int) -> np.ndarray:
     found = np.full((len(new), size), -1, np.int32)
     if not len(points):
         return found
     axes, width = _principal_axes(points), min(size, len(points))
-    tree, new = KDTree(points @ axes, balanced_tree=False), new @ axes
+    tree, new = KDTree(_untied(points @ axes), balanced_tree=False), new @ axes
     for rows in _pieces(np.arange(len(new)), width):
         found[rows, :width] = tree.query(new[rows], width, workers=-1)[1].reshape(-1, width)
     return found
@@ -90,7 +99,7 @@ def _nearest_by_tree(points: np.ndarray, new: np.ndarray, size: int) -> np.ndarr
 def _earlier_by_trees(points: np.ndarray, padded: np.ndarray, size: int) -> np.ndarray:
     """Each tree holds a prefix of the points, and serves those near its end."""
     found, end = np.full((len(padded), size), -1, np.int32), len(points)
-    points = points @ _principal_axes(points) if end else points
+    points = _untied(points @ _principal_axes(points)) if end else points
     while end > size + 1:
         start = max(int(end / _GROWTH), size + 1)
         tree, width = KDTree(points[:end], balanced_tree=False), int(_GROWTH * size) + 4

@@ -47,6 +47,18 @@ def test_an_update_refits_only_what_changed_and_equals_a_fit_to_all_rows(path):
         before["a"]
 
 
+def test_an_update_keeps_values_that_were_fixed_for_each_dataset():
+    (x, y), noise = draws(3, 10, seed=0), gpl.Gaussian(gpl.fixed(gpl.each([0.1, 0.2, 0.3])))
+    gp = gpl.GP(gpl.fixed(gpl.RBF()), gpl.ZeroMean(), noise)
+    fits = gpl.fit_many(gp, x[:, :8], y[:, :8])
+    after = fits.update({1: x[1, 8:]}, {1: y[1, 8:]})
+    expected = fits[1].model.log_marginal_likelihood(x[1], y[1])
+    np.testing.assert_allclose(after.log_marginal_likelihood[1], expected)
+    for rows, message in (([x[0]], "no ids"), ({"1": x[0]}, "Convert"), ({7: x[0]}, "has none")):
+        with pytest.raises(ValueError, match=message):
+            fits.update(rows, rows)
+
+
 def test_ids_of_several_columns_match_in_any_order_of_those():
     table = sensors([0, 1], 12).assign(shop=lambda t: 1 - t.id)
     fits = gpl.fit_many(GP, gpl.Datasets.from_table(table, by=["id", "shop"], x="t", y="y"))

@@ -68,10 +68,25 @@ def test_a_slice_shows_the_rows_of_one_output():
     rows = gpl.output_rows(X[:10], 2)
     posterior = gpl.GP(gpl.RBF().on(0) * gpl.Coregion(2).on(1)).condition(rows, Y)
     np.testing.assert_array_equal(curves(plot.posterior(posterior, rows[1::2]))["data"], Y[1::2])
-    with pytest.raises(ValueError, match="2 columns.*plot.surface"):
-        plot.posterior(posterior)
-    with pytest.raises(ValueError, match="2 of its columns vary"):
-        plot.posterior(posterior, rows)
+    curve = plot.posterior(posterior, along=0).lines[0]
+    np.testing.assert_array_equal(curve.get_xdata(), np.sort(posterior.data.x[:, 0]))
+
+
+@pytest.mark.slow
+def test_terms_and_batches_with_covariates():
+    rng = np.random.default_rng(0)
+    table = pd.DataFrame({"id": np.repeat([1, 2], 20), "price": rng.uniform(1, 2, 40)})
+    table["day"], table["shop"] = np.tile(np.arange(20), 2).astype("M8[D]"), [AWKWARD, "b"] * 20
+    table["y"] = np.tile(Y, 2) - table.price + (table.shop == "b")
+    kernel = gpl.RBF(4.0).on("day") + gpl.Linear().on("price") + gpl.RBF().on("shop")
+    gp = gpl.GP(gpl.fixed(kernel), likelihood=gpl.Gaussian(gpl.fixed(0.01)))
+    fits = gpl.fit_many(
+        gp, gpl.Datasets.from_table(table, by="id", x=["price", "day", "shop"], y="y")
+    )
+    assert [ax.get_xlabel() for ax in plot.terms(fits[0])] == ["day", "price", "shop"]
+    for ax, rows in zip(plot.datasets(fits), (table[:20], table[20:]), strict=True):
+        assert ax.get_xlabel() == "day"
+        np.testing.assert_allclose(ax.lines[0].get_ydata(), fits.predict_table(rows)["mean"])
 
 
 def test_surface_shows_the_mean_and_the_standard_deviation_over_the_data():
