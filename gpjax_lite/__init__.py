@@ -65,6 +65,8 @@ from gpjax_lite.model.kernels.stationary import (
 from gpjax_lite.model.kernels.warped import Warped
 from gpjax_lite.model.likelihoods.base import AbstractLikelihood
 from gpjax_lite.model.likelihoods.classes import Bernoulli, Categorical
+from gpjax_lite.model.likelihoods.counts import Binomial, NegativeBinomial
+from gpjax_lite.model.likelihoods.gamma import Gamma
 from gpjax_lite.model.likelihoods.gaussian import Gaussian
 from gpjax_lite.model.likelihoods.heteroscedastic import Heteroscedastic
 from gpjax_lite.model.likelihoods.poisson import Poisson
@@ -82,19 +84,19 @@ from gpjax_lite.storage import load, save
 __all__ = [
     "AbstractInference", "AbstractKernel", "AbstractLatentState", "AbstractLikelihood",
     "AbstractMean", "AbstractProjectionState", "AbstractSolverState", "AbstractState",
-    "AbstractStationary", "AbstractTrainer", "BasisFunctions", "Bernoulli", "BoxCox", "Brownian",
-    "Categorical", "Comparison", "Constant", "ConstantMean", "ConvergenceWarning", "Coregion",
-    "Data", "DataScales", "Datasets", "DefaultPrior", "Diagnosis", "Evidence", "Exact", "FITC",
-    "Fit", "Fits", "Functions", "GP", "Gaussian", "Heteroscedastic", "Iterative", "KISS",
-    "Kronecker", "Laplace", "Linear", "LinearMean", "LinearPosterior", "Log", "Matern12",
-    "Matern32", "Matern52", "Model", "Normal", "Periodic", "Poisson", "Polynomial", "Posterior",
-    "PoweredExponential", "RBF", "RandomFeatures", "RationalQuadratic", "SGPR", "SVGP",
-    "SearchRange", "SpectralMixture", "StateSpace", "StateSpaceForm", "Status", "Student",
-    "StudentT", "Unsupported", "Warped", "White", "WithGradients", "ZeroMean", "acquisition",
-    "average", "compare", "diagnose", "each", "fit", "fit_many", "fixed", "init",
-    "linear_regression", "load", "log_density", "metrics", "output_rows", "param",
-    "sample_spectrum", "save", "uncertainty", "unconstrain", "Comparisons", "OutputsPosterior",
-    "Relative", "Selection", "Vecchia", "YeoJohnson", "forecaster",
+    "AbstractStationary", "AbstractTrainer", "BasisFunctions", "Bernoulli", "Binomial", "BoxCox",
+    "Brownian", "Categorical", "Comparison", "Comparisons", "Constant", "ConstantMean",
+    "ConvergenceWarning", "Coregion", "Data", "DataScales", "Datasets", "DefaultPrior", "Diagnosis",
+    "Evidence", "Exact", "FITC", "Fit", "Fits", "Functions", "GP", "Gamma", "Gaussian",
+    "Heteroscedastic", "Iterative", "KISS", "Kronecker", "Laplace", "Linear", "LinearMean",
+    "LinearPosterior", "Log", "Matern12", "Matern32", "Matern52", "Model", "NegativeBinomial",
+    "Normal", "OutputsPosterior", "Periodic", "Poisson", "Polynomial", "Posterior",
+    "PoweredExponential", "RBF", "RandomFeatures", "RationalQuadratic", "Relative", "SGPR", "SVGP",
+    "SearchRange", "Selection", "SpectralMixture", "StateSpace", "StateSpaceForm", "Status",
+    "Student", "StudentT", "Unsupported", "Vecchia", "Warped", "White", "WithGradients",
+    "YeoJohnson", "ZeroMean", "acquisition", "average", "compare", "diagnose", "each", "fit",
+    "fit_many", "fixed", "forecaster", "init", "linear_regression", "load", "log_density",
+    "metrics", "output_rows", "param", "sample_spectrum", "save", "uncertainty", "unconstrain",
 ]  # fmt: skip
 
 if "JAX_ENABLE_X64" not in os.environ:

@@ -1,6 +1,7 @@
 """Scores of a prediction against held-out targets.
 
-Each is a mean over the points at which `y` is not NaN; for a batch, one for each dataset.
+Each is a mean over the points at which `y` is not NaN; there is one for each dataset of a batch,
+or for each of several outputs.
 """
 
 import math
@@ -21,13 +22,13 @@ _LEVELS = 128  # quantiles in the CRPS of a prediction that is not Gaussian
 def rmse(prediction: AbstractPrediction, y: UserArray) -> Score:
     """The root mean squared error of the predictive mean. Lower is better."""
     y, known = _read(prediction, y)
-    return jnp.sqrt(_average((y - prediction.mean) ** 2, known))
+    return jnp.sqrt(_average((y - prediction.mean) ** 2, known, prediction))
 
 
 def log_predictive_density(prediction: AbstractPrediction, y: UserArray) -> Score:
     """The mean log density, or log probability, of `y`. Higher is better."""
     y, known = _read(prediction, y, classes=True)
-    return _average(prediction.log_prob(y), known)
+    return _average(prediction.log_prob(y), known, prediction)
 
 
 def crps(prediction: AbstractPrediction, y: UserArray) -> Score:
@@ -37,11 +38,11 @@ def crps(prediction: AbstractPrediction, y: UserArray) -> Score:
         error, std = y - prediction.mean, prediction.std
         z, normal = error / jnp.where(std > 0, std, 1), jax.scipy.stats.norm
         score = z * (2 * normal.cdf(z) - 1) + 2 * normal.pdf(z) - 1 / math.sqrt(math.pi)
-        return _average(jnp.where(std > 0, std * score, jnp.abs(error)), known)
+        return _average(jnp.where(std > 0, std * score, jnp.abs(error)), known, prediction)
 
     def pinball(level: Array) -> Array:
         error = y - prediction.quantile(level)
-        return _average(jnp.maximum(level * error, (level - 1) * error), known)
+        return _average(jnp.maximum(level * error, (level - 1) * error), known, prediction)
 
     # Twice the pinball loss, integrated over levels that crowd towards the tails.
     angles = ((np.arange(_LEVELS) + 0.5) * math.pi / _LEVELS).astype(y.dtype)
@@ -53,7 +54,7 @@ def coverage(prediction: AbstractPrediction, y: UserArray, level: float = 0.95) 
     """The share of `y` inside the central interval. It should be close to `level`."""
     (y, known), (lower, upper) = _read(prediction, y), prediction.interval(level)
     inside = ((lower <= y) & (y <= upper)).astype(y.dtype)
-    return _average(jnp.where(jnp.isnan(lower + upper), np.nan, inside), known)
+    return _average(jnp.where(jnp.isnan(lower + upper), np.nan, inside), known, prediction)
 
 
 def _read(
@@ -72,5 +73,6 @@ def _read(
     return jnp.where(jnp.isnan(y), 1, y), ~jnp.isnan(y)
 
 
-def _average(values: Array, known: Array) -> Score:
-    return jnp.where(known, values, 0).sum(-1) / known.sum(-1, dtype=values.dtype)
+def _average(values: Array, known: Array, prediction: AbstractPrediction) -> Score:
+    axis = prediction.point_axis
+    return jnp.where(known, values, 0).sum(axis) / known.sum(axis, dtype=values.dtype)

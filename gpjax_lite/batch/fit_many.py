@@ -85,7 +85,7 @@ def fit_many(
     """
     gp, device = read_model(gp), placed_device(xs, ys) or jax.config.jax_default_device
     data = read_datasets(xs, ys, y_std, gp.schema, lambda: is_shift_invariant(gp))
-    gp = with_fields(gp, likelihood=gp.likelihood.resolve(data.whole))
+    gp = with_fields(gp, likelihood=gp.likelihood.resolve(data.whole), units=None)
     model, longest = stack(gp, data.ids), int(data.lengths.max())
     joint = Joint.wanted(gp, optimizer, max_steps, batch_size)
     if joint is not None:  # Each dataset's own values then get their last steps from L-BFGS.
@@ -107,7 +107,7 @@ def fit_many(
         result, model = _fit_all(runner, batch, task, joint, folder)
     fits = as_fits(model, data, result, settings, objective)
     warn_of(fits)
-    return with_fields(fits, template=for_new_datasets(gp, fits.model))
+    return with_fields(fits, template=for_new_datasets(gp, fits.model, data.x.shape[1]))
 
 
 def as_fits(model: GP, data: Datasets, result: Result, settings: Settings, objective: str) -> Fits:

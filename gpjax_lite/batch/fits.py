@@ -39,7 +39,7 @@ from gpjax_lite.gp.prediction_table import summarised
 from gpjax_lite.gp.prepare import match_parts, prepare, require_std
 from gpjax_lite.inference.status import Status, is_converged, is_failed
 from gpjax_lite.model.distributions import AbstractPrediction, Normal, take_points
-from gpjax_lite.model.kernels.base import bind, by_position
+from gpjax_lite.model.kernels.base import bind
 from gpjax_lite.model.student import Student
 from gpjax_lite.parameters.module import parameters
 from gpjax_lite.runtime.tables import Table
@@ -202,8 +202,8 @@ class Fits(AbstractFits):
         return collect(execute(job, options, batch, chunks), len(self))
 
     def _column_labels(self) -> dict[str, Labels]:
-        names = self.data.schema.names
-        return column_labels(by_position(take(self.model, 0), names), names)
+        model = match_parts(take(self.model, 0), Points(self.data.x[:0], self.data.schema))
+        return column_labels(model, self.data.schema.names)
 
     def _table(self) -> Table:
         title, dated = f"Fits of {len(self):,} datasets", bool(self.data.schema.dates)

@@ -69,25 +69,32 @@ def held_shared(gp: GP) -> GP:
     return gp.map_parameters(lambda _, p: p.replace(fixed=True) if p.spec.shared else p)
 
 
-def for_new_datasets(gp: GP, fitted: GP) -> GP:
+def for_new_datasets(gp: GP, fitted: GP, columns: int) -> GP:
     """The model that was given, with what was shared or pooled fixed as in a fitted batch.
 
-    A start that differed by dataset becomes the first usable one, within the widest bounds.
+    A start that differed by dataset is left out again, if that keeps its shape, and otherwise
+    becomes the first usable one. Its bounds become the widest.
     """
-    first = parameters(take(fitted, 0))
+    stacked, first = parameters(fitted), parameters(take(fitted, 0))
 
     def visit(name: str, p: Parameter) -> Parameter:
         if p.spec.shared:
             return first[name].replace(fixed=True, shared=False, common=False)
-        if p.spec.each_ndim not in (None, np.ndim(p.value)):
-            usable = np.asarray(p.value)[np.isfinite(p.value).reshape(len(p.value), -1).all(1)]
-            if len(usable) and not (p.spec.fixed and (usable != usable[:1]).any()):
-                ends = zip(p.bounds or (), (np.min, np.max), strict=False)
-                bounds = tuple(f(np.broadcast_to(v, p.value.shape), 0) for v, f in ends) or None
-                p = Parameter(usable[0], bounds, p.spec).without_ids()
-            else:  # It is fixed, and has to follow its id from now on.
-                p = parameters(fitted)[name]
-        return p.replace(pooled=False)
+        p = p.replace(pooled=False)
+        if p.spec.each_ndim in (None, np.ndim(p.value)):
+            return p
+        usable = np.asarray(p.value)[np.isfinite(p.value).reshape(len(p.value), -1).all(1)]
+        if not len(usable) or (p.spec.fixed and (usable != usable[:1]).any()):
+            return stacked[name]  # It follows its id from now on.
+        ends = zip(p.bounds or (), (np.min, np.max), strict=False)
+        bounds = tuple(widest(np.broadcast_to(end, p.value.shape), 0) for end, widest in ends)
+        one = Parameter(usable[0], bounds or None, p.spec).without_ids()
+        per_column = name.endswith((".lengthscale", ".slope")) and columns > 1
+        if p.spec.fixed or p.spec.weight or usable.ndim != 1 + per_column or bounds:
+            return one
+        return one.replace(np.asarray(float(p.spec.positive))).replace(
+            default=float(p.spec.positive)
+        )
 
     return with_fields(gp.map_parameters(visit), population=fitted.population, schema=fitted.schema)
 

@@ -98,7 +98,8 @@ def _with_ids(new: Datasets, fits: Fits, by_position: bool) -> Datasets:
     may_mix = fits.ids.dtype.kind == "O" and len(ours) == 1
     if not may_mix and [isinstance(v, str) for v in ours] != [isinstance(v, str) for v in theirs]:
         raise ValueError(
-            f"The new ids are like {new.ids[0]!r}, and the fitted ones like {fits.ids[0]!r}. Convert them."
+            f"The new ids are like {new.ids[0]!r}, and the fitted ones like {fits.ids[0]!r}. "
+            "Convert them."
         )
     return new
 

@@ -17,6 +17,8 @@ from gpjax_lite.runtime.trees import are_mapped, cast, is_concrete, with_fields
 
 PerOutput = Float[Array, " p"]
 
+_NEGLIGIBLE = 1e-6
+
 
 class Units(eqx.Module):
     """Output j is `centre[j] + scale[j] * y`, where y follows the rest of the model."""
@@ -74,7 +76,10 @@ class OutputData(Data):
         centre = first[0] + centred * xp.where(seen, filled - first, 0).sum(0) / count
         residual = xp.where(seen, filled - centre[None], 0)
         square = (residual**2).sum(0) / count
-        scale = xp.sqrt(xp.where(square > 0, square, 1))
+        # A constant shows no scale. Its band should be negligible, beside itself or the others.
+        least = xp.where(square > 0, square, square.max()).min()
+        fallback = xp.where(least > 0, _NEGLIGIBLE**2 * xp.where(centre != 0, centre**2, least), 1)
+        scale = xp.sqrt(xp.where(square > 0, square, fallback))
         chosen = xp.argmax(count * (square > 0))
         y = self.y * 0 + residual[:, chosen] / scale[chosen]
         return with_fields(self, y=y, units=Units(centre, scale, self.units.names))

@@ -168,6 +168,8 @@ def match_levels(points: Points, schema: Schema, name: str) -> Points:
             for side in (found, wanted)
         ]
         if found == Kind.NUMBER and (are_numbers[1] or not own.names):
+            if is_concrete(x) and (x[:, i] % 1 > 0).any():
+                raise ValueError(f"{own.label(name, i)} needs categories. Pass a table with them.")
             found = wanted
         elif wanted == Kind.NUMBER and are_numbers[0]:
             continue

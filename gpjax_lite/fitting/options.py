@@ -113,7 +113,8 @@ def _read_batch_size(batch_size: int | None, method: AbstractInference, rows: in
     batch_size = read_count(batch_size, "batch_size", least=1, most=np.inf)
     if not method.accepts_minibatches:
         raise Unsupported(
-            f"{type(method).__name__} uses every row at every step. Drop batch_size, or use SVGP or Vecchia."
+            f"{type(method).__name__} uses every row at every step. Drop batch_size, or use SVGP "
+            "or Vecchia."
         )
     return batch_size if batch_size < rows else None
 

@@ -15,6 +15,7 @@ from gpjax_lite.model.transforms import YeoJohnson
 from gpjax_lite.parameters.declare import fixed, param
 from gpjax_lite.parameters.spec import Relative
 
+_YEAR = "np.timedelta64(1, 'Y')"
 _ONE_TIME = "Name them all, as in forecaster(period, time='day', covariates=['price'])."
 
 
@@ -61,7 +62,11 @@ def _near(median: float, width: float) -> FieldValue:
 
 def _read_periods(period: Inspected) -> list[float]:
     periods = period if isinstance(period, list | tuple) else [] if period is None else [period]
-    lengths = [float(v) for entry in periods for v in as_numbers(entry, "period").ravel()]
+    problem = f"period is {period!r}. Pass a positive number, or a duration such as {_YEAR}."
+    try:
+        lengths = [float(v) for entry in periods for v in as_numbers(entry, "period").ravel()]
+    except TypeError:
+        raise TypeError(problem) from None
     if not all(0 < length < float("inf") for length in lengths):
-        raise ValueError(f"period is {period!r}. Pass a positive number or duration, or None.")
+        raise ValueError(problem)
     return lengths

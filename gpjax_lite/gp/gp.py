@@ -52,6 +52,7 @@ from gpjax_lite.model.likelihoods.base import AbstractLikelihood
 from gpjax_lite.model.likelihoods.gaussian import Gaussian
 from gpjax_lite.model.means import ConstantMean, Mean, as_mean
 from gpjax_lite.model.multioutput import without_outputs
+from gpjax_lite.model.other_columns import without_column
 from gpjax_lite.model.student import Student
 from gpjax_lite.model.transforms import AbstractTransform
 from gpjax_lite.parameters.population import Population
@@ -139,7 +140,13 @@ class Posterior(AbstractPosterior[Data]):
     def model(self) -> GP:
         """The model that was conditioned. Its kernels select columns by position."""
         mean, likelihood = without_outputs(self.prepared.mean, self.prepared.likelihood)
-        own = {"mean": mean, "likelihood": likelihood, "schema": self.data.schema.for_model()}
+        kernel, mean = without_column(self.prepared.kernel, mean, None, 0)
+        own = {
+            "kernel": kernel,
+            "mean": mean,
+            "likelihood": likelihood,
+            "schema": self.data.schema.for_model(),
+        }
         return assemble(GP, **vars(self.prepared) | own, units=None)
 
     @property

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, ClassVar
 
 import equinox as eqx
 import jax
@@ -11,7 +11,7 @@ import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray, PyTree
 
 from gpjax_lite._typing import Inputs, UserArray
-from gpjax_lite.data.conversion import array_module
+from gpjax_lite.data.conversion import array_module, as_numbers
 from gpjax_lite.data.dataset import Data
 from gpjax_lite.data.outputs import OutputData, Units
 from gpjax_lite.data.reading import read_count, read_data
@@ -29,12 +29,24 @@ from gpjax_lite.model.distributions import AbstractPrediction, Normal
 from gpjax_lite.model.student import Student
 from gpjax_lite.runtime.jit import compiled
 from gpjax_lite.runtime.tables import Table
-from gpjax_lite.runtime.trees import cast, is_concrete, with_fields
+from gpjax_lite.runtime.trees import assemble, cast, is_concrete, with_fields
 
 if TYPE_CHECKING:  # A model makes this posterior.
     from gpjax_lite.gp.gp import GP
 
 _Conditioned = tuple[AbstractState, Linearisation | None]
+
+
+class NormalOutputs(Normal):
+    """With a column for each output."""
+
+    point_axis: ClassVar[int] = -2
+
+
+class StudentOutputs(Student):
+    """With a column for each output."""
+
+    point_axis: ClassVar[int] = -2
 
 
 class OutputsPosterior(AbstractPosterior[OutputData]):
@@ -88,6 +100,8 @@ class OutputsPosterior(AbstractPosterior[OutputData]):
     def update(self, x: UserArray, y: UserArray) -> "OutputsPosterior":
         """The posterior given further rows too, at the same parameter values."""
         old, shifts = self.data, functools.partial(is_shift_invariant, self.model)
+        if as_numbers(y, "y").shape[:1] == (0,):
+            return self
         new = read_data(x, y, None, old.schema, shifts, several=True)
         if not isinstance(new, OutputData):
             raise ValueError(f"y needs shape (rows, {old.num_outputs}): a column for each output.")
@@ -137,8 +151,9 @@ def _predict(
     centre, scale = units.centre[:, None], units.scale[:, None]
     mean, variance = (centre + scale * found.mean).T, (scale**2 * found.variance).T
     joint = None if found.covariance is None else scale[:, None] ** 2 * found.covariance
-    normal = Normal(mean, variance, joint)
-    return Student.like(normal, found.df.min()) if isinstance(found, Student) else normal
+    if isinstance(found, Student):
+        return StudentOutputs(mean, variance, joint, found.df.min())
+    return assemble(NormalOutputs, mean=mean, variance=variance, covariance=joint)
 
 
 def _with_noise[T: Normal | Student](found: T, noise: Float[Array, " m"]) -> T:

@@ -52,6 +52,7 @@ class AbstractPosterior[D: Data](Tabular):
     def _read(self, x: UserArray, joint: bool) -> Inputs:
         points = read_points(x, like=self.data)
         bind(self.prepared.kernel, points)
+        type(self.prepared.likelihood).with_column_of(self.prepared.likelihood, points)
         if joint:
             require_joint(points.x)
         return points.x

@@ -27,6 +27,7 @@ from gpjax_lite.model.kernels.derivatives import WithGradients
 from gpjax_lite.model.likelihoods.base import AbstractDiscrete, AbstractLikelihood
 from gpjax_lite.model.means import AbstractMean, ConstantMean, ZeroMean
 from gpjax_lite.model.multioutput import match_outputs
+from gpjax_lite.model.other_columns import without_column
 from gpjax_lite.model.transforms import AbstractTransform
 from gpjax_lite.parameters.module import holding_constants, in_column_order, parameters
 from gpjax_lite.runtime.errors import Unsupported, warn
@@ -72,7 +73,9 @@ def match_parts(gp: AbstractModel, inputs: Data | Points) -> Model:
     """The parts, checked against these inputs and matched to their columns and to one another."""
     check_parts(gp)
     gp = holding_constants(gp)
-    kernel, mean, likelihood = bind((gp.kernel, gp.mean, gp.likelihood), inputs)
+    likelihood, column = type(gp.likelihood).with_column_of(gp.likelihood, inputs)
+    kernel, mean = without_column(gp.kernel, gp.mean, column, inputs.x.shape[-1])
+    kernel, mean, likelihood = bind((kernel, mean, likelihood), inputs)
     if inputs.schema.names and isinstance(mean, AbstractMean):
         mean = in_column_order(mean, inputs.schema.names)
         mean = type(mean).with_categories(mean, categories_of(inputs.schema))

@@ -35,6 +35,12 @@ def categories_of(schema: Schema) -> Categories:
     )
 
 
+def selected(categories: Categories, columns: Sequence[Hashable]) -> Categories:
+    """Those among some columns, counted within them."""
+    pairs = ((i, c) for i, column in enumerate(columns) for c in categories if c.column == column)
+    return tuple(category._replace(column=i) for i, category in pairs)
+
+
 def without_categories(x: Float[Array, "*n d"], categories: Categories) -> Float[Array, "*n d"]:
     """`x` with zeros in those columns."""
     if not categories:

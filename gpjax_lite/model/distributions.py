@@ -2,7 +2,7 @@
 
 import abc
 import functools
-from typing import Self
+from typing import ClassVar, Self
 
 import equinox as eqx
 import jax
@@ -31,6 +31,8 @@ class AbstractPrediction(eqx.Module):
 
     mean: eqx.AbstractVar[Values]
     variance: eqx.AbstractVar[Values]
+
+    point_axis: ClassVar[int] = -1  # of `target_shape`
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}(mean={number(self.mean)}, variance={number(self.variance)})"

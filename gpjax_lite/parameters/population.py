@@ -44,6 +44,7 @@ class Population(eqx.Module):
     def log_prob(self, model: HasParameters) -> Scalar:
         """The log density of `entries`, up to a constant."""
         offset = self.entries(model) - self.mean
+        offset = jnp.where(jnp.isinf(offset), 0, offset)  # for a variance since fixed at 0
         return -(offset[:, None] * self.precision * offset[None]).sum() / 2
 
     def width(self, name: str, value: Array) -> Array:

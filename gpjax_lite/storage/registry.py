@@ -35,7 +35,7 @@ from gpjax_lite.fitting.result import Fit
 from gpjax_lite.gp.function_samples import FitDraws, Functions
 from gpjax_lite.gp.gp import GP, Posterior
 from gpjax_lite.gp.linearisation import Linearisation, Tails
-from gpjax_lite.gp.outputs import OutputsPosterior
+from gpjax_lite.gp.outputs import NormalOutputs, OutputsPosterior, StudentOutputs
 from gpjax_lite.inference.evidence import Evidence, EvidenceParts
 from gpjax_lite.inference.exact import Exact, ExactState
 from gpjax_lite.inference.inducing.base import Basis
@@ -71,7 +71,7 @@ from gpjax_lite.linalg.low_rank import Weights
 from gpjax_lite.linalg.operators import Dense, NormalMatrix, Sparse
 from gpjax_lite.model.categories import Category
 from gpjax_lite.model.distributions import Normal
-from gpjax_lite.model.kernels.algebra import Constant, OnColumns, Product, Sum
+from gpjax_lite.model.kernels.algebra import Constant, OnColumns, OnOtherColumns, Product, Sum
 from gpjax_lite.model.kernels.basis_functions import BasisFunctions
 from gpjax_lite.model.kernels.coregion import Coregion
 from gpjax_lite.model.kernels.derivatives import WithGradients
@@ -89,6 +89,8 @@ from gpjax_lite.model.kernels.stationary import (
 )
 from gpjax_lite.model.kernels.warped import Warped
 from gpjax_lite.model.likelihoods.classes import Bernoulli, Categorical
+from gpjax_lite.model.likelihoods.counts import Binomial, NegativeBinomial
+from gpjax_lite.model.likelihoods.gamma import Gamma
 from gpjax_lite.model.likelihoods.gaussian import Gaussian
 from gpjax_lite.model.likelihoods.heteroscedastic import Heteroscedastic
 from gpjax_lite.model.likelihoods.poisson import Poisson
@@ -102,6 +104,7 @@ from gpjax_lite.model.multioutput import (
     Outputs,
     OutputStudentT,
 )
+from gpjax_lite.model.other_columns import OtherColumnsMean
 from gpjax_lite.model.student import Student
 from gpjax_lite.model.transforms import BoxCox, Log, Transformed, YeoJohnson
 from gpjax_lite.parameters.population import Population
@@ -147,6 +150,11 @@ _MODELS = {
     "Bernoulli": Bernoulli,
     "Categorical": Categorical,
     "Poisson": Poisson,
+    "NegativeBinomial": NegativeBinomial,
+    "Binomial": Binomial,
+    "Gamma": Gamma,
+    "OnOtherColumns": OnOtherColumns,
+    "OtherColumnsMean": OtherColumnsMean,
     "Exact": Exact,
     "StateSpace": StateSpace,
     "Kronecker": Kronecker,
@@ -185,6 +193,8 @@ _RESULTS = {
     "EvidenceParts": EvidenceParts,
     "Normal": Normal,
     "Student": Student,
+    "NormalOutputs": NormalOutputs,
+    "StudentOutputs": StudentOutputs,
     "Transformed": Transformed,
     "Linearisation": Linearisation,
     "Tails": Tails,

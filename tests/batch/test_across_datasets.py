@@ -47,6 +47,12 @@ def test_an_update_refits_only_what_changed_and_equals_a_fit_to_all_rows(path):
         before["a"]
 
 
+def test_a_new_id_owes_nothing_to_the_starts_of_the_others():
+    fits = gpl.fit_many(GP, read(sensors(list("abc"), 20)))
+    again = gpl.fit_many(fits.model, read(sensors(list("abc"), 20)))
+    assert repr(again.shared) == repr(fits.shared)
+
+
 def test_an_update_keeps_values_that_were_fixed_for_each_dataset():
     (x, y), noise = draws(3, 10, seed=0), gpl.Gaussian(gpl.fixed(gpl.each([0.1, 0.2, 0.3])))
     gp = gpl.GP(gpl.fixed(gpl.RBF()), gpl.ZeroMean(), noise)

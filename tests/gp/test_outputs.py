@@ -97,6 +97,7 @@ def test_many_outputs_may_include_a_constant():
     y = np.column_stack([np.full(24, 5.0), simulator(X, 30)])
     band = gpl.fit(gpl.GP(gpl.RBF()), X, y).predict_f(NEW)
     np.testing.assert_allclose(band.mean[:, 0], 5)
+    assert band.std[:, 0].max() < 1e-4 and gpl.metrics.crps(band, band.mean).shape == (31,)
     assert (np.abs(band.mean[:, 1:] - simulator(NEW, 30)).mean(0) < 2e-3 * y[:, 1:].std(0)).all()
 
 

@@ -5,7 +5,7 @@ import itertools
 import math
 import operator
 from collections.abc import Hashable, Sequence
-from typing import ClassVar, final
+from typing import ClassVar, Self, final
 
 import equinox as eqx
 import jax
@@ -15,12 +15,12 @@ from jaxtyping import Array, PRNGKeyArray
 
 from gpjax_lite._typing import Inputs, Matrix, Scalar, Vector
 from gpjax_lite.linalg.rounding import safe_sqrt
-from gpjax_lite.model.categories import Categories
+from gpjax_lite.model.categories import Categories, selected
 from gpjax_lite.model.kernels.base import AbstractBlockKernel, AbstractKernel, map_inner
 from gpjax_lite.model.kernels.random_features import as_blocks, multiply_features
 from gpjax_lite.model.kernels.spectra import SpectralSample
 from gpjax_lite.model.kernels.state_space import StateSpaceForm
-from gpjax_lite.parameters.module import if_trained, one_value, parameters
+from gpjax_lite.parameters.module import Visitor, if_trained, one_value, parameters
 from gpjax_lite.parameters.search_ranges import DataScales, SearchRange, nested, nested_names
 from gpjax_lite.parameters.spec import Parameter, nonnegative
 from gpjax_lite.runtime.trees import with_fields
@@ -197,12 +197,7 @@ class OnColumns(AbstractBlockKernel):
         return with_fields(self, kernel=self.kernel.resolve_columns(inner), columns=columns)
 
     def with_categories(self, categories: Categories) -> AbstractKernel:
-        inner = tuple(
-            category._replace(column=i)
-            for i, column in enumerate(self.columns)
-            for category in categories
-            if category.column == column
-        )
+        inner = selected(categories, self.columns)
         return with_fields(self, kernel=self.kernel.with_categories(inner))
 
     def check_inputs(self, x: np.ndarray) -> None:
@@ -232,6 +227,22 @@ class OnColumns(AbstractBlockKernel):
                 f"x has {width} columns, and the model {len(valid)}. {self.exhaustive}"
             )
         return valid
+
+
+class OnOtherColumns(OnColumns):
+    """`kernel` without the column that the likelihood reads. Its parameters keep their names."""
+
+    def short_name(self) -> str:
+        return self.kernel.short_name()
+
+    def map_parameters(self, function: Visitor, path: str = "") -> Self:
+        return with_fields(self, kernel=self.kernel.map_parameters(function, path))
+
+    def scale_parameter_names(self) -> list[str] | None:
+        return self.kernel.scale_parameter_names()
+
+    def search_ranges(self, scales: DataScales) -> dict[str, SearchRange]:
+        return self.kernel.search_ranges(scales.on(self.positions(len(scales.span))))
 
 
 def add(*kernels: AbstractKernel) -> Sum:

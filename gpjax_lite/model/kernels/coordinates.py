@@ -7,9 +7,10 @@ from jaxtyping import Array, Float
 
 from gpjax_lite._typing import Inputs, Scalar
 from gpjax_lite.linalg.products import matmul
-from gpjax_lite.model.categories import one_hot
+from gpjax_lite.model.categories import Categories, without_categories
 from gpjax_lite.model.kernels.base import AbstractKernel
 from gpjax_lite.model.kernels.coregion import Coregion
+from gpjax_lite.model.kernels.nonstationary import Linear
 from gpjax_lite.model.kernels.normal_form import Factor, fold
 from gpjax_lite.model.kernels.periodic import Periodic
 from gpjax_lite.model.kernels.stationary import AbstractStationary
@@ -17,7 +18,7 @@ from gpjax_lite.model.kernels.warped import Warped, features_at
 from gpjax_lite.parameters.module import per_column
 
 _PROBE = 0.1  # the step, in standard deviations of a column, over which a kernel's fall is measured
-_WIDEST = 64  # More coordinates than this, as from many categories, are projected at random.
+_WIDEST = 32  # More coordinates than this, as from many categories, are projected at random.
 
 _Part = tuple[Float[Array, "n q"], Scalar]  # coordinates, and the variance that goes with them
 
@@ -51,21 +52,39 @@ def coordinates(kernel: AbstractKernel, x: Inputs, sample: Inputs) -> Float[Arra
 
 def _plain(kernel: AbstractKernel, x: Inputs, sample: Inputs) -> Array:
     match kernel:
-        case AbstractStationary() if kernel._categories:
-            both, source = one_hot(jnp.concatenate([sample[:1], x]), kernel._categories, 0.5**0.5)
-            return _narrow(
-                (both[1:] - both[:1]) / per_column(kernel, "lengthscale", x)[source][None]
-            )
         case AbstractStationary():
-            return (x - sample[:1]) / per_column(kernel, "lengthscale", x)[None]
+            lengthscale = per_column(kernel, "lengthscale", x)
+            return _scaled(x, sample, 1 / lengthscale, kernel._categories)
+        case Linear():
+            variances = per_column(kernel, "variance", x) / kernel.evaluate_diagonal(sample).mean()
+            return _scaled(x, sample, jnp.sqrt(jnp.nan_to_num(variances)), kernel._categories)
         case Periodic():
             return kernel.circle(x) / jnp.tile(per_column(kernel, "lengthscale", x), 2)[None]
         case Warped():
             return coordinates(kernel.kernel, *(features_at(kernel.warp, v) for v in (x, sample)))
         case Coregion():
             features = kernel.random_features(jax.random.key(0), 0, x)
-            return _narrow(features / jnp.linalg.norm(features, axis=1, keepdims=True))
+            features /= jnp.linalg.norm(features, axis=1, keepdims=True)
+            return matmul(features, _narrow_identity(features.shape[1]).astype(x.dtype))
     return (x - sample[:1]) * _slopes(kernel, sample)[None]
+
+
+def _scaled(x: Inputs, sample: Inputs, weights: Array, categories: Categories) -> Array:
+    """The weighted columns. In one of categories, any two levels are about that weight apart."""
+    parts = [without_categories(x - sample[:1], categories) * weights[None]]
+    for category in categories:
+        codes = np.sort(category.codes).astype(x.dtype)
+        table = _narrow_identity(len(codes) + 1).astype(x.dtype) / 2**0.5
+        places = jnp.searchsorted(codes, jnp.rint(x[:, category.column]))
+        parts.append(weights[category.column] * jnp.asarray(table)[places])
+    return jnp.concatenate(parts, axis=1)
+
+
+def _narrow_identity(size: int) -> np.ndarray:
+    """Rows that are orthonormal, or nearly so if there are too many."""
+    if size <= _WIDEST:
+        return np.eye(size)
+    return np.random.default_rng(0).choice([-1, 1], (size, _WIDEST)) / _WIDEST**0.5
 
 
 def _slopes(kernel: AbstractKernel, sample: Inputs) -> Float[Array, " d"]:
@@ -79,10 +98,3 @@ def _slopes(kernel: AbstractKernel, sample: Inputs) -> Float[Array, " d"]:
 
     slopes = jnp.sqrt(jax.vmap(fall)(jnp.diag(steps))) / steps
     return jnp.where(jnp.isfinite(slopes), slopes, 0)
-
-
-def _narrow(wide: Array) -> Array:
-    if wide.shape[1] <= _WIDEST:
-        return wide
-    directions = np.random.default_rng(0).normal(size=(wide.shape[1], _WIDEST)) / _WIDEST**0.5
-    return matmul(wide, directions.astype(wide.dtype))

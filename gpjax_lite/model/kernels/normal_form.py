@@ -8,7 +8,7 @@ import itertools
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
-from gpjax_lite.model.kernels.algebra import OnColumns, Product, Sum
+from gpjax_lite.model.kernels.algebra import OnColumns, OnOtherColumns, Product, Sum
 from gpjax_lite.model.kernels.base import AbstractKernel
 
 
@@ -33,7 +33,8 @@ def fold[T](
         match kernel:
             case OnColumns():
                 chosen = tuple(columns[i] for i in kernel.positions(len(columns)))
-                return visit(kernel.kernel, f"{path}.kernel", chosen)
+                inner = path if type(kernel) is OnOtherColumns else f"{path}.kernel"
+                return visit(kernel.kernel, inner, chosen)
             case Sum():
                 terms = enumerate(kernel.terms)
                 return add([visit(k, f"{path}.terms[{i}]", columns) for i, k in terms])

@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from gpjax_lite._typing import AnyArray, Scalar
-from gpjax_lite.data.dataset import Data
+from gpjax_lite.data.dataset import Data, Points
 from gpjax_lite.model.distributions import AbstractPrediction, Normal
 from gpjax_lite.model.kernels.base import AbstractKernel
 from gpjax_lite.model.likelihoods import numerical_predictive
@@ -19,7 +19,7 @@ from gpjax_lite.model.likelihoods.quadrature import expectation, log_expectation
 from gpjax_lite.model.means import Mean
 from gpjax_lite.parameters.module import Parametrised
 from gpjax_lite.parameters.search_ranges import DataScales, SearchRange
-from gpjax_lite.runtime.trees import with_fields
+from gpjax_lite.runtime.trees import is_concrete, with_fields
 
 Latents = Float[Array, "*latents"]  # at one point: a scalar, or a vector if there are several
 
@@ -48,6 +48,12 @@ class AbstractLikelihood(Parametrised):
     # `curvature` as the diagonal D, a row's precision is then `D - D 1 1ᵀ D / (1ᵀ D 1)`.
     shift_invariant: ClassVar[bool] = False
     leverage_rounds: ClassVar[int] = 0  # how often `Laplace` updates `mode_objective`'s leverage
+    # Where y lies: "real", "positive", "unit" (from 0 to 1), "counts", "labels" or "signs". With
+    # None, predictions take the first of those on which the density sums to 1.
+    support: ClassVar[str | None] = None
+    # The static field, if any, that names a column of x to be read here and by no kernel or mean.
+    # Each row's entry is then in the field `_row`.
+    column_field: ClassVar[str | None] = None
 
     @abc.abstractmethod
     def log_prob(self, y: Scalar, f: Latents) -> Scalar:
@@ -71,7 +77,26 @@ class AbstractLikelihood(Parametrised):
 
     def row_values(self, x: Float[Array, "n d"]) -> dict[str, Array]:
         """Any fields that differ from row to row, by name, with their value in each row of `x`."""
-        return {}
+        column = self.column_field and getattr(self, self.column_field)
+        return {} if column is None else {"_row": x[:, column]}
+
+    def check_column(self, values: Float[np.ndarray, " n"]) -> None:
+        """Raise if the concrete entries of the column that `column_field` names are invalid."""
+
+    def with_column_of(self, inputs: Data | Points) -> tuple[Self, int | None]:
+        """The likelihood with any column of its own given by position, and that position."""
+        if not (field := self.column_field) or (column := getattr(self, field)) is None:
+            return self, None
+        names, width = inputs.schema.names or (), inputs.x.shape[-1]
+        position = names.index(column) if isinstance(column, str) and column in names else column
+        if not (isinstance(position, int) and -width <= position < width and width > 1):
+            raise ValueError(
+                f"{field} is {column!r}, but must name a column of x, beside at least one other. "
+                f"x has {list(names) or f'{width} unnamed column(s)'}."
+            )
+        if is_concrete(inputs.x):
+            self.check_column(np.asarray(inputs.x)[:, position])
+        return with_fields(self, **{field: position % width}), position % width
 
     @final
     def map_over_rows[T](
@@ -125,12 +150,14 @@ class AbstractLikelihood(Parametrised):
 
     def predictive_moments(self, latent: Normal) -> tuple[Array, Array]:
         """The mean and variance of a new observation at one point."""
-        return numerical_predictive.moments(self.log_prob, latent.mean, latent.variance)
+        return numerical_predictive.moments(
+            self.log_prob, self.support, latent.mean, latent.variance
+        )
 
     def predictive_quantile(self, probability: Scalar, latent: Normal) -> Array:
         """The quantile of a new observation at one point."""
         return numerical_predictive.quantile(
-            self.log_prob, probability, latent.mean, latent.variance
+            self.log_prob, self.support, probability, latent.mean, latent.variance
         )
 
     def resolve(self, data: Data) -> Self:

@@ -1,6 +1,6 @@
 """The moments and quantiles of an observation, from nothing but its log density.
 
-The support is the first of several candidates on which the density sums to 1. Each candidate is
+Unless it is declared, the support is the first candidate on which the density sums to 1. Each is
 an increasing image of a variable t, in which a grid of cells is laid around the density's peak.
 """
 
@@ -40,20 +40,24 @@ class _Cells(NamedTuple):
     mass: Float[Array, " cells"]
 
 
-def moments(log_prob: LogProb, mean: Scalar, variance: Scalar) -> tuple[Scalar, Scalar]:
+def moments(
+    log_prob: LogProb, support: str | None, mean: Scalar, variance: Scalar
+) -> tuple[Scalar, Scalar]:
     """The mean and variance of y for a Gaussian f; NaN if the density is not normalised."""
     nodes, weights = (jnp.asarray(v, mean.dtype) for v in normal_rule(1))
-    kind = _find_support(log_prob, mean.dtype)
+    kind = _find_support(log_prob, support, mean.dtype)
     cells = _mixture(log_prob, kind, mean + positive_sqrt(variance) * nodes[:, 0], weights)
     origin = jax.lax.stop_gradient(cells.y.ravel()[cells.mass.argmax()])
     average = origin + (cells.mass * (cells.y - origin)).sum()
     return average, (cells.mass * (cells.y - average) ** 2).sum()
 
 
-def quantile(log_prob: LogProb, probability: Scalar, mean: Scalar, variance: Scalar) -> Scalar:
+def quantile(
+    log_prob: LogProb, support: str | None, probability: Scalar, mean: Scalar, variance: Scalar
+) -> Scalar:
     """The value below which `probability` of y lies, for a Gaussian f."""
     nodes = jnp.linspace(-5, 5, 201, dtype=mean.dtype)
-    kind = _find_support(log_prob, mean.dtype)
+    kind = _find_support(log_prob, support, mean.dtype)
     f = mean + positive_sqrt(variance) * nodes
     cells = _mixture(log_prob, kind, f, jax.nn.softmax(-(nodes**2) / 2))
     below = jnp.cumulative_sum(cells.mass, axis=1, include_initial=True)
@@ -66,7 +70,13 @@ def quantile(log_prob: LogProb, probability: Scalar, mean: Scalar, variance: Sca
     return _to_y(kind, t)[0]
 
 
-def _find_support(log_prob: LogProb, dtype: np.dtype) -> Kind:
+def _find_support(log_prob: LogProb, declared: str | None, dtype: np.dtype) -> Kind:
+    names: list[str] = [kind.name.lower() for kind in _Support][:-1]
+    if declared in names:
+        return jnp.asarray(names.index(declared))
+    if isinstance(declared, str):
+        raise ValueError(f"A likelihood's support is {declared!r}. Choose from {names}.")
+
     def total(kind: Kind, f: Scalar) -> Scalar:
         return _cells(log_prob, kind, f).mass.sum()
 

@@ -1,8 +1,9 @@
-"""A likelihood of counts."""
+"""Counts with an exposure, and the Poisson likelihood."""
 
 import math
-from typing import final
+from typing import ClassVar, final
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -16,8 +17,14 @@ from gpjax_lite.model.likelihoods.quadrature import gamma_expectation, invert
 from gpjax_lite.parameters.search_ranges import DataScales
 
 
-class Poisson(AbstractDiscrete):
-    """Counts. The latent function is the log of their rate."""
+class AbstractCounts(AbstractDiscrete):
+    """Counts whose mean is `exposure * exp(f)`."""
+
+    support: ClassVar[str | None] = "counts"
+    column_field: ClassVar[str | None] = "exposure"
+
+    exposure: int | str | None = eqx.field(static=True, default=None, kw_only=True)
+    _row: Scalar | None = eqx.field(default=None, init=False, repr=False)
 
     @property
     def largest(self) -> float:
@@ -26,10 +33,35 @@ class Poisson(AbstractDiscrete):
     def advice(self, y: np.ndarray) -> str:
         return "counts: whole numbers from 0. For other values use Gaussian() or StudentT()."
 
+    def check_column(self, values: np.ndarray) -> None:
+        if (bad := values <= 0).any():
+            raise ValueError(
+                f"The exposure holds {values[bad][0]:g}. Drop rows without a positive one."
+            )
+
+    @final
+    def log_mean(self, f: Scalar) -> Scalar:
+        return f if self._row is None else f + jnp.log(self._row)
+
+    def latent_scales(self, scales: DataScales) -> DataScales:
+        data = scales.data
+        zero = jnp.minimum(scales.y_centre + 1 / (data.count + 1), 1) / 2  # keeps the log finite
+        return scales.with_targets(
+            jnp.log((data.y + zero) / self.row_values(data.x).get("_row", 1))
+        )
+
+
+class Poisson(AbstractCounts):
+    """Counts. The latent function is the log of their rate.
+
+    Args:
+        exposure: The name or position of a column of x that multiplies each row's rate.
+    """
+
     @final
     def log_prob(self, y: Scalar, f: Scalar) -> Scalar:
         # Measured from the peak, as y f - exp(f) - log y! loses its digits at large counts.
-        k = jnp.maximum(y, 1)
+        k, f = jnp.maximum(y, 1), self.log_mean(f)
         excess = f - jnp.log(k)
         stirling = -jnp.log(2 * jnp.pi * k) / 2 - (1 - 1 / (30 * k**2)) / (12 * k)
         highest = jnp.where(k > 200, stirling, k * jnp.log(k) - k - gammaln(k + 1))
@@ -37,7 +69,7 @@ class Poisson(AbstractDiscrete):
         return value + jnp.where(self.supports(y), 0, jnp.nan)
 
     def curvature(self, y: Scalar, f: Scalar) -> Scalar:
-        return jnp.exp(f)
+        return jnp.exp(self.log_mean(f))
 
     def variance_shift(self, y: Scalar, f: Scalar, covariance: Scalar) -> Scalar:
         return covariance / 2
@@ -46,11 +78,13 @@ class Poisson(AbstractDiscrete):
         return self.log_prob(y, mean + variance / 2) - y * variance / 2
 
     def predictive_moments(self, latent: Normal) -> tuple[Scalar, Scalar]:
-        rate = jnp.exp(latent.mean + latent.variance / 2)
+        rate = jnp.exp(self.log_mean(latent.mean) + latent.variance / 2)
         return rate, rate + rate**2 * jnp.expm1(latent.variance)
 
     def predictive_quantile(self, probability: Scalar, latent: Normal) -> Scalar:
-        mean, std = jax.lax.stop_gradient((latent.mean, positive_sqrt(latent.variance)))
+        mean, std = jax.lax.stop_gradient(
+            (self.log_mean(latent.mean), positive_sqrt(latent.variance))
+        )
 
         def fewer_than(log_count: Scalar) -> Scalar:
             """P(y < k), as the probability that the k-th event of a Poisson process is after 1."""
@@ -60,8 +94,3 @@ class Poisson(AbstractDiscrete):
 
         log_count = invert(fewer_than, probability, mean, jnp.ones_like(mean))
         return jnp.ceil(jnp.exp(jnp.maximum(log_count, -1))) - 1
-
-    def latent_scales(self, scales: DataScales) -> DataScales:
-        data = scales.data
-        zero = jnp.minimum(scales.y_centre + 1 / (data.count + 1), 1) / 2  # keeps the log finite
-        return scales.with_targets(jnp.log(data.y + zero))
