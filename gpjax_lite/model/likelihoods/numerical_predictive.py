@@ -71,7 +71,7 @@ def quantile(
 
 
 def _find_support(log_prob: LogProb, declared: str | None, dtype: np.dtype) -> Kind:
-    names: list[str] = [kind.name.lower() for kind in _Support][:-1]
+    names = [str(kind.name).lower() for kind in _Support][:-1]
     if declared in names:
         return jnp.asarray(names.index(declared))
     if isinstance(declared, str):
