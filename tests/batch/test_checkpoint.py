@@ -17,7 +17,7 @@ from oracles import evidence, matern52
 from saving import FIXTURES, assert_identical
 
 import gpjax_lite as gpl
-from gpjax_lite.batch import fit_many as many
+from gpjax_lite.batch import runner
 from gpjax_lite.batch.jobs import fit_items
 
 slow = pytest.mark.slow
@@ -64,7 +64,7 @@ class Watch:
     """The datasets that have been fitted. Fitting is interrupted once, after `stop` of them."""
 
     def __init__(self):
-        self.fitted, self.stop, self._execute = [], np.inf, many.execute
+        self.fitted, self.stop, self._execute = [], np.inf, runner.execute
 
     def execute(self, job, *arguments):
         for piece in self._execute(job, *arguments):
@@ -78,7 +78,7 @@ class Watch:
 @pytest.fixture
 def watch(monkeypatch, whole):
     watch = Watch()
-    monkeypatch.setattr(many, "execute", watch.execute)
+    monkeypatch.setattr(runner, "execute", watch.execute)
     return watch
 
 
