@@ -8,7 +8,7 @@ PYTEST := $(BIN)/pytest -n auto --maxprocesses 8 --dist loadfile
 # On a machine with an NVIDIA driver, benchmarks install the GPU builds.
 CUDA ?= $(if $(shell command -v nvidia-smi),cuda13)
 
-.PHONY: demo test test-slow notebooks docs bench gpu-check
+.PHONY: demo test test-slow test-exhaustive notebooks docs bench gpu-check
 
 demo: $(VENV)/.demo
 	$(BIN)/python -m gpjax_lite.examples.demo
@@ -20,7 +20,10 @@ test: $(VENV)/.test
 	$(PYTEST) -m "not slow"
 
 test-slow: $(VENV)/.test
-	$(PYTEST) -m slow
+	$(PYTEST) -m "slow and not exhaustive"
+
+test-exhaustive: $(VENV)/.test
+	$(PYTEST) -m exhaustive
 
 notebooks: $(VENV)/.docs
 	$(BIN)/jupyter execute notebooks/*.ipynb

@@ -31,6 +31,12 @@ def _hash(number: UInt32[Array, "*shape"]) -> UInt32[Array, "*shape"]:
     return number ^ (number >> 16)
 
 
+def stratified(shares: Float[Array, " b"], count: Array) -> Int[Array, " b"]:
+    """One index from each of b equal parts of `range(count)`, the given share of the way in."""
+    index = (jnp.arange(len(shares)) + shares) * (count / len(shares))
+    return jnp.clip(index.astype(int), 0, jnp.maximum(count.astype(int) - 1, 0))
+
+
 def additive_sequence(count: int, size: int) -> Float[np.ndarray, "count size"]:
     """Roberts's low-discrepancy sequence in the unit cube, starting at the origin.
 

@@ -29,6 +29,7 @@ def draws(count, rows, seed):
     return x, (np.linalg.cholesky(matrix) @ rng.normal(size=(count, rows, 1)))[..., 0]
 
 
+@pytest.mark.slow
 def test_an_update_refits_only_what_changed_and_equals_a_fit_to_all_rows(path):
     old, new = sensors(list("abc"), 20), sensors(list("zb"), 3, seed=1)
     new = pd.concat([new, sensors(["z"], 18, seed=2)])
@@ -47,6 +48,7 @@ def test_an_update_refits_only_what_changed_and_equals_a_fit_to_all_rows(path):
         before["a"]
 
 
+@pytest.mark.slow
 def test_a_new_id_owes_nothing_to_the_starts_of_the_others():
     fits = gpl.fit_many(GP, read(sensors(list("abc"), 20)))
     again = gpl.fit_many(fits.model, read(sensors(list("abc"), 20)))

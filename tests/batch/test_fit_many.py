@@ -156,6 +156,7 @@ def test_shared_parameters_maximise_the_summed_likelihood(common, rng):
 
 
 @slow
+@pytest.mark.exhaustive
 def test_m3_series_reach_their_best_optimum(public_file):
     """Every sixth series, against a dense grid. The README states this share."""
     table = np.loadtxt(public_file("many_m3"), str, delimiter=",", skiprows=1)

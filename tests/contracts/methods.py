@@ -83,9 +83,10 @@ METHODS = {
 }
 
 
-def every_method(*quick):
+def every_method(*quick, exhaustive=False):
     """Parametrise a test by `name`. If some are named as quick, the rest are slow."""
-    marks = {name: pytest.mark.slow if quick and name not in quick else () for name in METHODS}
+    slow = [pytest.mark.slow] + [pytest.mark.exhaustive] * exhaustive
+    marks = {name: slow if quick and name not in quick else () for name in METHODS}
     return pytest.mark.parametrize("name", [pytest.param(n, marks=m) for n, m in marks.items()])
 
 

@@ -32,6 +32,7 @@ LAYERS = [
 ]
 # The modules and folders of `inference` that each hold a family of methods.
 METHODS = {
+    "vecchia",
     "exact",
     "inducing",
     "kronecker",
@@ -65,8 +66,9 @@ def test_no_inference_method_imports_another():
         own = path.relative_to(PACKAGE).parts[1].removesuffix(".py")
         used = {names[2] for names in imports(path) if names[:2] == ["gpjax_lite", "inference"]}
         found |= {(own, other) for other in used & METHODS - {own}}
-    # With Gaussian noise, Laplace's approximation is exact, and it hands over.
-    assert found <= {("laplace", "exact")}
+    # With Gaussian noise, Laplace's approximation is exact, and it hands over. A large
+    # `Iterative` fit begins with `Vecchia`.
+    assert found <= {("laplace", "exact"), ("matrix_free", "vecchia")}
     assert METHODS.issubset(path.stem for path in (PACKAGE / "inference").iterdir())
 
 

@@ -54,7 +54,7 @@ def test_jit(name):
         assert_near_dense(name, jitted(name)(theta)[:, None], dense_summary(theta)[:, None])
 
 
-@every_method("Exact", "own")
+@every_method("Exact", "own", exhaustive=True)
 def test_plain_calls_equal_jitted_ones(name):
     expected = jitted(name)(THETA)
     assert_allclose(summary(name, THETA), expected, rtol=1e-8)
@@ -78,7 +78,7 @@ def test_derivatives_of_predictions(name, jacobian):
     assert_near_dense(name, found[:, steady], differences(dense_summary, THETA)[:, steady])
 
 
-@every_method("Exact", "own")
+@every_method("Exact", "own", exhaustive=True)
 def test_hessian_of_the_evidence(name):
     def gradient(values):  # A change in x has no second derivative at an inducing point.
         slopes = jax.grad(lambda v: evidence(name, jnp.concatenate([v, THETA[5:]])))(values)
@@ -98,7 +98,7 @@ def test_vmap(name):
     assert_allclose(found, [jitted(name)(theta) for theta in thetas], rtol=1e-6)
 
 
-@every_method("Exact", "own")
+@every_method("Exact", "own", exhaustive=True)
 def test_export(name):
     def results(theta):
         return jax.grad(functools.partial(evidence, name))(theta), summary(name, theta)
@@ -129,7 +129,7 @@ def test_no_dtype_is_promoted_implicitly(name, dtype):
     assert [part.dtype for part in found] == [dtype, dtype]
 
 
-@every_method("Exact")
+@every_method("Exact", exhaustive=True)
 def test_with_the_compilers_default_optimisations(name, optimised):
     found = jax.jit(functools.partial(summary, name))(THETA)
     gradient = jax.jit(jax.grad(functools.partial(evidence, name)))(THETA)
@@ -137,7 +137,7 @@ def test_with_the_compilers_default_optimisations(name, optimised):
     assert_near_dense(name, gradient, differences(dense_summary, THETA)[0])
 
 
-@every_method("Exact", "StateSpace")
+@every_method("Exact", "StateSpace", exhaustive=True)
 def test_with_an_accelerators_thresholds(name, use_thresholds):
     use_thresholds("accelerator")
     found = jax.jit(functools.partial(summary, name))(THETA)

@@ -15,6 +15,7 @@ PEERS = {10: (-1.99, 0.798), 20: (-1.34, 0.642), 50: (-0.48, 0.454)}
 
 
 @slow
+@pytest.mark.exhaustive
 def test_few_rows_of_real_data_are_predicted_better_than_by_the_peers(public_data):
     scores = {n: [] for n in PEERS}
     for x, y in map(public_data, TABLES.split()):

@@ -247,6 +247,7 @@ def test_published_snelson_optimum(public_data):
 @pytest.mark.parametrize(
     ("name", "published"), [("uci_yacht", 0.16 + 0.11), ("uci_concrete", 4.95 + 0.77)]
 )
+@pytest.mark.exhaustive
 def test_published_cross_validated_error(name, published, public_data):
     (x, y), folds = public_data(name), public_data(f"{name}_fold")[1]
     errors = []

@@ -8,7 +8,7 @@ from jaxtyping import Array, Bool, Float, Int
 from gpjax_lite._typing import AnyArray
 from gpjax_lite.data.dataset import Data
 from gpjax_lite.linalg.products import matmul
-from gpjax_lite.linalg.sequences import golden_sequence
+from gpjax_lite.linalg.sequences import golden_sequence, stratified
 from gpjax_lite.parameters.search_ranges import DataScales
 from gpjax_lite.runtime.chunking import map_rows, rows_at_once
 from gpjax_lite.runtime.jit import compiled
@@ -22,12 +22,6 @@ _UNEVEN = 1e-2  # Weights are perturbed by this much, so that no tie is decided 
 def observed_first(data: Data) -> Int[Array, " n"]:
     """The positions of the observed rows, in order, and then zeros."""
     return jnp.nonzero(data.observed, size=len(data.y), fill_value=0)[0].astype(jnp.int32)
-
-
-def stratified(shares: Float[Array, " b"], count: Array) -> Int[Array, " b"]:
-    """One index from each of b equal parts of `range(count)`, the given share of the way in."""
-    index = (jnp.arange(len(shares)) + shares) * (count / len(shares))
-    return jnp.clip(index.astype(int), 0, jnp.maximum(count.astype(int) - 1, 0))
 
 
 @compiled

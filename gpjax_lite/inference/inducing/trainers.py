@@ -17,9 +17,10 @@ from gpjax_lite.inference.inducing.elbo import (
     VariationalGaussian,
     elbo_evidence,
 )
-from gpjax_lite.inference.inducing.kmeans import observed_first, stratified
+from gpjax_lite.inference.inducing.kmeans import observed_first
 from gpjax_lite.inference.inducing.natural_gradient import ascend, blend
 from gpjax_lite.inference.model import Model
+from gpjax_lite.linalg.sequences import stratified
 from gpjax_lite.runtime.trees import with_fields
 
 _STEP_PASSES = 50  # over the rows in one step of a fit; only very poor hyperparameters need more

@@ -11,13 +11,12 @@ from gpjax_lite._typing import Inputs, Matrix, Scalar, Vector
 from gpjax_lite.data.dataset import Data
 from gpjax_lite.inference.base import AbstractTrainer
 from gpjax_lite.inference.evidence import Evidence
-from gpjax_lite.inference.inducing.kmeans import stratified
 from gpjax_lite.inference.model import Model
 from gpjax_lite.linalg.gaussian import best_intercept
 from gpjax_lite.linalg.last_row import last_terms, least_noise, masked_block
 from gpjax_lite.linalg.neighbours import earlier
 from gpjax_lite.linalg.rounding import negligible
-from gpjax_lite.linalg.sequences import shuffled
+from gpjax_lite.linalg.sequences import shuffled, stratified
 from gpjax_lite.model.kernels.coordinates import coordinates
 from gpjax_lite.runtime.chunking import rows_at_once, sum_rows
 from gpjax_lite.runtime.trees import stop_gradient, with_fields
