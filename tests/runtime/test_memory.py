@@ -19,7 +19,7 @@ def test_a_size_beyond_memory_is_refused():
     grid = np.indices((1000, 1000)).reshape(2, -1).T
     with pytest.raises(MemoryError, match=r"inference=Kronecker.* or SGPR.* or KISS"):
         gpl.fit(gpl.GP(gpl.RBF()), grid, grid[:, 0])
-    with pytest.raises(MemoryError, match=r"inference=SGPR\(inducing\) or Iterative"):
+    with pytest.raises(MemoryError, match=r"inference=Vecchia\(\) or SGPR.* or Iterative"):
         gpl.fit(gpl.GP(gpl.Linear()), grid, grid[:, 0])
     with pytest.raises(MemoryError, match="fewer points"):
         GP.sample(jax.random.key(0), x, 1)
