@@ -9,11 +9,11 @@ from gpjax_lite.data.reading import read_points
 from gpjax_lite.data.schema import Schema
 from gpjax_lite.gp.linearisation import Linearisation
 from gpjax_lite.gp.predictions import draw_parameters
+from gpjax_lite.inference.kriging import LocalSmoother
 from gpjax_lite.inference.model import Model
 from gpjax_lite.inference.pathwise import FeatureSums
 from gpjax_lite.inference.smoothers import AbstractSmoother
 from gpjax_lite.inference.state import AbstractState
-from gpjax_lite.inference.vecchia.kriging import LocalSmoother
 from gpjax_lite.linalg.products import matmul
 from gpjax_lite.model.kernels.base import AbstractKernel, bind
 from gpjax_lite.model.means import Mean, mean_at

@@ -14,8 +14,8 @@ from jaxtyping import Array, Float, PRNGKeyArray
 
 from gpjax_lite._typing import Inputs, Matrix, Vector
 from gpjax_lite.data.dataset import Data
+from gpjax_lite.inference.kriging import LocalSmoother
 from gpjax_lite.inference.model import Model
-from gpjax_lite.inference.vecchia.kriging import LocalSmoother
 from gpjax_lite.linalg.cholesky import add_diagonal
 from gpjax_lite.linalg.gaussian import solve_both
 from gpjax_lite.linalg.products import matmul

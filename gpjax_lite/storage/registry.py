@@ -41,6 +41,7 @@ from gpjax_lite.inference.exact import Exact, ExactState
 from gpjax_lite.inference.inducing.base import Basis
 from gpjax_lite.inference.inducing.collapsed import FITC, SGPR, SparseState
 from gpjax_lite.inference.inducing.svgp import SVGP, VariationalState
+from gpjax_lite.inference.kriging import Kriging, LocalSmoother
 from gpjax_lite.inference.kronecker.algebra import KroneckerMatrix
 from gpjax_lite.inference.kronecker.method import Kronecker, KroneckerState
 from gpjax_lite.inference.laplace.method import Laplace, LaplaceState
@@ -65,7 +66,6 @@ from gpjax_lite.inference.state_space.method import StateSpace, StateSpaceState
 from gpjax_lite.inference.state_space.row_kalman import RowSmoother
 from gpjax_lite.inference.state_space.scan import Segment
 from gpjax_lite.inference.status import Status
-from gpjax_lite.inference.vecchia.kriging import Kriging, LocalSmoother
 from gpjax_lite.inference.vecchia.method import Vecchia, VecchiaState
 from gpjax_lite.linalg.low_rank import Weights
 from gpjax_lite.linalg.operators import Dense, NormalMatrix, Sparse

@@ -12,13 +12,13 @@ from gpjax_lite.data.dataset import Data
 from gpjax_lite.data.reading import read_count
 from gpjax_lite.inference.base import AbstractTrainer, Stage
 from gpjax_lite.inference.evidence import Evidence
+from gpjax_lite.inference.kriging import Kriging, LocalSmoother
 from gpjax_lite.inference.model import Model
 from gpjax_lite.inference.pathwise import PathwiseDraws, draw_noise, draw_prior
 from gpjax_lite.inference.seeded import AbstractSeeded
 from gpjax_lite.inference.smoothers import AbstractSmoother
 from gpjax_lite.inference.solver_state import AbstractSolverState
 from gpjax_lite.inference.state import Prediction
-from gpjax_lite.inference.vecchia.kriging import Kriging, LocalSmoother
 from gpjax_lite.inference.vecchia.likelihood import (
     KeptNeighbours,
     Neighbourhoods,
@@ -32,6 +32,7 @@ from gpjax_lite.runtime.memory import require_memory
 from gpjax_lite.runtime.trees import with_fields
 
 _FEW_COLUMNS = 3
+_LARGE = 20_000  # rows, from which predictions in few columns spare neighbours
 _SUBSAMPLE = 4000  # rows, on which a larger fit begins
 _MANY_ROWS = 2000  # Beyond this, the uncertainty of a fit is so small that it needs few neighbours.
 
@@ -99,8 +100,8 @@ class Vecchia(AbstractSeeded):
     Args:
         neighbors: For each row in the likelihood. By default 15, or 31 with more than 3 columns.
             With n - 1, the method equals `Exact`.
-        prediction_neighbors: For each new point. By default 6 times as many, or 13 times with more
-            than 3 columns, but no more than 500 unless `neighbors` is.
+        prediction_neighbors: For each new point. By default 13 times as many, or 6 times with over
+            20,000 rows of up to 3 columns, but no more than 500 unless `neighbors` is.
         key: Varies the order. Without it, the order is always the same.
     """
 
@@ -121,7 +122,8 @@ class Vecchia(AbstractSeeded):
         """The numbers of neighbours in the likelihood and in predictions."""
         few, rows = data.x.shape[1] <= _FEW_COLUMNS, len(data.y)
         own = self.neighbors or (15 if few else 31)
-        more = self.prediction_neighbors or max(min(own * (6 if few else 13), 500), own + 1)
+        times = 6 if few and rows > _LARGE else 13
+        more = self.prediction_neighbors or max(min(own * times, 500), own + 1)
         return min(own, rows - 1), min(more, rows)
 
     def resolve(self, model: Model, data: Data) -> Self:
