@@ -73,8 +73,8 @@ class Joint(NamedTuple):
             return None
         steps = read_count(steps, "max_steps")
         if optimizer is None:
-            rate = optax.warmup_cosine_decay_schedule(1e-3, 0.04, steps // 20, max(steps, 1))
-            optimizer = optax.contrib.muon(rate, beta=0.9)  # Adam, except for matrices
+            rate = optax.warmup_cosine_decay_schedule(1e-3, 0.05, steps // 20, max(steps, 1))
+            optimizer = optax.nadam(rate, b1=0.95, b2=0.99)
         count = _DATASETS if count is None else read_count(count, "batch_size", least=1)
         return Joint(ByValue(optimizer), steps, count)
 
