@@ -82,6 +82,16 @@ def draw_noise(model: Model, data: Data, jitter: Array, key: PRNGKeyArray, count
     return draw(key, jnp.zeros_like(variance), covariance, jnp.diagonal(covariance), count).T
 
 
+def draw_with_misfit(
+    model: Model, data: Data, jitter: Array, key: PRNGKeyArray, count: int, width: int
+) -> tuple[FeatureSums, Float[Array, "n count"]]:
+    """Draws from the prior, and the residuals less the noisy observations that each would give."""
+    prior_key, key = jax.random.split(key)
+    prior = draw_prior(model.kernel, data, prior_key, count, width)
+    simulated = prior(model.kernel, data.x) + draw_noise(model, data, jitter, key, count)
+    return prior, model.residual(data)[:, None] - simulated
+
+
 def move_onto(
     prior: FeatureSums,
     kernel: AbstractKernel,

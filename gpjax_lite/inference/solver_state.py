@@ -2,14 +2,13 @@
 
 import abc
 
-import jax
 import jax.numpy as jnp
 from jaxtyping import PRNGKeyArray
 
 from gpjax_lite._typing import Inputs, Matrix, Point, Scalar, Vector
 from gpjax_lite.data.dataset import Data
 from gpjax_lite.inference.model import Model
-from gpjax_lite.inference.pathwise import PathwiseDraws, draw_noise, draw_prior
+from gpjax_lite.inference.pathwise import PathwiseDraws, draw_with_misfit
 from gpjax_lite.inference.state import AbstractState, Prediction, gradient_as_related
 from gpjax_lite.linalg.gaussian import conditional_covariance
 from gpjax_lite.linalg.products import matmul
@@ -64,11 +63,8 @@ class AbstractSolverState(AbstractState):
     def draw_functions(
         self, model: Model, data: Data, key: PRNGKeyArray, count: int, num_features: int
     ) -> PathwiseDraws:
-        prior_key, key = jax.random.split(key)
-        prior = draw_prior(model.kernel, data, prior_key, count, num_features)
-        simulated = prior(model.kernel, data.x) + draw_noise(model, data, self.jitter, key, count)
-        weights = self.solve(model, data, model.residual(data)[:, None] - simulated)
-        return PathwiseDraws(prior, data.x, weights)
+        prior, misfit = draw_with_misfit(model, data, self.jitter, key, count, num_features)
+        return PathwiseDraws(prior, data.x, self.solve(model, data, misfit))
 
 
 def gaussian_leave_one_out(data: Data, weights: Vector, inverse_diagonal: Vector) -> Normal:

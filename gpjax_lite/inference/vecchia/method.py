@@ -14,7 +14,7 @@ from gpjax_lite.inference.base import AbstractTrainer, Stage
 from gpjax_lite.inference.evidence import Evidence
 from gpjax_lite.inference.kriging import Kriging, LocalSmoother
 from gpjax_lite.inference.model import Model
-from gpjax_lite.inference.pathwise import PathwiseDraws, draw_noise, draw_prior
+from gpjax_lite.inference.pathwise import PathwiseDraws, draw_with_misfit
 from gpjax_lite.inference.seeded import AbstractSeeded
 from gpjax_lite.inference.smoothers import AbstractSmoother
 from gpjax_lite.inference.solver_state import AbstractSolverState
@@ -81,10 +81,8 @@ class VecchiaState(AbstractSolverState):
     def draw_functions(
         self, model: Model, data: Data, key: PRNGKeyArray, count: int, num_features: int
     ) -> PathwiseDraws:
-        prior_key, key = jax.random.split(key)
-        prior = draw_prior(model.kernel, data, prior_key, count, num_features)
-        simulated = prior(model.kernel, data.x) + draw_noise(model, data, self.jitter, key, count)
-        targets = data.masked(model.residual(data)[:, None] - simulated)[self.order]
+        prior, misfit = draw_with_misfit(model, data, self.jitter, key, count, num_features)
+        targets = data.masked(misfit)[self.order]
         return PathwiseDraws(prior, data.x, None, LocalSmoother(self.kriging, targets))
 
     def _restored(self, rows: Array) -> Array:
