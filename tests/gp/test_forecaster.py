@@ -22,15 +22,18 @@ def test_yeo_johnson_matches_scipy(power):
 
 @pytest.mark.parametrize("level", [400.0, 0.0])
 def test_it_forecasts_trend_and_season_from_dates_whatever_the_sign_or_unit(level):
-    rng, month = np.random.default_rng(0), np.arange(72)
-    dates = pd.date_range("2019-01-01", periods=72, freq="MS")
-    y = level + 0.8 * month + 20 * np.sin(month * np.pi / 6) + rng.normal(0, 2, 72)
-    band = gpl.fit(gpl.forecaster(YEAR), dates[:60], y[:60]).predict_y(dates[60:])
-    lower, upper = band.interval()
-    assert (
-        np.abs(band.mean - y[60:]).mean() < 3 and ((lower < y[60:]) & (y[60:] < upper)).mean() > 0.9
-    )
-    assert np.mean(upper - lower) < 20
+    """The yardstick is least squares on the true terms, which the forecaster is not told."""
+    month, dates = np.arange(72), pd.date_range("2019-01-01", periods=72, freq="MS")
+    terms = np.c_[np.ones(72), month, np.sin(month * np.pi / 6), np.cos(month * np.pi / 6)]
+    scores = []
+    for seed in range(8):
+        y = terms @ [level, 0.8, 20, 0] + np.random.default_rng(seed).normal(0, 2, 72)
+        band = gpl.fit(gpl.forecaster(YEAR), dates[:60], y[:60]).predict_y(dates[60:])
+        ideal, (lower, upper) = terms[60:] @ np.linalg.lstsq(terms[:60], y[:60])[0], band.interval()
+        inside = (lower < y[60:]) & (y[60:] < upper)
+        scores.append([abs(band.mean - y[60:]), abs(ideal - y[60:]), inside, upper - lower])
+    error, least, coverage, width = np.mean(scores, (0, 2))
+    assert error < 1.5 * least < 3 and coverage > 0.9 and width < 20
     scaled = gpl.fit(gpl.forecaster(YEAR), dates[:60], 1e6 * y[:60]).predict_y(dates[60:])
     np.testing.assert_allclose(scaled.mean, 1e6 * band.mean, rtol=1e-4)
 
