@@ -105,6 +105,6 @@ if "JAX_ENABLE_X64" not in os.environ:
 
 def __getattr__(name: str) -> ModuleType:
     """Import the modules that need an extra only when they are used."""
-    if name in ("plot", "sklearn"):
+    if name in ("optuna", "plot", "sklearn"):
         return importlib.import_module(f"{__name__}.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

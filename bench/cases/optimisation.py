@@ -1,124 +1,108 @@
-"""Bayesian optimisation of two standard functions, beside BoTorch and random search."""
+"""Bayesian optimisation, beside Optuna's `GPSampler`, BoTorch and random search.
 
-from collections.abc import Callable
-from typing import NamedTuple
+Every library runs in an Optuna study, at its own defaults. The regret is that of the feasible run
+with the lowest observed value, without its noise.
+"""
+
+import warnings
 
 import numpy as np
 
 from bench.harness import OURS, Case
+from bench.objectives import PROBLEMS
 
-SEEDS = 5
-
-
-class Problem(NamedTuple):
-    function: Callable
-    lower: list
-    upper: list
-    least: float
+SEEDS = 8
 
 
-def branin(x):
-    a, b = x
-    valley = b - 5.1 * a**2 / (4 * np.pi**2) + 5 * a / np.pi - 6
-    return valley**2 + 10 * (1 - 1 / (8 * np.pi)) * np.cos(a) + 10
+def regrets(problem, sampler, seed):
+    """After each evaluation."""
+    import optuna
+
+    optuna.logging.set_verbosity(optuna.logging.ERROR)
+    rng, found = np.random.default_rng(seed), [(np.inf, np.inf)]
+
+    def observe(trial):
+        value = problem.objective(trial)
+        observed = value + problem.noise * rng.normal()
+        feasible = np.isfinite(value) and all(c <= 0 for c in trial.constraints.values())
+        found.append(min(found[-1], (observed, value - problem.least)) if feasible else found[-1])
+        return observed
+
+    optuna.create_study(sampler=sampler).optimize(observe, problem.evaluations)
+    return [regret for _, regret in found[1:]]
 
 
-def hartmann6(x):
-    widths = np.array(
-        [
-            [10, 3, 17, 3.5, 1.7, 8],
-            [0.05, 10, 17, 0.1, 8, 14],
-            [3, 3.5, 1.7, 10, 17, 8],
-            [17, 8, 0.05, 10, 0.1, 14],
-        ]
-    )
-    centres = 1e-4 * np.array(
-        [
-            [1312, 1696, 5569, 124, 8283, 5886],
-            [2329, 4135, 8307, 3736, 1004, 9991],
-            [2348, 1451, 3522, 2883, 3047, 6650],
-            [4047, 8828, 8732, 5743, 1091, 381],
-        ]
-    )
-    return -np.array([1, 1.2, 3, 3.2]) @ np.exp(-(widths * (x - centres) ** 2).sum(1))
+def studies(name, sampler):
+    def work():
+        curves = np.array([regrets(PROBLEMS[name], sampler(seed), seed) for seed in range(SEEDS)])
+        medians = np.median(curves, axis=0)
+        return {
+            "median regret": medians[-1],
+            "worst": curves[:, -1].max(),
+            "median at half the budget": medians[len(medians) // 2 - 1],
+        }
+
+    return work
 
 
-PROBLEMS = {
-    "branin": Problem(branin, [-5, 0], [10, 15], 0.397887),
-    "hartmann6": Problem(hartmann6, [0] * 6, [1] * 6, -3.32237),
-}
+def ours(name):
+    from gpjax_lite.optuna import Sampler
+
+    return studies(name, Sampler)
 
 
-def run(name, evaluations, seed, choose):
-    """How far above the minimum the best value ends, after 2d + 2 random points and `choose`'s."""
-    function, lower, upper, least = PROBLEMS[name]
-    x = np.random.default_rng(seed).uniform(lower, upper, (2 * len(lower) + 2, len(lower)))
-    y = [function(point) for point in x]
-    while len(y) < evaluations:
-        x = np.vstack([x, choose(x, np.array(y), lower, upper)])
-        y.append(function(x[-1]))
-    return min(y) - least
+def gp_sampler(name):
+    import torch  # noqa: F401
+    from optuna.samplers import GPSampler
+
+    return studies(name, lambda seed: GPSampler(seed=seed))
 
 
-def regret(name, evaluations, seed=0, **options):
-    import gpjax_lite as gpl
-    from gpjax_lite.acquisition import suggest
+def random_search(name):
+    from optuna.samplers import RandomSampler
 
-    def choose(*arguments):
-        return suggest(gpl.GP(gpl.Matern52()), *arguments, minimize=True, **options)
-
-    return run(name, evaluations, seed, choose)
+    return studies(name, RandomSampler)
 
 
-def random_regret(name, evaluations, seeds=101):
-    """The median over many runs of uniform random search."""
-    rng = np.random.default_rng(seeds)
-
-    def choose(x, y, lower, upper):
-        return rng.uniform(lower, upper)
-
-    return np.median([run(name, evaluations, seed, choose) for seed in range(seeds)])
-
-
-def summary(regrets, baseline):
-    return {"median regret": np.median(regrets), "worst": max(regrets), "random search": baseline}
-
-
-def ours(name, evaluations, seeds):
-    import gpjax_lite.acquisition  # noqa: F401
-
-    baseline = random_regret(name, evaluations)
-    return lambda: summary([regret(name, evaluations, seed) for seed in range(seeds)], baseline)
-
-
-def botorch(name, evaluations, seeds):
+def botorch(name):
     import torch
     from botorch.acquisition import LogExpectedImprovement
     from botorch.fit import fit_gpytorch_mll
     from botorch.models import SingleTaskGP
-    from botorch.models.transforms import Normalize
     from botorch.optim import optimize_acqf
     from gpytorch.mlls import ExactMarginalLogLikelihood
+    from optuna.samplers import RandomSampler
 
-    def choose(x, y, lower, upper):
-        box = torch.tensor([lower, upper], dtype=torch.float64)
-        scaling = Normalize(len(lower), bounds=box)
-        model = SingleTaskGP(torch.tensor(x), torch.tensor(-y)[:, None], input_transform=scaling)
-        fit_gpytorch_mll(ExactMarginalLogLikelihood(model.likelihood, model))
-        score = LogExpectedImprovement(model, best_f=-y.min())
-        return optimize_acqf(score, box, q=1, num_restarts=10, raw_samples=512)[0].numpy()
+    warnings.simplefilter("ignore")
 
-    torch.manual_seed(0)
-    baseline = random_regret(name, evaluations)
-    return lambda: summary([run(name, evaluations, s, choose) for s in range(seeds)], baseline)
+    class Sampler(RandomSampler):
+        def infer_relative_search_space(self, study, trial):
+            torch.manual_seed(trial.number)
+            return study.trials[0].distributions if trial.number >= 10 else {}
+
+        def sample_relative(self, study, trial, search_space):
+            if not search_space:
+                return {}
+            done = study.get_trials(deepcopy=False)[:-1]
+            x = torch.tensor([list(t.params.values()) for t in done], dtype=torch.float64)
+            model = SingleTaskGP(x, torch.tensor([[-t.value] for t in done], dtype=x.dtype))
+            fit_gpytorch_mll(ExactMarginalLogLikelihood(model.likelihood, model))
+            score = LogExpectedImprovement(model, model.posterior(x).mean.max().item())
+            box = torch.tensor([[0], [1]], dtype=x.dtype).repeat(1, x.shape[1])
+            point = optimize_acqf(score, box, q=1, num_restarts=10, raw_samples=512)[0]
+            return dict(zip(search_space, point[0].tolist(), strict=True))
+
+    return studies(name, Sampler)
 
 
 CASES = [
     Case(
-        f"optimisation of {name}, {SEEDS} runs of {evaluations} evaluations",
-        {OURS: ours, "botorch": botorch},
-        {"name": name, "evaluations": evaluations, "seeds": SEEDS},
+        f"optimisation of {name}, {SEEDS} runs of {problem.evaluations} evaluations",
+        {OURS: ours, "optuna GPSampler": gp_sampler, "optuna random": random_search}
+        | ({"botorch": botorch} if problem.columns else {}),
+        {"name": name},
         cold=True,
+        rivals=("optuna GPSampler", "botorch"),
     )
-    for name, evaluations in (("branin", 40), ("hartmann6", 64))
+    for name, problem in PROBLEMS.items()
 ]

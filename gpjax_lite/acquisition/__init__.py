@@ -7,7 +7,8 @@ from gpjax_lite.acquisition.functions import (
     upper_confidence_bound,
     variance_reduction,
 )
-from gpjax_lite.acquisition.optimize import Maximum, maximize, suggest
+from gpjax_lite.acquisition.optimize import Maximum, maximize
+from gpjax_lite.acquisition.suggestion import suggest
 from gpjax_lite.data.padding import pad
 
 __all__ = [

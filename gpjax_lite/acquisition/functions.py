@@ -22,6 +22,7 @@ from gpjax_lite.runtime.trees import cast, is_concrete
 
 _TAIL = 4.0  # standard deviations, beyond which the two terms of the improvement nearly cancel
 _DEPTH = 32  # terms of the continued fraction that is used there
+_SOFTNESS = 1e-3  # of the prior standard deviation
 
 
 class AbstractAcquisition(eqx.Module):
@@ -32,6 +33,11 @@ class AbstractAcquisition(eqx.Module):
     @abc.abstractmethod
     def score(self, x: Inputs) -> Vector:
         """One value for each row of inputs that have been checked."""
+
+    def log_gain(self, x: Inputs, level: Scalar) -> Vector:
+        """The log of how far the score is above `level`, continued smoothly below it."""
+        softness = _SOFTNESS * jnp.sqrt(_prior_variance(self.posterior, x))
+        return log_improvement((self.score(x) - level) / softness)
 
     def __call__(self, x: UserArray) -> Vector:
         points = read_points(x, like=self.posterior.data)
@@ -53,6 +59,9 @@ class LogExpectedImprovement(AbstractAcquisition):
         std = jnp.sqrt(latent.variance + _rounding(self.posterior, x))
         z = self.sign * (latent.mean - self.best) / std
         return jnp.log(std) + log_improvement(z.astype(x.dtype))
+
+    def log_gain(self, x: Inputs, level: Scalar) -> Vector:
+        return self.score(x)
 
 
 class UpperConfidenceBound(AbstractAcquisition):
@@ -91,6 +100,26 @@ class VarianceReduction(AbstractAcquisition):
             return (joint.covariance[:count, count:] ** 2).mean(0) / variance
 
         return map_rows(reduction, x, size=max(count, 128))
+
+    def log_gain(self, x: Inputs, level: Scalar) -> Vector:
+        return jnp.log(self.score(x) + _rounding(self.posterior, x))
+
+
+class Constrained(AbstractAcquisition):
+    """The log of a gain times the probability that no constraint is above 0."""
+
+    gain: AbstractAcquisition
+    constraints: tuple[Posterior, ...]
+    level: Scalar
+    weight: Scalar  # of the gain: 0 until a feasible point is known, and then 1
+
+    def score(self, x: Inputs) -> Vector:
+        total = self.weight * self.gain.log_gain(x, self.level)
+        for posterior in self.constraints:
+            latent = posterior.predict_f(x)
+            std = jnp.sqrt(latent.variance + _rounding(posterior, x))
+            total += jax.scipy.special.log_ndtr(-latent.mean / std)
+        return total
 
 
 def log_expected_improvement(
@@ -161,7 +190,11 @@ def incumbent(posterior: Posterior, sign: Scalar) -> Scalar:
 def _rounding(posterior: Posterior, x: Inputs) -> Vector:
     """The error with which a posterior variance is computed, which also keeps it above 0."""
     info = jnp.finfo(x.dtype)
-    return info.eps * cast(posterior.prepared.kernel, x.dtype).evaluate_diagonal(x) + info.tiny**0.9
+    return info.eps * _prior_variance(posterior, x) + info.tiny**0.9
+
+
+def _prior_variance(posterior: Posterior, x: Inputs) -> Vector:
+    return cast(posterior.prepared.kernel, x.dtype).evaluate_diagonal(x)
 
 
 def _check(posterior: Posterior) -> None:

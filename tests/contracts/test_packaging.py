@@ -28,6 +28,7 @@ LAYERS = [
     "storage",
     "plot",
     "sklearn",
+    "optuna",
     "examples",
 ]
 # The modules and folders of `inference` that each hold a family of methods.

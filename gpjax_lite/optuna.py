@@ -1,0 +1,160 @@
+"""A sampler for Optuna. It needs the `optuna` extra."""
+
+import secrets
+import threading
+from typing import NamedTuple
+
+import jax
+import numpy as np
+from optuna.distributions import BaseDistribution, CategoricalDistribution
+from optuna.samplers import BaseSampler, RandomSampler
+from optuna.search_space import intersection_search_space
+from optuna.study import Study, StudyDirection
+from optuna.trial import FrozenTrial, TrialState
+
+from gpjax_lite._typing import Inspected
+from gpjax_lite.acquisition.suggestion import Exhausted, suggest
+from gpjax_lite.gp.gp import GP
+from gpjax_lite.model.kernels.stationary import Matern52
+
+_ONE_AT_A_TIME = threading.Lock()  # so that each thread of a study sees the others' points
+
+
+class Sampler(BaseSampler):
+    """Chooses each trial's parameters by `acquisition.suggest`.
+
+    Running trials are pending points, and failed or pruned ones are failed runs. Constraints are
+    those given to `trial.set_constraint`. A parameter that only some trials have is random.
+
+    Args:
+        seed: Makes a study with one worker repeatable.
+        gp: The model of the objective, by default `GP(Matern52())`. Its columns have the names of
+            the parameters. It sees a parameter with a step as the number of steps.
+
+    Examples:
+        >>> import optuna
+        >>> study = optuna.create_study(sampler=Sampler(seed=0))
+        >>> study.optimize(lambda trial: (trial.suggest_int("n", 0, 9) - 7) ** 2, n_trials=8)
+        >>> study.best_params
+        {'n': 7}
+    """
+
+    def __init__(self, seed: int | None = None, *, gp: GP | None = None):
+        self._gp = GP(Matern52()) if gp is None else gp
+        self._seed = secrets.randbits(31) if seed is None else seed
+        self._random = RandomSampler(seed)
+        # Optuna records a parameter only once the objective asks for it.
+        self._proposed: dict[tuple[str, int], dict[str, Inspected]] = {}
+
+    def reseed_rng(self) -> None:
+        self._random.reseed_rng()
+
+    def infer_relative_search_space(
+        self, study: Study, trial: FrozenTrial
+    ) -> dict[str, BaseDistribution]:
+        if len(study.directions) > 1:
+            raise ValueError("Sampler takes one objective. Make the others constraints.")
+        space = intersection_search_space(study.get_trials(deepcopy=False))
+        return {name: kind for name, kind in space.items() if not kind.single()}
+
+    def sample_independent(
+        self,
+        study: Study,
+        trial: FrozenTrial,
+        param_name: str,
+        param_distribution: BaseDistribution,
+    ) -> Inspected:
+        return self._random.sample_independent(study, trial, param_name, param_distribution)
+
+    def sample_relative(
+        self, study: Study, trial: FrozenTrial, search_space: dict[str, BaseDistribution]
+    ) -> dict[str, Inspected]:
+        if not search_space:
+            return {}
+        with _ONE_AT_A_TIME:
+            try:
+                point = self._suggest(study, trial, search_space)
+            except Exhausted:  # A study goes on for as many trials as it was asked to.
+                return {}
+            self._proposed[study.study_name, trial.number] = point
+        return point
+
+    def after_trial(
+        self, study: Study, trial: FrozenTrial, state: TrialState, values: Inspected
+    ) -> None:
+        self._proposed.pop((study.study_name, trial.number), None)
+
+    def _suggest(
+        self, study: Study, trial: FrozenTrial, space: dict[str, BaseDistribution]
+    ) -> dict[str, Inspected]:
+        columns = {name: _Column(kind) for name, kind in space.items()}
+        x, pending, finished = [], [], []
+        for other in study.get_trials(deepcopy=False):
+            params = self._proposed.get((study.study_name, other.number), {}) | other.params
+            is_alike = all(other.distributions.get(c, kind) == kind for c, kind in space.items())
+            if other.number == trial.number or not (is_alike and space.keys() <= params.keys()):
+                continue
+            row = {name: column.encoded(params[name]) for name, column in columns.items()}
+            if other.state.is_finished():
+                x.append(row)
+                finished.append(other)
+            elif other.state == TrialState.RUNNING:
+                pending.append(row)
+        y = np.array([t.value if t.state == TrialState.COMPLETE else None for t in finished], float)
+        names = sorted({name for t in finished for name in t.constraints})
+        measured = np.array([[t.constraints.get(c, np.nan) for c in names] for t in finished])
+        y[np.isinf(y) | (measured == np.inf).any(-1)] = np.nan
+        point = suggest(
+            self._gp,
+            x,
+            y,
+            {name: column.ends[0] for name, column in columns.items()},
+            {name: column.ends[1] for name, column in columns.items()},
+            minimize=study.direction == StudyDirection.MINIMIZE,
+            log=[name for name, column in columns.items() if column.log],
+            integer=[name for name, column in columns.items() if column.is_integer],
+            categories={name: range(c.ends[1] + 1) for name, c in columns.items() if c.is_category},
+            constraints=np.where(np.isinf(measured), np.nan, measured) if names else None,
+            pending=pending,
+            key=jax.random.key((self._seed + 1_000_003 * trial.number) % 2**31),
+            progress=False,
+        )
+        return {name: column.decoded(point[name]) for name, column in columns.items()}
+
+
+class _Column(NamedTuple):
+    """One parameter as `suggest` sees it. A category or a multiple of a step is its position."""
+
+    kind: Inspected
+
+    @property
+    def is_category(self) -> bool:
+        return isinstance(self.kind, CategoricalDistribution)
+
+    @property
+    def is_integer(self) -> bool:
+        return not self.is_category and self.kind.step is not None
+
+    @property
+    def log(self) -> bool:
+        return not self.is_category and self.kind.log
+
+    @property
+    def ends(self) -> tuple[Inspected, Inspected]:
+        if self.is_category:
+            return 0, len(self.kind.choices) - 1
+        return self.encoded(self.kind.low), self.encoded(self.kind.high)
+
+    def encoded(self, value: Inspected) -> float:
+        if self.is_category:
+            return int(self.kind.to_internal_repr(value))
+        if self.is_integer and not self.log:
+            return round((value - self.kind.low) / self.kind.step)
+        return value
+
+    def decoded(self, value: Inspected) -> Inspected:
+        if self.is_category:
+            return self.kind.choices[value]
+        if self.is_integer and not self.log:
+            return min(self.kind.low + value * self.kind.step, self.kind.high)
+        return value
