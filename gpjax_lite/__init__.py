@@ -1,12 +1,21 @@
 """Gaussian processes in JAX: raw data in, honest predictions out."""
 
+
+class _OwnModules:
+    """Stands for all of the package's modules, so that each is imported when it is first used."""
+
+    def __contains__(self, name: str) -> bool:
+        return name.startswith(f"{__name__}.")
+
+
+__lazy_modules__ = _OwnModules()
+
 import importlib
 import os
 from types import ModuleType
 
 import jax
 
-from gpjax_lite import acquisition, metrics
 from gpjax_lite.analysis.average import average
 from gpjax_lite.analysis.compare import Comparison, compare
 from gpjax_lite.analysis.compare_many import Comparisons
@@ -78,6 +87,7 @@ from gpjax_lite.parameters.bijectors import unconstrain
 from gpjax_lite.parameters.declare import each, fixed, param
 from gpjax_lite.parameters.search_ranges import DataScales, DefaultPrior, SearchRange
 from gpjax_lite.parameters.spec import Relative
+from gpjax_lite.runtime.disk_cache import keep_programs_on_disk
 from gpjax_lite.runtime.errors import Unsupported
 from gpjax_lite.storage import load, save
 
@@ -101,10 +111,17 @@ __all__ = [
 
 if "JAX_ENABLE_X64" not in os.environ:
     jax.config.update("jax_enable_x64", True)
+keep_programs_on_disk()
+
+__version__ = "0.1.0"
 
 
 def __getattr__(name: str) -> ModuleType:
-    """Import the modules that need an extra only when they are used."""
-    if name in ("optuna", "plot", "sklearn"):
+    """Import a public module when it is first used. The last three need an extra."""
+    if name in ("acquisition", "metrics", "optuna", "plot", "sklearn"):
         return importlib.import_module(f"{__name__}.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

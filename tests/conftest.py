@@ -12,6 +12,9 @@ from gpjax_lite.runtime import tuning
 
 # The tests are small, so compiling them is what takes the time.
 jax.config.update("jax_disable_most_optimizations", True)
+# No test, here or in a process that it starts, may depend on what another has left on disk.
+jax.config.update("jax_enable_compilation_cache", False)
+os.environ["JAX_ENABLE_COMPILATION_CACHE"] = "false"
 
 
 @pytest.fixture(autouse=True, scope="session")

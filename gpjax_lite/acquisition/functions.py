@@ -114,12 +114,14 @@ class Constrained(AbstractAcquisition):
     weight: Scalar  # of the gain: 0 until a feasible point is known, and then 1
 
     def score(self, x: Inputs) -> Vector:
-        total = self.weight * self.gain.log_gain(x, self.level)
-        for posterior in self.constraints:
+        def log_probability(posterior: Posterior) -> Vector:
             latent = posterior.predict_f(x)
             std = jnp.sqrt(latent.variance + _rounding(posterior, x))
-            total += jax.scipy.special.log_ndtr(-latent.mean / std)
-        return total
+            return jax.scipy.special.log_ndtr(-latent.mean / std)
+
+        stacked = jax.tree.map(lambda *leaves: jnp.stack(leaves), *self.constraints)
+        met = eqx.filter_vmap(log_probability)(stacked).sum(0)
+        return met + self.weight * self.gain.log_gain(x, self.level)
 
 
 def log_expected_improvement(

@@ -1,5 +1,6 @@
 """The models of an optimisation's objective, constraints and failures."""
 
+import warnings
 from typing import NamedTuple, Unpack
 
 import numpy as np
@@ -12,11 +13,15 @@ from gpjax_lite.fitting.fit import fit
 from gpjax_lite.fitting.options import FitOptions
 from gpjax_lite.gp.gp import GP, Posterior, condition
 from gpjax_lite.gp.prepare import prepare
+from gpjax_lite.inference.status import ConvergenceWarning
 from gpjax_lite.model.kernels.stationary import Matern52
 from gpjax_lite.model.likelihoods.base import AbstractDiscrete
 from gpjax_lite.runtime.trees import with_fields
 
 Values = Float[np.ndarray, " n"]
+
+# Without noise, a fit can creep on for hundreds of steps that no longer move the best point.
+_ROUGH_FIT: FitOptions = {"max_steps": 30}
 
 
 class History(NamedTuple):
@@ -67,7 +72,8 @@ class Surrogate(NamedTuple):
         def posterior(gp: GP, y: Values, std: Values | None, options: FitOptions) -> Posterior:
             y = np.where(used, y[copied], np.nan).astype(dtype)
             std = None if std is None else std[copied].astype(dtype)
-            found = fit(gp, x, y, y_std=std, **options).posterior
+            with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
+                found = fit(gp, x, y, y_std=std, **_ROUGH_FIT | options).posterior
             assert isinstance(found, Posterior)
             return found
 

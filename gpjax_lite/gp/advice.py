@@ -1,5 +1,14 @@
 """Which methods to offer when the chosen one cannot fit in memory."""
 
+__lazy_modules__ = [
+    "gpjax_lite.inference.inducing.collapsed",
+    "gpjax_lite.inference.kronecker.method",
+    "gpjax_lite.inference.matrix_free.iterative",
+    "gpjax_lite.inference.matrix_free.kiss",
+    "gpjax_lite.inference.state_space.method",
+    "gpjax_lite.inference.vecchia.method",
+]
+
 import contextlib
 
 from gpjax_lite.data.dataset import Data

@@ -54,6 +54,8 @@ def are_mapped(tree: PyTree) -> PyTree:
 
 def select[T](condition: ArrayLike, on_true: T, on_false: T) -> T:
     """`jnp.where` over two pytrees of the same structure."""
+    # Otherwise XLA would compile all that leads to the condition once for each leaf.
+    condition = jax.lax.optimization_barrier(condition)
     return jax.tree.map(lambda a, b: jnp.where(condition, a, b), on_true, on_false)
 
 

@@ -1,5 +1,7 @@
 """A regular grid: cubic interpolation from it, and a stationary kernel's products on it by FFT."""
 
+__lazy_modules__ = ["scipy.fft"]
+
 import functools
 import itertools
 import math

@@ -87,7 +87,9 @@ class Sums(NamedTuple):
         return sum_rows(some, (model, data), groups, counted, rows_at_once(size**2, 2**17, 8))
 
     def evidence(self, count: Scalar, profile_mean: bool) -> Evidence:
-        intercept = jax.lax.stop_gradient(best_intercept(*self.products[1])) * profile_mean
+        intercept = jnp.where(
+            profile_mean, jax.lax.stop_gradient(best_intercept(*self.products[1])), 0
+        )
         mix = jnp.stack([jnp.ones_like(intercept), -intercept])
         quadratic = jnp.maximum((mix[:, None] * self.products * mix[None]).sum(), 0)
         return Evidence(quadratic, self.log_determinant, count, intercept=intercept)

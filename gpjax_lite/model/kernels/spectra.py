@@ -5,15 +5,17 @@ which plain Monte Carlo would miss. These are stratified importance samples, a q
 spread along the tail.
 """
 
+__lazy_modules__ = ["scipy.special"]
+
 import math
 from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+import scipy.special
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, PRNGKeyArray
-from scipy import special
 
 from gpjax_lite._typing import Inputs, Scalar
 from gpjax_lite.linalg.sequences import additive_sequence
@@ -97,8 +99,10 @@ def _isotropic(
 
     def radius(above: np.ndarray) -> np.ndarray:
         if smoothness is None:
-            return np.sqrt(2 * special.gammainccinv(d / 2, above))
-        return np.sqrt(2 * smoothness * (1 / special.betaincinv(smoothness, d / 2, above) - 1))
+            return np.sqrt(2 * scipy.special.gammainccinv(d / 2, above))
+        return np.sqrt(
+            2 * smoothness * (1 / scipy.special.betaincinv(smoothness, d / 2, above) - 1)
+        )
 
     rarest = max(_RAREST, _FASTEST ** (-2 * (smoothness or math.inf)))
     radii, weights = _tail_sample(key, count, x.dtype, rarest, radius)

@@ -4,6 +4,8 @@ Matrices here have their two axes first and any axes of time last, so that arith
 states runs along time.
 """
 
+__lazy_modules__ = ["scipy.optimize", "scipy.special"]
+
 import functools
 import itertools
 import math

@@ -1,5 +1,7 @@
 """Quadrature rules, and the searches in one variable that place them."""
 
+__lazy_modules__ = ["scipy.special"]
+
 import functools
 import math
 from collections.abc import Callable
