@@ -8,7 +8,7 @@ PYTEST := $(BIN)/pytest -n auto --maxprocesses 8 --dist loadfile
 # On a machine with an NVIDIA driver, benchmarks install the GPU builds.
 CUDA ?= $(if $(shell command -v nvidia-smi),cuda13)
 
-.PHONY: demo test test-slow test-exhaustive notebooks docs bench gpu-check
+.PHONY: demo test test-slow test-exhaustive notebooks docs bench gpu-check h100-check
 
 demo: $(VENV)/.demo
 	$(BIN)/python -m gpjax_lite.examples.demo
@@ -38,6 +38,12 @@ bench: $(VENV)/.$(or $(CUDA),plot) $(VENV)/.sklearn $(PEERS)/.installed $(FORECA
 # Installs nothing, so that it runs without a network: PYTHON must have JAX, equinox and optax.
 gpu-check:
 	$(PYTHON) -m bench.gpu_check
+
+# Compiles for an H100 with XLA's CUDA compiler, which needs Linux but no GPU.
+h100-check: $(VENV)/.plot
+	$(BIN)/python -m pip install --quiet --no-deps --target $(VENV)/cuda --upgrade \
+		jax-cuda13-pjrt jax-cuda13-plugin nvidia-cuda-nvcc nvidia-nvvm
+	PYTHONPATH=$(VENV)/cuda JAX_PLATFORMS=cpu $(BIN)/python -m bench.h100_check $(CASES)
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)

@@ -44,6 +44,7 @@ nav:
       - saving.md
       - sklearn.md
   - Background:
+      - speed.md
       - precision.md
       - extending.md
       - migrating.md

@@ -106,7 +106,6 @@ THRESHOLDS = {
     "narrow_state": ((0,), SERIES),
     "smoothed_state": ((0, 7), SMOOTHING),
     "smoother_batch": ((1, 0.25, 4.0), SMOOTHING + each(series_work, (WIDE, 20_000, True))),
-    "padded_fit": ((0,), [partial(first_fits, 300, 310, 320)]),
     "lockstep": ((False, True), BATCH),
     "lockstep_chunk": ((0.25,), BATCH if tuning().lockstep else []),
     "lockstep_round": ((0.25, 4.0), BATCH if tuning().lockstep else []),

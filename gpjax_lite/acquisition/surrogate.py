@@ -21,7 +21,7 @@ from gpjax_lite.runtime.trees import with_fields
 Values = Float[np.ndarray, " n"]
 
 # Without noise, a fit can creep on for hundreds of steps that no longer move the best point.
-_ROUGH_FIT: FitOptions = {"max_steps": 30}
+_ROUGH_FIT: FitOptions = {"max_steps": 30, "restarts": 1}
 
 
 class History(NamedTuple):
@@ -79,9 +79,10 @@ class Surrogate(NamedTuple):
 
         measured = [*history.constraints.T, np.where(history.succeeded, -1.0, 1.0)]
         quiet: FitOptions = {"progress": options.get("progress")}
+        limits = (posterior(GP(Matern52()), c, None, quiet) for c in measured if varies(c))
         surrogate = Surrogate(
             posterior(gp, history.y, history.y_std, options),
-            tuple(posterior(GP(Matern52()), c, None, quiet) for c in measured if varies(c)),
+            tuple(with_fields(limit, linearisation=None) for limit in limits),  # for speed
             used & history.feasible[copied],
             rows,
             history.typical_std,
@@ -121,4 +122,4 @@ def _believing(
         predicted = np.rint(predicted)
     std = None if data.y_std is None else np.where(rows, y_std or 0, data.y_std).astype(x.dtype)
     data = with_fields(data, x=x, y=np.where(rows, predicted, data.y), y_std=std)
-    return condition(prepare(model, data), data, fitted.widths if fitted else None)
+    return condition(prepare(model, data), data, fitted.widths if fitted else None, fitted=True)

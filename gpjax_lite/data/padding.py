@@ -10,6 +10,7 @@ from gpjax_lite.data.dataset import Data, Points, repeat_last
 from gpjax_lite.data.reading import read_data
 
 _LEAST = 64  # Below this many rows, a fit takes milliseconds whatever the size.
+_SHARED = (32, 64, 96, 128, 176, 256, 368, 512)
 
 
 def round_up(rows: Int[np.ndarray, "*batch"]) -> Int[np.ndarray, "*batch"]:
@@ -19,9 +20,14 @@ def round_up(rows: Int[np.ndarray, "*batch"]) -> Int[np.ndarray, "*batch"]:
     return -(-rows // grain) * grain
 
 
-def padded_size(rows: int, growing: bool = True) -> int:
-    """`round_up`. Small data that are still `growing` get 64, 128 or 256 rows instead."""
-    if growing and rows <= 256:
+def shared_size(rows: int) -> int | None:
+    """The size whose programs serve a small fit of so many rows. None for a larger one."""
+    return next((size for size in _SHARED if size >= rows), None)
+
+
+def padded_size(rows: int) -> int:
+    """For data that are still growing: 64, 128 or 256 rows, and from there `round_up`."""
+    if rows <= 256:
         rows = max(1 << max(rows - 1, 0).bit_length(), _LEAST)
     return int(round_up(np.asarray(rows)))
 

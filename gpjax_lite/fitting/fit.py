@@ -12,7 +12,7 @@ from jaxtyping import PRNGKeyArray
 from gpjax_lite._typing import UserArray
 from gpjax_lite.data.dataset import Data
 from gpjax_lite.data.outputs import OutputData
-from gpjax_lite.data.padding import padded_size
+from gpjax_lite.data.padding import shared_size
 from gpjax_lite.fitting.implicit import with_derivatives
 from gpjax_lite.fitting.loop import Search, Settings
 from gpjax_lite.fitting.objective import OBJECTIVES, Problem
@@ -32,6 +32,7 @@ from gpjax_lite.fitting.stages import (
 from gpjax_lite.fitting.starts import choose_starts
 from gpjax_lite.gp.gp import GP, read_for
 from gpjax_lite.gp.operations import conditioned_state, linearised
+from gpjax_lite.gp.padded import can_pad
 from gpjax_lite.gp.prepare import prepare, warn_unless_converged
 from gpjax_lite.inference.base import Stage
 from gpjax_lite.inference.model import Model
@@ -42,7 +43,6 @@ from gpjax_lite.runtime.devices import following, spans_hosts
 from gpjax_lite.runtime.errors import Unsupported
 from gpjax_lite.runtime.jit import Compiler, compile_together, compiled, is_tracing
 from gpjax_lite.runtime.trees import is_concrete, stop_gradient, with_fields
-from gpjax_lite.runtime.tuning import tuning
 
 _ROUND = 0.25  # seconds between chances to show progress, or to be interrupted
 _SHARED_ROUND = 8  # evaluations, where hosts with unequal clocks must run the same rounds
@@ -140,12 +140,13 @@ def _search(
         outcome = _finish(problem, _advance(problem, search, UNLIMITED, settings))
         return with_derivatives(outcome, (model, data, priors), settings.goal)
     searched, max_steps = data, np.array(settings.max_steps, np.int32)
-    if model.inference.accepts_padding and len(data.y) <= tuning().padded_fit:
-        searched = data.padded(padded_size(len(data.y), growing=False))
+    if model.inference.accepts_padding and (size := shared_size(len(data.y))):
+        searched = data.padded(size)
     settings = dataclasses.replace(settings, max_steps=_FIRST_HISTORY)  # One program serves all.
     if (stage := first_stage(model, data, settings)) and not is_tracing():
         return _search_in_stages(model, data, stage, key, settings, max_steps, progress)
-    compile_together(_precompile, model, searched, data, key, settings)
+    conditioned = searched if can_pad(model, data) and not isinstance(data, OutputData) else data
+    compile_together(_precompile, model, searched, conditioned, key, settings)
     problem, search = _begin(model, searched, key, settings)
     search = search._replace(max_steps=max_steps)
     if is_concrete(search):  # It is not in a function that is being traced for other arguments.

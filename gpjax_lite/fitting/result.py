@@ -150,7 +150,7 @@ def as_fit(gp: GP, outcome: Outcome, data: Data, defaulted: tuple[str, ...]) -> 
         assert gp.units is not None
         posterior = OutputsPosterior.of(gp, outcome.model, data.in_units(gp.units), outcome.widths)
     else:
-        posterior = condition(outcome.model, data, outcome.widths)
+        posterior = condition(outcome.model, data, outcome.widths, fitted=True)
     if is_concrete(outcome.steps):
         history = jax.device_put(np.asarray(history)[: int(outcome.steps) + 1])
     code = jax.device_put(diagnosed(outcome.status, posterior.evidence.diagnosis))

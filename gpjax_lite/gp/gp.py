@@ -4,15 +4,16 @@ from collections.abc import Callable
 from typing import Concatenate
 
 import equinox as eqx
+import jax
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from gpjax_lite._typing import Scalar, UserArray, Vector
+from gpjax_lite._typing import Inputs, Scalar, UserArray, Vector
 from gpjax_lite.data.dataset import Data
 from gpjax_lite.data.outputs import OutputData, Units
 from gpjax_lite.data.reading import read_count, read_data, read_points
 from gpjax_lite.data.schema import Schema
-from gpjax_lite.gp import predictions
+from gpjax_lite.gp import padded, predictions
 from gpjax_lite.gp.display import describe
 from gpjax_lite.gp.function_samples import Functions, draw_functions
 from gpjax_lite.gp.linearisation import Linearisation, Widths
@@ -161,7 +162,7 @@ class Posterior(AbstractPosterior[Data]):
     def predict_f(self, x: UserArray, full_cov: bool = False) -> Normal | Student:
         """The latent function at `x`, without noise, on the scale of any transform."""
         x = self._read(x, full_cov)
-        return self._ask(predictions.predict_f, self.linearisation, x, bool(full_cov))
+        return self._predict(predictions.predict_f, bool(full_cov), x)
 
     def predict_y(
         self, x: UserArray, y_std: UserArray | None = None, full_cov: bool = False
@@ -169,7 +170,7 @@ class Posterior(AbstractPosterior[Data]):
         """A new observation at each `x`, with all its noise."""
         rows = self._read(x, full_cov)
         std = read_new_std(self.data, x, y_std, len(rows))
-        return self._ask(predictions.predict_y, self.linearisation, rows, std, bool(full_cov))
+        return self._predict(predictions.predict_y, bool(full_cov), rows, std)
 
     def sample(
         self, key: PRNGKeyArray, x: UserArray, num_samples: int = 1
@@ -246,6 +247,15 @@ class Posterior(AbstractPosterior[Data]):
         """A dataset of a batch that failed predicts NaN, and raises nothing."""
         return bool(np.isfinite(np.asarray(self.state.evidence.log_determinant)).all())
 
+    def _predict[T](self, method: Callable[..., T], joint: bool, x: Inputs, *std: object) -> T:
+        """`method`'s prediction. A small default fit makes it at a size that others share."""
+        state, model, data, fit = self.state, self.prepared, self.data, self.linearisation
+        if fit is None or joint or not padded.can_pad(model, data, state, fit, x, std):
+            return self._ask(method, fit, x, *std, joint)
+        state, data, fit = padded.kept_for(self, lambda: padded.parts(state, data, fit))
+        points = jax.tree.map(padded.padded_points, (x, *std))
+        return padded.first_rows(ask(method, state, model, data, fit, *points, joint), len(x))
+
     def _ask[S: AbstractState, **P, T](
         self, method: Callable[Concatenate[S, Model, Data, P], T], *args: P.args, **kwargs: P.kwargs
     ) -> T:
@@ -270,10 +280,17 @@ def read_for(
     return data.in_units(gp.units)
 
 
-def condition(model: Model, data: Data, widths: Widths | None = None) -> Posterior:
+def condition(
+    model: Model, data: Data, widths: Widths | None = None, fitted: bool = False
+) -> Posterior:
     """The posterior of a prepared model, with no check on the result.
 
-    With the prior `widths` of a default fit, it carries the uncertainty of the fitted values.
+    With the prior `widths` of a default fit, it carries the uncertainty of the fitted values. If it
+    was `fitted` just now, it uses the same padded size as its search did.
     """
-    state = conditioned_state(model, data)
-    return Posterior(model, data, state, linearised(state, model, data, widths) if widths else None)
+    seen = padded.padded_data(data) if fitted and padded.can_pad(model, data, widths) else data
+    state = conditioned_state(model, seen)
+    fit = linearised(state, model, seen, widths) if widths else None
+    if len(seen.y) > len(data.y):
+        state, fit = padded.resized(state, fit, len(data.y))
+    return Posterior(model, data, state, fit)

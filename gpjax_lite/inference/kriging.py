@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from gpjax_lite._typing import Covariance, Inputs, Matrix, Vector
+from gpjax_lite._typing import Covariance, Inputs, Matrix, Scalar, Vector
 from gpjax_lite.data.dataset import Data
 from gpjax_lite.inference.model import Model
 from gpjax_lite.inference.smoothers import AbstractSmoother
@@ -25,6 +25,7 @@ from gpjax_lite.runtime.trees import stop_gradient
 
 _SEARCHED = 2**25  # neighbours that are held at once
 _JOINT = 30  # earlier new points on which each is regressed, for a joint distribution
+_PROBES, _MANY = 4, 1024  # rows and their neighbours, for `excess_variance`
 
 
 class Kriging(eqx.Module):
@@ -56,6 +57,21 @@ class Kriging(eqx.Module):
             return mean, variance
         std = safe_sqrt(variance)
         return mean, std[:, None] * self._correlation(kernel, x) * std[None]
+
+    def excess_variance(self) -> Scalar:
+        """A typical row's predictive variance, over what many more neighbours would leave of it."""
+        points, count = self._coordinates(self.x), self.observed.sum()
+        probes = points[jnp.arange(_PROBES) % jnp.maximum(count, 1)]
+        groups = nearest(points, count, probes, min(max(_MANY, 2 * self.size), len(self.x)))
+
+        def ratio(group: Array) -> Scalar:
+            def variance(rows: Array) -> Scalar:
+                given = self._given(self.kernel, rows, self.x[:, :0])
+                return given(self.x[group[:1]], False)[1][0] + self.noise[group[0]]
+
+            return variance(group[1 : self.size + 1]) / variance(group[1:])
+
+        return jax.lax.map(ratio, groups).mean()
 
     def _given(
         self, kernel: AbstractKernel, rows: Int[Array, " k"], targets: Matrix

@@ -35,6 +35,7 @@ class Status(enum.IntEnum):
     MISSED_MODE = 10
     COARSE_GRID = 11
     FEW_HARMONICS = 12
+    FEW_NEIGHBOURS = 13
 
     @property
     def message(self) -> str:
@@ -80,6 +81,10 @@ _MESSAGES = {
     Status.FEW_HARMONICS: (
         "has a periodic lengthscale that is the shortest its harmonics resolve, and a sharper "
         "pattern may fit better; raise the harmonics of StateSpace"
+    ),
+    Status.FEW_NEIGHBOURS: (
+        "predicts much less precisely than the data allow, as the rows that inform one term of the "
+        "kernel are far apart in another; use inference=Iterative() or SGPR(inducing)"
     ),
 }
 

@@ -45,7 +45,7 @@ class Student(AbstractPrediction):
         return assemble(Normal, mean=self.mean, variance=self.variance, covariance=self.covariance)
 
     def quantile(self, probability: UserArray) -> Values:
-        return _quantile(self, as_numbers(probability, "probability"))
+        return _located(self, _deviations(self.df, as_numbers(probability, "probability")))
 
     def log_prob(self, y: UserArray) -> Values:
         return _log_prob(self, read_values(y, self.mean.shape))
@@ -94,10 +94,18 @@ def _log_prob(student: Student, y: Array) -> Values:
 
 
 @compiled
-def _quantile(student: Student, probability: Array) -> Values:
-    """Newton's method on the log of the tail, from Gaver and Kafadar's approximation."""
+def _located(student: Student, deviations: Array) -> Values:
+    return student.mean + student.std * deviations.astype(student.mean.dtype)
+
+
+@compiled
+def _deviations(df: Array, probability: Array) -> Array:
+    """A quantile at unit variance. Its program serves any number of points.
+
+    This is Newton's method on the log of the tail, from Gaver and Kafadar's approximation.
+    """
     df, probability = jnp.broadcast_arrays(
-        jax.lax.stop_gradient(student.df[..., None]).astype(float), probability.astype(float)
+        jax.lax.stop_gradient(df[..., None]).astype(float), probability.astype(float)
     )
     tail = jnp.minimum(probability, 1 - probability)
     start = jnp.sqrt(df * jnp.expm1(ndtri(tail) ** 2 * (df - 1.5) / (df - 1) ** 2))
@@ -108,5 +116,4 @@ def _quantile(student: Student, probability: Array) -> Values:
 
     refined = (df < _NEARLY_NORMAL) & (tail > 0) & (tail < 0.5)
     t = jnp.where(refined, jax.lax.fori_loop(0, 4, refine, start), start)
-    deviations = jnp.sign(probability - 0.5) * t * jnp.sqrt((df - 2) / df)
-    return student.mean + student.std * deviations.astype(student.mean.dtype)
+    return jnp.sign(probability - 0.5) * t * jnp.sqrt((df - 2) / df)

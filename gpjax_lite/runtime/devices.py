@@ -100,11 +100,19 @@ def over_devices[S, R, T](function: Callable[[S, R], T], shared: S, rows: R) -> 
     if len(devices()) == 1 or jax.sharding.get_abstract_mesh().manual_axes:
         return function(shared, rows)
     arrays, rest = eqx.partition(shared, eqx.is_array)
+    # A program cannot hold two meshes, so any on which the user has placed the data is kept.
+    seen = (
+        jax.typeof(v).sharding.mesh for v in jax.tree.leaves((arrays, rows)) if not is_concrete(v)
+    )
+    mesh = next(
+        (m for m in seen if m.size == len(devices()) and m.are_all_axes_auto), by_rows().mesh
+    )
+    split = PartitionSpec(mesh.axis_names)
     return jax.shard_map(
         lambda arrays, rows: function(eqx.combine(arrays, rest), rows),
-        mesh=by_rows().mesh,
-        in_specs=(PartitionSpec(), _ROWS),
-        out_specs=_ROWS,
+        mesh=mesh,
+        in_specs=(PartitionSpec(), split),
+        out_specs=split,
         check_vma=False,
     )(arrays, rows)
 

@@ -35,7 +35,6 @@ class Tuning(NamedTuple):
     smoothed_state: int  # up to this many states, a posterior keeps every row's smoothed state
     smoother_batch: int  # pieces that are smoothed at once
     # Fits
-    padded_fit: int  # up to this size, a fit is padded to share compiled code
     lockstep: bool  # whether a batch advances its datasets side by side
     lockstep_chunk: int  # datasets on a device at once
     lockstep_round: int  # a round of steps takes at least this many of them, finished or not
@@ -60,7 +59,6 @@ TUNINGS = {
         narrow_state=7,
         smoothed_state=4,
         smoother_batch=16,
-        padded_fit=512,
         lockstep=False,
         lockstep_chunk=16_384,
         lockstep_round=64,
@@ -83,7 +81,6 @@ TUNINGS = {
         narrow_state=7,
         smoothed_state=4,
         smoother_batch=256,
-        padded_fit=512,
         lockstep=True,
         lockstep_chunk=16_384,
         lockstep_round=4096,

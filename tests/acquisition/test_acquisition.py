@@ -163,7 +163,7 @@ def test_variance_reduction_fills_the_gap_of_a_table():
     gp, lower, upper = gpl.GP(gpl.Matern52().on("a")), {"b": 1, "a": 0}, {"a": 10, "b": 1}
     options = {"minimize": True, "acquisition": "variance_reduction", "y_std": 0.01}
     point = acq.suggest(gp, x, np.sin(x.a), lower, upper, **options)
-    np.testing.assert_allclose(point, [5, 1], atol=0.2)
+    np.testing.assert_allclose(point, [[5, 1]], atol=0.2)
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """What is particular to Vecchia. The contracts check it with every earlier row as a neighbour."""
 
 import dataclasses
+import warnings
 
 import jax
 import numpy as np
@@ -133,3 +134,18 @@ def test_a_batch_fits_as_fit_does():
 def test_exact_names_it_when_memory_runs_out():
     with pytest.raises(MemoryError, match=r"Vecchia\(\)"):
         EXACT.condition(RNG.uniform(size=(300_000, 2)), np.zeros(300_000))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("lengthscale", "suffice"), [(0.2, False), (4.0, True)])
+def test_it_says_when_neighbours_cannot_serve_a_sum_over_different_columns(lengthscale, suffice):
+    rng = np.random.default_rng(0)
+    x = np.c_[rng.uniform(0, 10, 3100), rng.integers(0, 150, 3100)]
+    kernel = gpl.Matern52(lengthscale, 1.0).on(0) + gpl.RBF(0.01, 1.0).on(1)
+    exact = gpl.GP(kernel, likelihood=gpl.Gaussian(0.01))
+    near, y = dataclasses.replace(exact, inference=gpl.Vecchia()), np.zeros(3000)
+    with warnings.catch_warnings(record=True, action="always"):
+        posteriors = [gp.condition(x[:3000], y) for gp in (near, exact)]
+    found, least = (p.predict_y(x[3000:]).variance.mean() for p in posteriors)
+    assert (found < 1.3 * least) == suffice
+    assert posteriors[0].status == (gpl.Status.CONVERGED if suffice else gpl.Status.FEW_NEIGHBOURS)

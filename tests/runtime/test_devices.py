@@ -14,11 +14,11 @@ sparse = gpl.GP(gpl.RBF(), inference=gpl.SGPR(gpl.fixed(np.linspace(0, 6, 16))))
 
 UNEQUAL_HOSTS = """
 import time, types
-import gpjax_lite.batch.execute as execute
+import gpjax_lite.batch.execute as execute, gpjax_lite.fitting.fit as fitting
 execute.core_count = lambda: 1 + 3 * process
 rate = 1000.0 ** (1 - 2 * process)
 clock = types.SimpleNamespace(perf_counter=lambda: rate * time.perf_counter())
-sys.modules["gpjax_lite.fitting.fit"].time = clock
+fitting.time = clock
 
 ys = y[:12] + 100.0 * np.arange(64)[:, None]
 fits = gpl.fit_many(gpl.GP(gpl.RBF()), np.tile(x[:12], (64, 1)), ys, progress=False)
@@ -32,7 +32,11 @@ PLACED = """
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 second, everywhere = jax.devices()[1], NamedSharding(Mesh(jax.devices(), "any"), PartitionSpec())
 evidence = gpl.GP.log_marginal_likelihood
-for gp, rows in (sparse, 40_000), (gpl.GP(gpl.RBF(), inference=gpl.Iterative()), 100):
+iterative, near = (gpl.GP(gpl.RBF(), inference=m) for m in (gpl.Iterative(), gpl.Vecchia()))
+slopes = [jax.grad(evidence)(near, *data).kernel.lengthscale
+          for data in ((x[:2000], y[:2000]), jax.device_put((x[:2000], y[:2000]), second))]
+assert np.isclose(*slopes)
+for gp, rows in (sparse, 40_000), (iterative, 100), (near, 2000):
     data = x[:rows], y[:rows]
     expected, placed = evidence(gp, *data), jax.device_put(data, second)
     assert len(expected.devices()) == 2

@@ -1,7 +1,5 @@
 """Sizes that cannot fit are refused before any work."""
 
-import sys
-
 import jax
 import numpy as np
 import pytest
@@ -47,7 +45,7 @@ def test_counts_past_a_limit_are_refused():
 def test_a_fit_is_refused_by_its_real_peak_before_it_searches(monkeypatch):
     x = np.linspace(0, 10, 700)
     monkeypatch.setattr(memory, "memory_limit", lambda kind: 4.1 * 700**2 * 8)
-    monkeypatch.setattr(sys.modules["gpjax_lite.fitting.fit"], "_drive", pytest.fail)
+    monkeypatch.setattr("gpjax_lite.fitting.fit._drive", pytest.fail)
     with pytest.raises(MemoryError, match="This fit needs"):
         gpl.fit(GP, x, x, objective="loo")
 

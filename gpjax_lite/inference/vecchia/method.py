@@ -19,6 +19,7 @@ from gpjax_lite.inference.seeded import AbstractSeeded
 from gpjax_lite.inference.smoothers import AbstractSmoother
 from gpjax_lite.inference.solver_state import AbstractSolverState
 from gpjax_lite.inference.state import Prediction
+from gpjax_lite.inference.status import Status, unless
 from gpjax_lite.inference.vecchia.likelihood import (
     KeptNeighbours,
     Neighbourhoods,
@@ -27,11 +28,13 @@ from gpjax_lite.inference.vecchia.likelihood import (
 )
 from gpjax_lite.linalg.last_row import last_row, masked_block
 from gpjax_lite.linalg.operators import NormalMatrix, Sparse
+from gpjax_lite.model.kernels.normal_form import has_separate_terms
 from gpjax_lite.runtime.chunking import map_rows, rows_at_once
 from gpjax_lite.runtime.memory import require_memory
-from gpjax_lite.runtime.trees import with_fields
+from gpjax_lite.runtime.trees import stop_gradient, with_fields
 
 _FEW_COLUMNS = 3
+_MOST_EXCESS = 1.3  # of a predictive variance, over that from many more neighbours
 _LARGE = 20_000  # rows, from which predictions in few columns spare neighbours
 _SUBSAMPLE = 4000  # rows, on which a larger fit begins
 _MANY_ROWS = 2000  # Beyond this, the uncertainty of a fit is so small that it needs few neighbours.
@@ -163,6 +166,10 @@ class Vecchia(AbstractSeeded):
         kriging = Kriging(
             kernel, data.x, floored_noise(model, data, size), observed, near.sample, size
         )
+        if size < len(groups) and has_separate_terms(kernel, data.x.shape[1]):
+            is_enough = ~(stop_gradient(kriging).excess_variance() > _MOST_EXCESS)
+            diagnosis = unless(is_enough, Status.FEW_NEIGHBOURS).astype(data.y.dtype)
+            evidence = evidence._replace(diagnosis=diagnosis)
         jitter = data.masked(kriging.noise - model.noise_variance(data)).max()
         return VecchiaState(
             kriging=kriging, order=near.order, root=root, evidence=evidence, jitter=jitter

@@ -65,3 +65,18 @@ def sum_of_products(kernel: AbstractKernel, width: int) -> list[list[Factor]]:
 
 def _chained[T](lists: Iterable[list[T]]) -> list[T]:
     return list(itertools.chain(*lists))
+
+
+def has_separate_terms(kernel: AbstractKernel, width: int) -> bool:
+    """Whether a sum in it has terms that read different columns."""
+    found = []
+
+    def joined(parts: list[frozenset[int]]) -> frozenset[int]:
+        return frozenset[int]().union(*parts)
+
+    def add(parts: list[frozenset[int]]) -> frozenset[int]:
+        found.append(len(set(filter(None, parts))) > 1)
+        return joined(parts)
+
+    fold(kernel, width, lambda factor: frozenset(factor.columns), add, joined)
+    return any(found)
