@@ -87,7 +87,7 @@ def count_operations(text):
 
 def compiled(function, *arguments):
     card = topologies.get_topology_desc(platform="cuda", target_config=_TARGET, topology="1x1x1")
-    place = jax.sharding.SingleDeviceSharding(card.devices[0])
+    place = jax.NamedSharding(jax.sharding.Mesh(np.array(card.devices), "card"), jax.P())
     is_array = lambda v: eqx.is_array(v) or isinstance(v, jax.ShapeDtypeStruct)  # noqa: E731
     arrays, rest = eqx.partition(arguments, is_array)
     shapes = jax.tree.map(lambda v: jax.ShapeDtypeStruct(v.shape, v.dtype, sharding=place), arrays)

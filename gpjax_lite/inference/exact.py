@@ -17,7 +17,8 @@ from gpjax_lite.inference.solver_state import AbstractSolverState
 from gpjax_lite.inference.state import AbstractProjectionState, Prediction
 from gpjax_lite.linalg.cholesky import (
     add_diagonal,
-    cholesky,
+    as_factor,
+    cholesky_of,
     plain_cholesky,
     solve_lower,
     solve_many,
@@ -34,6 +35,7 @@ from gpjax_lite.linalg.tiled_logpdf import gaussian_terms
 from gpjax_lite.linalg.tiles import Tiling
 from gpjax_lite.runtime.chunking import map_rows, rows_at_once
 from gpjax_lite.runtime.memory import require_memory
+from gpjax_lite.runtime.trees import stop_gradient
 
 _SUBSAMPLE = 1280  # rows, on which a larger fit begins
 
@@ -142,8 +144,10 @@ class Exact(AbstractInference):
 
     @final
     def condition(self, model: Model, data: Data) -> ExactState:
-        _, scale = _diagonals(model, data)
-        factor, jitter = cholesky(_covariance(model, data), jnp.where(data.observed, scale, 0))
+        scale, covariance = _diagonals(model, data)[1], _covariance(model, data)
+        held, unit = stop_gradient(((model, data), scale))
+        factor, jitter = cholesky_of(lambda jitter: _covariance(*held, jitter * unit), covariance)
+        factor = as_factor(covariance, jnp.where(data.observed, scale, 0), factor, jitter)
         solved = solve_observed(factor, model.residual(data))
         evidence = Evidence(solved.quadratic, solved.log_determinant, data.count)
         return ExactState(

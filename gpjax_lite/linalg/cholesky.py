@@ -66,6 +66,32 @@ def _cholesky_jvp(primals: Arrays, tangents: Arrays) -> Trees:
     return (factor, jitter), (matmul(factor, rate), jnp.zeros_like(jitter))
 
 
+def cholesky_of(build: Callable[[Scalar], Matrix], like: Matrix) -> tuple[Matrix, Scalar]:
+    """`cholesky`, for a matrix that is built anew for each jitter, so that it need not be kept.
+
+    It has no derivative. `as_factor` gives it one.
+    """
+
+    def attempt(jitter: Array) -> tuple[Array, Array]:
+        factor = plain_cholesky(build(jitter))
+        return factor, jnp.isfinite(factor[-1, -1])
+
+    return with_jitter(attempt, len(like), like.dtype)
+
+
+@jax.custom_jvp
+def as_factor(matrix: Matrix, scale: Vector, factor: Matrix, jitter: Scalar) -> Matrix:
+    """`factor`, with the derivatives of `cholesky(matrix, scale)`. Only those need the matrix."""
+    return factor
+
+
+@as_factor.defjvp
+def _as_factor_jvp(primals: Arrays, tangents: Arrays) -> Trees:
+    factor = as_factor(*primals)
+    rate = _relative_change(functools.partial(solve_lower, factor), primals[3], *tangents[:2])
+    return factor, matmul(factor, rate)
+
+
 @jax.custom_jvp
 def cholesky_with_inverse(matrix: Matrix, scale: Vector) -> tuple[Matrix, Matrix, Scalar]:
     """`cholesky`, with the factor's inverse. Its derivative takes products in place of solves."""

@@ -22,10 +22,10 @@ class GaussianSolve(NamedTuple):
 
 
 def solve_observed(factor: Matrix, residual: Float[Array, " n"]) -> GaussianSolve:
-    """From the lower Cholesky factor of K."""
-    white = solve_lower(factor, residual)
-    weights = solve_lower(factor, white, transpose=True)
-    return GaussianSolve(weights, (white**2).sum(), log_determinant(factor))
+    """From the lower Cholesky factor of K. Stored by rows, its transpose has LAPACK's layout."""
+    white = jax.scipy.linalg.solve_triangular(factor.T, residual, trans=1)
+    weights = jax.scipy.linalg.solve_triangular(factor.T, white)
+    return GaussianSolve(weights, (white**2).sum(), log_determinant(factor.T))
 
 
 def solve_both(factor: Matrix, rhs: Float[Array, " n *k"]) -> Float[Array, " n *k"]:
