@@ -20,6 +20,7 @@ def run(case, library, options):
     python = sys.executable if ours else python
     command = [python, "-m", "bench.harness", case.name, library, str(options.seconds)]
     environment = os.environ | {"JAX_ENABLE_X64": "1", "JAX_TRACEBACK_FILTERING": "off"}
+    environment["JAX_ENABLE_COMPILATION_CACHE"] = str(options.cached)
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
     with psutil.Popen(command, text=True, env=environment, **pipes) as process:
         try:
@@ -29,7 +30,7 @@ def run(case, library, options):
                 each.kill()  # A worker left running would slow the next timing.
             return {"absent": f"took over {options.timeout} s"}
     if process.returncode:
-        return {"absent": f"failed: {(errors.strip().splitlines() or ['killed'])[-1]}"}
+        return {"crashed": (errors.strip().splitlines() or ["killed"])[-1]}
     return json.loads(output.splitlines()[-1])
 
 
@@ -40,7 +41,7 @@ def duration(seconds):
 
 
 def report(case, options):
-    """Print a case's times. Returns whether ours ran, and every peer that ran agreed with it."""
+    """Print a case's times. Returns whether ours ran, and no peer crashed or disagreed."""
     print(f"\n{case.name}", flush=True)
     times, expected, sound = {}, {}, True
     for library in (name for name in case.libraries if fnmatch.fnmatch(name, options.library)):
@@ -48,13 +49,17 @@ def report(case, options):
         if "absent" in result:
             print(f"  {library:<22} absent ({result['absent']})", flush=True)
             continue
+        if "crashed" in result:
+            print(f"  {library:<22} CRASHED ({result['crashed']})", flush=True)
+            sound = False
+            continue
         answer = result["answer"]
         expected = answer if library == OURS else expected
         close = {"rel_tol": case.tolerance, "abs_tol": case.tolerance}
         agrees = all(
             math.isclose(answer[k], expected.get(k, answer[k]), **close) for k in case.agree
         )
-        sound &= agrees
+        sound &= agrees or library in case.rough
         if agrees:
             times[library] = result["cold" if case.cold else "warm"]
         cold, warm = duration(result["cold"]), duration(result["warm"])
@@ -80,6 +85,7 @@ def parse(arguments=None):
     parser.add_argument("--statsforecast", default=sys.executable, help="the Python that has it")
     parser.add_argument("--library", default="*", help="time only the libraries that match")
     parser.add_argument("--seconds", type=float, default=2, help="how long to repeat warm calls")
+    parser.add_argument("--cached", action="store_true", help="load compiled programs from disk")
     parser.add_argument("--timeout", type=float, default=900, help="for each library")
     return parser.parse_args(arguments)
 
@@ -87,10 +93,12 @@ def parse(arguments=None):
 def main():
     options = parse()
     print(f"{jax.devices()[0].device_kind}, {os.cpu_count()} cores, JAX {jax.__version__}")
+    sound = True
     for name, case in cases().items():
         possible = jax.default_backend() != "cpu" or not name.startswith("gpu")
         if possible and any(fnmatch.fnmatch(name, f"{pattern}*") for pattern in options.patterns):
-            report(case, options)
+            sound &= report(case, options)
+    sys.exit(0 if sound else "Some results are missing or disagree.")
 
 
 if __name__ == "__main__":

@@ -1,6 +1,7 @@
 """Check every inference method on the GPU against float64 on the CPU, then time it there."""
 
 import argparse
+import contextlib
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -16,7 +17,8 @@ from bench.methods import METHODS, problem, results
 
 BUDGET = 540  # seconds
 TOLERANCE = {"float64": 1e-5, "float32": 1e-2}
-LARGE = {"Exact": 5000, "Iterative": 5000, "StateSpace": 20_000}  # rows that take other code paths
+# Rows that take other code paths.
+LARGE = {"Exact": 5000, "Iterative": 5000, "StateSpace": 20_000, "Vecchia": 20_000}
 
 
 def method_errors(name, rows=300):
@@ -46,14 +48,39 @@ def batch_error(count):
     return np.abs(fits.log_marginal_likelihood[ends] - np.array(alone)).max()
 
 
+class Tee:
+    """Writes to the terminal and to a file at once, so that a run that is cut short leaves both."""
+
+    def __init__(self, file):
+        self.streams = sys.stdout, file
+
+    def write(self, text):
+        for stream in self.streams:
+            stream.write(text)
+        self.flush()
+
+    def flush(self):
+        for stream in self.streams:
+            stream.flush()
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--cpu", action="store_true", help="rehearse at small sizes, with no GPU")
-    rehearsal, began = parser.parse_args().cpu, time.monotonic()
+    parser.add_argument("--output", default="gpu-check.txt", help="the file for the results")
+    options = parser.parse_args()
+    rehearsal = options.cpu
     if jax.default_backend() == "cpu" and not rehearsal:
         sys.exit("JAX sees no GPU. Install the cuda12 or cuda13 extra, or rehearse with --cpu.")
-    print(f"{jax.devices()[0].device_kind}, JAX {jax.__version__}")
+    with open(options.output, "w") as file, contextlib.redirect_stdout(Tee(file)):
+        passed = check(rehearsal)
+    sys.exit(0 if passed else "Some results are wrong or missing.")
 
+
+def check(rehearsal):
+    """Correctness comes first, and then the timings for as long as the budget lasts."""
+    began = time.monotonic()
+    print(f"{jax.devices()[0].device_kind}, JAX {jax.__version__}")
     problems = [("Exact", 300)] if rehearsal else [*((n, 300) for n in METHODS), *LARGE.items()]
     passed = True
     with ThreadPoolExecutor(8) as pool:  # Compilation takes most of the time.
@@ -73,7 +100,7 @@ def main():
             print(f"\n{case.name}: out of time; run `python -m bench '{case.name}'`")
         else:
             passed &= report(case, parse(["--seconds", "0.5", "--timeout", f"{share:.0f}"]))
-    sys.exit(0 if passed else "Some results are wrong or missing.")
+    return passed
 
 
 if __name__ == "__main__":

@@ -36,6 +36,7 @@ class Case:
     required: float | None = 1.0  # the least ratio of the fastest peer's time to ours
     cold: bool = False  # whether the ratio is of first calls, compilation included
     rivals: tuple[str, ...] | None = None  # the peers that the ratio is against; None for all
+    rough: tuple[str, ...] = ()  # peers that may disagree, and then do not count for the ratio
 
 
 class Absent(Exception):

@@ -42,8 +42,8 @@ CASES = [
         f"estimator, 5 folds, {task}, n = {n}",
         {OURS: cross_validation(our_estimator), "sklearn": cross_validation(their_estimator)},
         {"task": task, "n": n, "d": 4},
-        agree=("r2",) if task == "regression" else (),
-        tolerance=0.01,
+        agree=("r2",) if task == "regression" else ("neg_log_loss",),
+        tolerance=0.01 if task == "regression" else 0.2,
     )
     for task, n in (("regression", 400), ("2 classes", 300), ("3 classes", 150))
 ]

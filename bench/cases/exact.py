@@ -47,6 +47,7 @@ def torch_model(x, y, dtype="float64", batch=()):
             return gpytorch.distributions.MultivariateNormal(self.mean(x), self.kernel(x))
 
     gpytorch.settings.max_cholesky_size(10**9).__enter__()
+    gpytorch.settings.fast_pred_var().__enter__()  # With Cholesky factors, it is exact.
     place = {
         "dtype": getattr(torch, dtype),
         "device": "cuda" if torch.cuda.is_available() else "cpu",
@@ -142,6 +143,12 @@ def training_data(table=None, n=None, d=None):
     return values[:, :-1], values[:, -1]
 
 
+def scaled_data(**source):
+    """With inputs of unit scale, which the peers' starting values assume."""
+    x, y = training_data(**source)
+    return (x - x.mean(0)) / x.std(0), y
+
+
 def fit_ours(**source):
     import gpjax_lite as gpl
 
@@ -150,7 +157,7 @@ def fit_ours(**source):
 
 
 def fit_sklearn(**source):
-    x, y = training_data(**source)
+    x, y = scaled_data(**source)
     model = sklearn_model(x.shape[1], 1.0, 1.0, 1.0, normalize_y=True)
     unit = len(y) * np.log(y.std())
     return lambda: {"evidence": model.fit(x, y).log_marginal_likelihood_value_ - unit}
@@ -159,7 +166,7 @@ def fit_sklearn(**source):
 def fit_gpjax(**source):
     import gpjax as gpx
 
-    model, data = gpjax_model(*training_data(**source), 1.0, 1.0, 1.0, "Constant")
+    model, data = gpjax_model(*scaled_data(**source), 1.0, 1.0, 1.0, "Constant")
 
     def loss(model, data):
         return -gpx.objectives.conjugate_mll(model, data)
@@ -292,8 +299,8 @@ CASES = [
         Case(f"gradient n={n} d={d}", GRADIENT, {"n": n, "d": d}, ("evidence",), 1e-4, required)
         for n, d, required in [
             (128, 4, 2),
-            (512, 8, 3),
-            (2048, 8, 3.5),
+            (512, 8, 4),
+            (2048, 8, 5),
             (4096, 8, 3.5),
             (300, 1, 1),
             (1100, 100, 1),
@@ -310,11 +317,13 @@ CASES = [
         "fit concrete",
         libraries("fit", "sklearn"),
         {"table": "uciraw_concrete"},
+        ("evidence",),
+        0.01,
         required=1.5,
         cold=True,
     ),
-    Case("fit n=150 d=2", FIT, {"n": 150, "d": 2}),
-    Case("fit n=700 d=3", FIT, {"n": 700, "d": 3}),
+    Case("fit n=150 d=2", FIT, {"n": 150, "d": 2}, ("evidence",), 0.05),
+    Case("fit n=700 d=3", FIT, {"n": 700, "d": 3}, ("evidence",), 0.05),
     Case(
         "predict n=2048 m=10000",
         PREDICT,

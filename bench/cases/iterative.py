@@ -43,8 +43,8 @@ def summarise(mean, variance):
     return {"mean size": np.abs(mean).mean(), "log variance": np.log(variance).mean()}
 
 
-def with_gpytorch(task, n, d, grid=None, cholesky=False, cached=False):
-    """With tolerances tightened until it can agree with the exact answer."""
+def with_gpytorch(task, n, d, grid=None, cholesky=False, cached=False, tight=True):
+    """With `tight`, its tolerances are tightened until it can agree with the exact answer."""
     import gpytorch
     import torch
     from gpytorch import kernels, settings
@@ -82,15 +82,15 @@ def with_gpytorch(task, n, d, grid=None, cholesky=False, cached=False):
 
     def work():
         with contextlib.ExitStack() as stack:
-            for setting in (
-                settings.max_cholesky_size(n if cholesky else 0),
+            stack.enter_context(settings.max_cholesky_size(n if cholesky else 0))
+            stack.enter_context(settings.fast_pred_var(cached))
+            for setting in tight * (
                 settings.cg_tolerance(0.01),
                 settings.eval_cg_tolerance(1e-4),
                 settings.max_preconditioner_size(100),
                 settings.min_preconditioning_size(0),
                 settings.max_lanczos_quadrature_iterations(50),
                 settings.num_trace_samples(16),
-                settings.fast_pred_var(cached),
                 settings.max_root_decomposition_size(400),
             ):
                 stack.enter_context(setting)
@@ -102,14 +102,15 @@ def with_gpytorch(task, n, d, grid=None, cholesky=False, cached=False):
 def case(task, n, d, grid=None):
     method = f"KISS {task}, {d}-D" if grid else f"Iterative {task}"
     libraries = {OURS: ours, "gpytorch": with_gpytorch}
+    libraries["gpytorch defaults"] = functools.partial(with_gpytorch, cached=True, tight=False)
     if not grid:
         libraries["gpytorch cholesky"] = functools.partial(with_gpytorch, cholesky=True)
     elif task == "prediction":
         libraries["gpytorch LOVE"] = functools.partial(with_gpytorch, cached=True)
     agree = ("per row", "noise slope") if task == "gradient" else ("mean size", "log variance")
     arguments = {"task": task, "n": n, "d": d, "grid": grid}
-    name, rivals = f"{method}, n = {n:,} rows", ("gpytorch", "gpytorch LOVE")
-    return Case(name, libraries, arguments, agree, tolerance=5e-3, rivals=rivals)
+    name, rivals = f"{method}, n = {n:,} rows", ("gpytorch", "gpytorch defaults", "gpytorch LOVE")
+    return Case(name, libraries, arguments, agree, tolerance=5e-3, rivals=rivals, rough=rivals[1:])
 
 
 TASKS = ("gradient", "prediction")

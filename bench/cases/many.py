@@ -17,8 +17,8 @@ def collection(name, every=1):
     return table[starts, 0][::every], np.split(table[:, 1:].astype(float), starts[1:])[::every]
 
 
-def best_evidence(x, y):
-    """An independent optimum for a Matérn 5/2 kernel with a constant mean: a dense grid."""
+def best_evidence(x, y, fits_mean):
+    """An independent optimum for a Matérn 5/2 kernel, around a fitted mean or the sample's."""
     from scipy.optimize import minimize_scalar
 
     distance, ratio = np.abs(x[:, None] - x), np.geomspace(1e-14, 1e8, 500)[:, None]
@@ -29,6 +29,7 @@ def best_evidence(x, y):
         spectrum = np.maximum(values, 0) + ratio
         u, v = vectors.T @ (y - y.mean()), vectors.sum(0)
         shift = (u * v / spectrum).sum(1, keepdims=True) / (v**2 / spectrum).sum(1, keepdims=True)
+        shift *= fits_mean
         scale = ((u - shift * v) ** 2 / spectrum).mean(1)
         scale = np.maximum(scale, 1e-8 * y.var() / ratio[:, 0])
         fit = ((u - shift * v) ** 2 / spectrum).sum(1) / scale
@@ -50,14 +51,14 @@ def waves(count, n):
     )
 
 
-def m3(judged, every=None, generated=None):
-    """The series, and a function from their evidences to the share near the best optimum."""
+def m3(judged, every=None, generated=None, fits_mean=True):
+    """The series, and a function from their evidences to the share near their model's optimum."""
     if generated:
         xs, ys = waves(*generated)
     else:
         series = collection("many_m3", every)[1]
         xs, ys = [s[:, 0] for s in series], [s[:, 1] for s in series]
-    best = np.array(list(map(best_evidence, xs[::judged], ys[::judged])))
+    best = np.array([best_evidence(xs[i], ys[i], fits_mean) for i in range(0, len(xs), judged)])
     return xs, ys, lambda found: {"near best": np.mean(np.asarray(found)[::judged] > best - 0.1)}
 
 
@@ -89,7 +90,7 @@ def sklearn_loop(*columns):
 
 
 def m3_sklearn(**which):
-    xs, ys, quality = m3(**which)
+    xs, ys, quality = m3(fits_mean=False, **which)
     return lambda: quality(sklearn_loop(xs, ys))
 
 
@@ -106,7 +107,7 @@ def m3_gpytorch(**which):
     """Batch mode needs equal lengths, so each length is a batch."""
     import torch
 
-    xs, ys, quality = m3(**which)
+    xs, ys, quality = m3(fits_mean=False, **which)
     x, y, mask, unit = standardised(xs, ys)
 
     def work():
@@ -217,9 +218,9 @@ M3 = {"gpjax_lite": m3_ours, **PLAIN, "sklearn": m3_sklearn}
 BATCHED = {"gpjax_lite": m3_ours, **PLAIN, "gpytorch batched": m3_gpytorch, "jax vmap": m3_jax}
 
 CASES = [
-    Case("many m3 sixth", M3, {"every": 6, "judged": 1}, required=5),
-    Case("many m3 all", M3, {"every": 1, "judged": 5}, required=2.5, cold=True),
-    Case("many m3 batched", BATCHED, {"every": 24, "judged": 1}),
+    Case("many m3 sixth", M3, {"every": 6, "judged": 1}, required=6),
+    Case("many m3 all", M3, {"every": 1, "judged": 5}, required=4, cold=True),
+    Case("many batched", BATCHED, {"generated": (256, 48), "judged": 2}),
     Case("many supernovae", {"gpjax_lite": supernovae_ours, "sklearn": supernovae_sklearn}),
     Case("many periods", {"gpjax_lite": periods_ours}, cold=True),
     *(

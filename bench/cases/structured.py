@@ -63,6 +63,26 @@ def line_gradient_tiny(n):
     return differentiated(evidence, [LENGTHSCALE, VARIANCE, NOISE], *series(n))
 
 
+def line_gradient_gpjax(n):
+    import equinox as eqx
+    import gpjax as gpx
+    import paramax
+    from gpjax.state_space import StateSpacePrior, state_space_mll
+
+    kernel = gpx.kernels.Matern32(lengthscale=LENGTHSCALE, variance=VARIANCE)
+    prior = StateSpacePrior(mean_function=gpx.mean_functions.Zero(), kernel=kernel)
+    model = paramax.unwrap(prior * gpx.likelihoods.Gaussian(obs_stddev=NOISE**0.5))
+
+    def trained(m):
+        return m.prior.kernel.lengthscale, m.prior.kernel.variance, m.likelihood.obs_stddev
+
+    def evidence(p, x, y):
+        moved = eqx.tree_at(trained, model, (p[0], p[1], p[2] ** 0.5))
+        return state_space_mll(moved, gpx.Dataset(x[:, None], y[:, None]))
+
+    return differentiated(evidence, [LENGTHSCALE, VARIANCE, NOISE], *series(n))
+
+
 def smoothed(predict, n):
     import jax
 
@@ -151,12 +171,16 @@ CASES = [
     *(
         Case(
             f"state-space gradient n={n}",
-            {"gpjax_lite": line_gradient_ours, "tinygp": line_gradient_tiny},
+            {
+                "gpjax_lite": line_gradient_ours,
+                "tinygp": line_gradient_tiny,
+                "gpjax": line_gradient_gpjax,
+            },
             {"n": n},
             agree=("evidence", "slope"),
             required=required,
         )
-        for n, required in ((10**5, 1.0), (10**6, 3.0))
+        for n, required in ((10**5, 1.0), (400_000, 10.0))
     ),
     *(
         Case(

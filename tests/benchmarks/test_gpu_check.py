@@ -19,7 +19,8 @@ def test_the_check_fails_without_a_gpu(monkeypatch):
 
 
 @pytest.mark.slow
-def test_the_check_rehearses_on_a_cpu():
-    done = gpu_check("--cpu")
+def test_the_check_rehearses_on_a_cpu(tmp_path):
+    done = gpu_check("--cpu", "--output", tmp_path / "results")
     assert done.returncode == 0, done.stderr
+    assert (tmp_path / "results").read_text() == done.stdout
     assert done.stdout.count(" ok") == 2 and done.stdout.count("=>") == 2, done.stdout
