@@ -112,6 +112,8 @@ __all__ = [
 if "JAX_ENABLE_X64" not in os.environ:
     jax.config.update("jax_enable_x64", True)
 keep_programs_on_disk()
+# This module adds to the key of JAX's caches. Done later, that would recompile the user's programs.
+importlib.import_module(f"{__name__}.runtime.devices")
 
 __version__ = "0.1.0"
 

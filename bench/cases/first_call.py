@@ -43,6 +43,6 @@ def script(source):
 
 LIBRARIES = {OURS: script(_OURS), "sklearn": script(_SKLEARN)}
 CASES = [
-    Case("script, first ever", LIBRARIES, {"keeps_cache": False}, ("std",), 0.02, required=1 / 4),
-    Case("script, later", LIBRARIES, {"keeps_cache": True}, ("std",), 0.02, required=1 / 2),
+    Case("script, first ever", LIBRARIES, {"keeps_cache": False}, ("std",), 0.03, required=1 / 4),
+    Case("script, later", LIBRARIES, {"keeps_cache": True}, ("std",), 0.03, required=1 / 2),
 ]

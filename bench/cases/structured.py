@@ -178,6 +178,7 @@ CASES = [
             },
             {"n": n},
             agree=("evidence", "slope"),
+            tolerance=1e-4,  # GPJax adds a jitter.
             required=required,
         )
         for n, required in ((10**5, 1.0), (400_000, 10.0))

@@ -49,6 +49,22 @@ def test_the_cache_yields_to_the_user_and_avoids_an_unsafe_folder(tmp_path):
     assert printed(FOLDER, tmp_path) == ["None"]
 
 
+@pytest.mark.slow
+def test_modules_that_load_within_a_trace_do_not_disturb_it(tmp_path):
+    script = """
+import jax, gpjax_lite as gpl
+
+@jax.jit
+def evidence(y):
+    print("traced", len([getattr(gpl, name) for name in gpl.__all__]) > 0)
+    return gpl.GP(gpl.RBF()).log_marginal_likelihood(y, y)
+
+with jax.checking_leaks():
+    evidence(1.0), evidence(2.0)
+"""
+    assert printed(script, tmp_path) == ["traced", "True"]
+
+
 def test_small_fits_share_programs_and_keep_their_own_shapes(rng, caplog):
     assert len({shared_size(n) for n in range(10, 501)}) == 8
     x = rng.uniform(0, 5, (60, 2))
