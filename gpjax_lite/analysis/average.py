@@ -139,6 +139,16 @@ def average(
     """The posterior with its hyperparameters integrated out.
 
     `samples` are positions of `log_density(gp, x, y, y_std)`, stacked along leading axes.
+
+    Args:
+        gp: The model that was given to `log_density`.
+        samples: Unconstrained arrays by parameter name, as a sampler returns them.
+        x: Inputs, of shape `(n,)` or `(n, d)`, or a table.
+        y: Targets, of shape `(n,)`. NaN means not observed.
+        y_std: The standard deviation of known noise, in the units of y: one number, or one per row.
+
+    Returns:
+        An object with `predict_f`, `predict_y` and `sample`, which mix over the samples.
     """
     model, data = starting_point(gp, x, y, y_std)
     start = unconstrain(model)[0]

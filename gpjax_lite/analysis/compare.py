@@ -79,6 +79,18 @@ def compare(
     """Fit each model, with `fit`'s `options`, and rank them `by` "evidence" or "loo".
 
     Given a `Datasets`, or lists or dicts of arrays, it ranks them for each dataset.
+
+    Args:
+        models: A list of `GP`s, or a mapping from their names.
+        x: Inputs, of shape `(n,)` or `(n, d)`, or a table.
+        y: Targets, of shape `(n,)`. NaN means not observed.
+        y_std: The standard deviation of known noise, in the units of y: one number, or one per row.
+        by: "evidence" is the log marginal likelihood less a penalty for each parameter (BIC), and
+            "loo" the leave-one-out log density.
+        **options: Those of `fit`.
+
+    Returns:
+        A `Comparison`, or for many datasets a `Comparisons`. Its `best` predicts.
     """
     if by not in ("evidence", "loo"):
         raise ValueError(f"by is {by!r}. Choose from ['evidence', 'loo'].")

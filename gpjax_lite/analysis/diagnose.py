@@ -45,7 +45,15 @@ class Diagnosis(Tabular):
 
 
 def diagnose(kernel: AbstractKernel, x: UserArray) -> Diagnosis:
-    """Examine `kernel(x)`, and the smoothness of the kernel's draws near `x`."""
+    """Examine `kernel(x)`, and the smoothness of the kernel's draws near `x`.
+
+    Args:
+        kernel: Any kernel, such as one of your own.
+        x: Inputs, of shape `(n,)` or `(n, d)`, or a table.
+
+    Returns:
+        A `Diagnosis`, whose `valid` says whether the kernel is a covariance at these inputs.
+    """
     if not isinstance(kernel, AbstractKernel):
         raise TypeError(f"kernel is a {short_name(kernel)}. Pass a kernel, such as gp.kernel.")
     points = read_points(x)

@@ -61,6 +61,9 @@ def linear_regression(
         prior_covariance: One variance, one per weight, or a matrix. A variance of `inf` is a flat
             prior; on all the weights, that gives least squares.
         prior_mean: One number, or one per weight.
+
+    Returns:
+        A `LinearPosterior`, with `weights`, `predict_f` and `log_marginal_likelihood`.
     """
     check_alignment({"features": features, "noise_variance": noise_variance})
     data = read_data(features, y)

@@ -38,6 +38,16 @@ def log_density(
     The function adds the log marginal likelihood, the priors and the log Jacobian. A left-out value
     has the default prior of `fit`. Any other parameter without a prior has one that is flat in its
     own units, and falls off far beyond the data's scales so that it can be sampled.
+
+    Args:
+        gp: The model, with any priors of your own.
+        x: Inputs, of shape `(n,)` or `(n, d)`, or a table.
+        y: Targets, of shape `(n,)`. NaN means not observed.
+        y_std: The standard deviation of known noise, in the units of y: one number, or one per row.
+
+    Returns:
+        The log density as a function of a dict of arrays, such a dict to start from, and a function
+        that turns one into a `GP` with values in their own units.
     """
     model, data = starting_point(gp, x, y, y_std)
     start, rebuild = unconstrain(as_fitted(read_model(gp), model, data.schema))

@@ -20,6 +20,15 @@ def sample_spectrum(
     """Angular frequencies ω and variances v: `Σ v cos(ω · (a - b))` averages to `k(a, b)`.
 
     It takes stationary kernels, and their sums and products.
+
+    Args:
+        kernel: The kernel.
+        key: A key from `jax.random.key`.
+        count: How many frequencies.
+        num_columns: The number d of input columns.
+
+    Returns:
+        ω, of shape `(count, d)`, and v, of shape `(count,)`.
     """
     sizes = read_count(count, "count", least=1), read_count(num_columns, "num_columns", least=1)
     return _sample(kernel, key, *sizes)

@@ -70,7 +70,14 @@ class Uncertainty(Tabular):
 
 
 def uncertainty(fit: Fit) -> Uncertainty:
-    """The Gaussian that matches the curvature of the evidence and priors at a fit's optimum."""
+    """Standard errors of a fit's hyperparameters, from the curvature at its optimum.
+
+    Args:
+        fit: The result of `fit`.
+
+    Returns:
+        An object with `std`, `covariance` and `interval(level)`, in the units of each parameter.
+    """
     if not isinstance(fit, Fit):
         raise TypeError(f"fit is a {type(fit).__name__}. Pass what fit returns, or one fits[i].")
     model, data = holding_inference(fit.posterior.prepared), fit.posterior.data

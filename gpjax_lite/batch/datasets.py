@@ -68,6 +68,13 @@ class Datasets(eqx.Module):
         """Read a long table with one id per row. Datasets come in order of first appearance.
 
         Leave out `y` for test inputs.
+
+        Args:
+            ids: The dataset to which each row belongs, of shape `(n,)`.
+            x: Inputs, of shape `(n,)` or `(n, d)`, or a table.
+            y: Targets, of shape `(n,)`. NaN means not observed.
+            y_std: The standard deviation of known noise, in the units of y: one number, or one per
+                row.
         """
         check_alignment({"x": x, "ids": ids, "y": y, "y_std": y_std})
         points = as_points(x, "x")

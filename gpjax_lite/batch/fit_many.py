@@ -82,6 +82,9 @@ def fit_many(
         history: Whether to keep each dataset's history.
         checkpoint: A folder for finished work. The same call then resumes from it.
         schedule: `"stream"`, the default on a CPU, or `"lockstep"`, the default elsewhere.
+
+    Returns:
+        A `Fits`, whose fields have a first axis of datasets. `fits.by_id(id)` is one `Fit`.
     """
     gp, device = read_model(gp), placed_device(xs, ys) or jax.config.jax_default_device
     data = read_datasets(xs, ys, y_std, gp.schema, lambda: is_shift_invariant(gp))

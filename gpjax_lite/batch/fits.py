@@ -144,13 +144,33 @@ class Fits(AbstractFits):
         return summarised(self.select(indices)._ask(_predict_y, False, query, False), level)
 
     def predict_f(self, x: PerDataset | Datasets, full_cov: bool = False) -> Normal | Student:
-        """Each latent function, at common inputs or at each dataset's own."""
+        """Each latent function, at common inputs or at each dataset's own.
+
+        Args:
+            x: Inputs common to all datasets, inputs for each, or a `Datasets`, which is matched by
+                id.
+            full_cov: Whether to give a covariance for each dataset too.
+
+        Returns:
+            A distribution whose `mean` and `variance` have shape `(datasets, m)`.
+        """
         return self._ask(_predict_f, bool(full_cov), read_query(x, None, self.data), full_cov)
 
     def predict_y(
         self, x: PerDataset | Datasets, y_std: PerDataset | None = None, full_cov: bool = False
     ) -> AbstractPrediction:
-        """New observations of each dataset, with all their noise."""
+        """New observations of each dataset, with all their noise.
+
+        Args:
+            x: Inputs common to all datasets, inputs for each, or a `Datasets`, which is matched by
+                id.
+            y_std: The known noise of the new rows. It is needed if the training rows had any; 0 is
+                allowed.
+            full_cov: Whether to give a covariance for each dataset too.
+
+        Returns:
+            A distribution whose `mean` and `variance` have shape `(datasets, m)`.
+        """
         query = read_query(x, y_std, self.data)
         require_std(self.data.whole, query.points.y_std)
         return self._ask(_predict_y, bool(full_cov), query, full_cov)
@@ -158,7 +178,17 @@ class Fits(AbstractFits):
     def sample(
         self, key: PRNGKeyArray, x: PerDataset | Datasets, num_samples: int = 1
     ) -> Float[AnyArray, "datasets samples m"]:
-        """Joint draws of each latent function. Dataset `i` uses `jax.random.fold_in(key, i)`."""
+        """Joint draws of each latent function. Dataset `i` uses `jax.random.fold_in(key, i)`.
+
+        Args:
+            key: A key from `jax.random.key`.
+            x: Inputs common to all datasets, inputs for each, or a `Datasets`, which is matched by
+                id.
+            num_samples: How many draws.
+
+        Returns:
+            Shape `(datasets, num_samples, m)`.
+        """
         count = read_count(num_samples)
         query = read_query(x, None, self.data)
         return self._ask(_sample, (key, count), query, True, count)

@@ -180,6 +180,8 @@ def _join_inputs(
         raise ValueError(
             f"xs has shape {xs.shape}, but ys has {len(lengths)} datasets, the first of "
             f"{lengths[0]} rows. Pass (rows,), (rows, d), (datasets, rows) or (datasets, rows, d)."
+            + " If each dataset is a column of ys, pass ys.T."
+            * (len(xs) == len(lengths))
         )
     tables = entries(xs, "xs", ids)
     if len(tables) != len(lengths) and (lengths == len(tables)).all():

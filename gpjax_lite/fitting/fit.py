@@ -83,6 +83,25 @@ def fit(
         key: Varies the starts and the minibatches. Without it, the fit is deterministic.
         progress: Whether to show a bar. By default, a long fit shows one. Ctrl-C ends a fit
             early, with its best point so far.
+
+    Returns:
+        A `Fit`, with the fitted `model`, its `posterior`, a `status`, and `predict_y`.
+
+    Raises:
+        ValueError: If shapes or columns do not match, or an input is NaN or infinite.
+        MemoryError: If the method cannot hold this many rows. The message names one that can.
+        FloatingPointError: If the objective has no finite value.
+
+    Warns:
+        ConvergenceWarning: If the search or the inference method did not converge.
+
+    Examples:
+        >>> import numpy as np, gpjax_lite as gpl
+        >>> x = np.linspace(0, 10, 50)
+        >>> y = 100 + np.sin(x) + np.random.default_rng(0).normal(0, 0.1, 50)
+        >>> fit = gpl.fit(gpl.GP(gpl.Matern52()), x, y)
+        >>> print(fit.converged, fit.predict_y([1.5, 4.7]).mean.round())
+        True [101.  99.]
     """
     gp, data = _read(gp, x, y, y_std, objective)
     prepared = prepare(gp, data)
@@ -108,7 +127,17 @@ def fit(
 
 
 def init(gp: GP, x: UserArray, y: UserArray, y_std: UserArray | None = None) -> GP:
-    """The model with every left-out value filled in from the data, as `fit` would start it."""
+    """The model with every left-out value filled in from the data, as `fit` would start it.
+
+    Args:
+        gp: The model. Values that are given are kept.
+        x: Inputs, of shape `(n,)` or `(n, d)`, or a table.
+        y: Targets, of shape `(n,)`, or `(n, p)` for several outputs. NaN means not observed.
+        y_std: The standard deviation of known noise, in the units of y: one number, or one per row.
+
+    Returns:
+        A `GP`, as a start for your own training loop.
+    """
     gp, data = _read(gp, x, y, y_std, "posterior")
     return as_fitted(gp, _initial(prepare(gp, data), data), data.schema)
 

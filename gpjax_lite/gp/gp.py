@@ -1,7 +1,7 @@
 """The model, and the model conditioned on data."""
 
 from collections.abc import Callable
-from typing import Concatenate
+from typing import TYPE_CHECKING, Concatenate
 
 import equinox as eqx
 import jax
@@ -71,6 +71,20 @@ class GP(Tabular, AbstractModel):
     A fit may leave three more things in it: the `schema` of the columns that it then takes, the
     prior that a batch learned for its pooled parameters as `population`, and the `units` of several
     outputs.
+
+    Args:
+        kernel: The prior covariance of the function.
+        mean: Its prior mean: a mean of this package, or any function of one point.
+        likelihood: The distribution of an observation given the function.
+        inference: How the posterior is computed, which sets the cost.
+        transform: A map such as `Log()`, after which y follows the rest of the model.
+
+    Examples:
+        >>> import gpjax_lite as gpl
+        >>> gp = gpl.GP(gpl.RBF(1.0, 1.0), gpl.ZeroMean(), gpl.Gaussian(1.0))
+        >>> band = gp.condition([0.0], [3.0]).predict_f([0.0])
+        >>> print(band.mean, band.variance)
+        [1.5] [0.5]
     """
 
     kernel: AbstractKernel
@@ -88,7 +102,22 @@ class GP(Tabular, AbstractModel):
     def log_marginal_likelihood(
         self, x: UserArray, y: UserArray, y_std: UserArray | None = None
     ) -> Scalar:
-        """The total, in the data's units. For an approximate method, its bound or estimate."""
+        """The log probability of the data at the present parameter values, also called the evidence.
+
+        Args:
+            x: Inputs, of shape `(n,)` or `(n, d)`, or a table.
+            y: Targets, of shape `(n,)`, or `(n, p)` for several outputs. NaN means not observed.
+            y_std: The standard deviation of known noise, in the units of y: one number, or one per
+                row.
+
+        Returns:
+            One number: the total over the rows, for y in its own units. An approximate method gives
+            its bound or estimate.
+
+        Raises:
+            ValueError: If shapes or columns do not match, or an input is NaN or infinite.
+            MemoryError: If the method cannot hold this many rows. The message names one that can.
+        """
         data = read_for(self, x, y, y_std, several=True)
         model = prepare(self, data)
         total, status = total_with_status(model, data)
@@ -103,7 +132,23 @@ class GP(Tabular, AbstractModel):
     def condition(
         self, x: UserArray, y: UserArray, y_std: UserArray | None = None
     ) -> "Posterior | OutputsPosterior":
-        """The posterior given data, at the present parameter values."""
+        """The posterior given data, at the present parameter values.
+
+        Nothing is fitted: a value that was left out counts as 1, or as 0 in a mean.
+
+        Args:
+            x: Inputs, of shape `(n,)` or `(n, d)`, or a table.
+            y: Targets, of shape `(n,)`, or `(n, p)` for several outputs. NaN means not observed.
+            y_std: The standard deviation of known noise, in the units of y: one number, or one per
+                row.
+
+        Returns:
+            A `Posterior`, or for several outputs an `OutputsPosterior`.
+
+        Raises:
+            ValueError: If shapes or columns do not match, or an input is NaN or infinite.
+            MemoryError: If the method cannot hold this many rows. The message names one that can.
+        """
         data = read_for(self, x, y, y_std, several=True)
         if isinstance(data, OutputData):
             return verified(OutputsPosterior.of(self, prepare(self, data), data))
@@ -112,7 +157,16 @@ class GP(Tabular, AbstractModel):
     def sample(
         self, key: PRNGKeyArray, x: UserArray, num_samples: int = 1
     ) -> Float[Array, "samples m"]:
-        """Joint draws of the latent function from the prior."""
+        """Joint draws of the latent function from the prior.
+
+        Args:
+            key: A key from `jax.random.key`.
+            x: Inputs, of shape `(n,)` or `(n, d)`, or a table.
+            num_samples: How many draws.
+
+        Returns:
+            Shape `(num_samples, n)`.
+        """
         points = read_points(x, schema=self.schema, may_shift=lambda: is_shift_invariant(self))
         require_joint(points.x)
         model, count, units = match_parts(self, points), read_count(num_samples), self.units
@@ -123,6 +177,13 @@ class GP(Tabular, AbstractModel):
 
     def _table(self) -> Table:
         return describe("GP", self)
+
+    if not TYPE_CHECKING:  # The type checker should still see which attributes are missing.
+
+        def __getattr__(self, name: str) -> object:
+            advice = ". Call gpjax_lite.fit(gp, x, y), whose result has predict_y."
+            is_usual = name.startswith(("fit", "predict"))
+            raise AttributeError(f"A GP has no attribute {name!r}{advice * is_usual}", name=name)
 
 
 class Posterior(AbstractPosterior[Data]):
@@ -160,14 +221,40 @@ class Posterior(AbstractPosterior[Data]):
         return self.state.jitter
 
     def predict_f(self, x: UserArray, full_cov: bool = False) -> Normal | Student:
-        """The latent function at `x`, without noise, on the scale of any transform."""
+        """The latent function at `x`, without noise, on the scale of any transform.
+
+        Args:
+            x: New inputs, of shape `(m,)` or `(m, d)`, or a table with the training columns.
+            full_cov: Whether to give the `(m, m)` covariance too.
+
+        Returns:
+            A distribution with `mean`, `variance` and `std` of shape `(m,)`, and `interval(level)`.
+            After a default fit with Gaussian noise it is a `Student`, and otherwise a `Normal`.
+
+        Raises:
+            ValueError: If shapes or columns do not match, or an input is NaN or infinite.
+        """
         x = self._read(x, full_cov)
         return self._predict(predictions.predict_f, bool(full_cov), x)
 
     def predict_y(
         self, x: UserArray, y_std: UserArray | None = None, full_cov: bool = False
     ) -> AbstractPrediction:
-        """A new observation at each `x`, with all its noise."""
+        """A new observation at each `x`, with all its noise.
+
+        Args:
+            x: New inputs, of shape `(m,)` or `(m, d)`, or a table with the training columns.
+            y_std: The known noise of the new rows. It is needed if the training rows had any; 0 is
+                allowed.
+            full_cov: Whether to give the `(m, m)` covariance too.
+
+        Returns:
+            A distribution in the units of y, with `mean`, `variance` and `std` of shape `(m,)`,
+            `interval(level)` and `log_prob(y)`.
+
+        Raises:
+            ValueError: If the columns do not match, or `y_std` is needed and missing.
+        """
         rows = self._read(x, full_cov)
         std = read_new_std(self.data, x, y_std, len(rows))
         return self._predict(predictions.predict_y, bool(full_cov), rows, std)
@@ -175,7 +262,16 @@ class Posterior(AbstractPosterior[Data]):
     def sample(
         self, key: PRNGKeyArray, x: UserArray, num_samples: int = 1
     ) -> Float[Array, "samples m"]:
-        """Joint draws of the latent function at `x`."""
+        """Joint draws of the latent function at `x`.
+
+        Args:
+            key: A key from `jax.random.key`.
+            x: New inputs, of shape `(m,)` or `(m, d)`, or a table with the training columns.
+            num_samples: How many draws.
+
+        Returns:
+            Shape `(num_samples, m)`.
+        """
         x, count = self._read(x, joint=True), read_count(num_samples)
         draws = self._ask(predictions.sample, self.linearisation, key, x, count)
         return checked(draws) if is_concrete(draws) and self._is_usable else draws
@@ -183,7 +279,16 @@ class Posterior(AbstractPosterior[Data]):
     def sample_functions(
         self, key: PRNGKeyArray, num_samples: int = 1, *, num_features: int = 2048
     ) -> Functions:
-        """Draws of the latent function that can be evaluated and differentiated anywhere."""
+        """Draws of the latent function that can be evaluated and differentiated anywhere.
+
+        Args:
+            key: A key from `jax.random.key`.
+            num_samples: How many draws.
+            num_features: How many random features stand for the prior.
+
+        Returns:
+            A callable pytree `f`, for which `f(x)` has shape `(num_samples, len(x))`.
+        """
         counts = read_count(num_samples), read_count(num_features, "num_features", least=1)
         return draw_functions(
             self.prepared, self.data, self.state, self.linearisation, key, *counts
@@ -196,6 +301,16 @@ class Posterior(AbstractPosterior[Data]):
 
         `Exact` extends its factor in O(n²) a row; other methods condition again. With `in_place`,
         the rows replace NaN rows at the end of the data, so that no shape changes.
+
+        Args:
+            x: The further inputs, with the training columns.
+            y: Their targets.
+            y_std: The known noise of the new rows. It is needed if the training rows had any; 0 is
+                allowed.
+            in_place: Whether to fill unobserved rows rather than add new ones.
+
+        Returns:
+            A new posterior. This one is unchanged.
         """
         require_std(self.data, y_std)
         new = read_rows(self.data, x, y, y_std)
@@ -207,7 +322,14 @@ class Posterior(AbstractPosterior[Data]):
         return verified(Posterior(model, data, state, fit))
 
     def loo(self) -> AbstractPrediction:
-        """Each training row's `y`, with all its noise, predicted from the other rows."""
+        """Each training row's `y`, with all its noise, predicted from the other rows.
+
+        Returns:
+            A distribution like that of `predict_y`, with one entry for each training row.
+
+        Raises:
+            Unsupported: If the inference method has no leave-one-out predictions.
+        """
         gaps = not is_concrete(self.data.y) or bool(self.data.missing.any())
         return self._ask(predictions.leave_one_out, self.linearisation, gaps)
 
@@ -233,7 +355,15 @@ class Posterior(AbstractPosterior[Data]):
         return self._ask(type(self.state).degrees_of_freedom)
 
     def terms(self, x: UserArray, full_cov: bool = False) -> tuple[Normal, ...]:
-        """Each term of a sum kernel at `x`. With the prior mean, they add up to the function."""
+        """Each term of a sum kernel at `x`. With the prior mean, they add up to the function.
+
+        Args:
+            x: New inputs, of shape `(m,)` or `(m, d)`, or a table with the training columns.
+            full_cov: Whether to give the `(m, m)` covariance too.
+
+        Returns:
+            A `Normal` for each term, in the order in which they were added.
+        """
         return self._ask(predictions.predict_terms, self._read(x, full_cov), bool(full_cov))
 
     def predict_gradient(self, x: UserArray) -> Normal:

@@ -92,6 +92,10 @@ class RandomFeatures(AbstractSeeded):
     """The kernel replaced by about `count` random features: O(n count²) time, O(count²) memory.
 
     The features depend on `key` alone, so every result is deterministic.
+
+    Args:
+        count: More features are slower, and nearer to the kernel.
+        key: Varies the features. Without it, they are always the same.
     """
 
     profiles_scale: ClassVar[bool] = True

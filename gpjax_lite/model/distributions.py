@@ -43,7 +43,14 @@ class AbstractPrediction(eqx.Module):
         return safe_sqrt(self.variance)
 
     def interval(self, level: float = 0.95) -> tuple[Values, Values]:
-        """The central `(lower, upper)` that holds this share of the probability."""
+        """The central `(lower, upper)` that holds this share of the probability.
+
+        Args:
+            level: Between 0 and 1.
+
+        Returns:
+            The two ends, each with one entry for each point.
+        """
         if is_concrete(level) and not 0 < level < 1:
             raise ValueError(f"level is {level}, but must lie between 0 and 1, such as 0.95.")
         return self.quantile((1 - level) / 2), self.quantile((1 + level) / 2)

@@ -57,7 +57,11 @@ class ZeroMean(AbstractMean):
 
 
 class ConstantMean(AbstractMean):
-    """`value` everywhere."""
+    """A prior mean that is the same everywhere, to which predictions return far from the data.
+
+    Args:
+        value: In the units of y. If it is left out, `fit` finds it.
+    """
 
     intercept_name: ClassVar[str | None] = "value"
 
@@ -75,6 +79,11 @@ class LinearMean(AbstractMean):
     """`intercept + slope · (x - origin)`. If both are left out, `fit` centres the origin.
 
     It has no slope in a column of categories, whose effects are left to the kernel.
+
+    Args:
+        slope: The change in y for a unit of x: one number for each column.
+        intercept: The mean at the origin, in the units of y.
+        origin: A point, in the units of x.
     """
 
     intercept_name: ClassVar[str | None] = "intercept"

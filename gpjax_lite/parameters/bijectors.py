@@ -95,6 +95,9 @@ def unconstrain[T](model: T) -> tuple[Free, Callable[[Free], T]]:
     `model` is a model or a part of one, or any pytree that holds some, such as your own module,
     whose other floating arrays are trained as they are. Every finite value of the arrays gives a
     model that respects signs and bounds.
+
+    Returns:
+        A dict of arrays by parameter name, and a function that takes such a dict to a model.
     """
     trained = ((name, p) for name, p in _declared(model).items() if not p.spec.fixed)
     free = {name: Bijector(*p.limits).inverse(jnp.asarray(p.value)) for name, p in trained}

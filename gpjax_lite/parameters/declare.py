@@ -52,6 +52,9 @@ def param(
         shared: In `fit_many`, fit one value to all datasets. `value` may then be a whole module.
         pooled: In `fit_many`, give each dataset its own value, under a prior that is learned from
             them all. `value` may be a whole module here too.
+
+    Returns:
+        What to pass in place of the value, as in `RBF(param(bounds=(1, 10)))`.
     """
     if shared and pooled:
         raise ValueError("A parameter is shared, with one value for all, or pooled. Choose one.")
@@ -83,6 +86,12 @@ def fixed(value: object) -> FieldValue:
 
     A constant gets a zero gradient, so that no training loop moves it. A value that is being traced
     keeps its derivative.
+
+    Args:
+        value: A number or an array, or a kernel, mean, network or whole model.
+
+    Returns:
+        What to pass in its place, as in `Periodic(period=fixed(1.0))`.
     """
     if value is None:
         raise ValueError("fixed needs a value, such as fixed(1.0).")
@@ -100,6 +109,12 @@ def each(values: UserArray | Mapping[Inspected, UserArray]) -> FieldValue:
     """One value per dataset of a batch, along the first axis. Works inside `param` and `fixed`.
 
     A mapping, or the index of a pandas series or data frame, is matched to the datasets' ids.
+
+    Args:
+        values: An array with a first axis of datasets, or a mapping from their ids.
+
+    Returns:
+        What to pass as a parameter, as in `Periodic(period=fixed(each(periods)))`.
     """
     ids = list(values) if isinstance(values, Mapping) else index_of(values)
     values = list(values.values()) if isinstance(values, Mapping) else values

@@ -30,6 +30,7 @@ from gpjax_lite.parameters.spec import (
     Spec,
     completed,
 )
+from gpjax_lite.runtime.tables import number
 from gpjax_lite.runtime.trees import is_concrete, with_fields
 
 type Visitor = Callable[[str, Parameter], Parameter]
@@ -68,6 +69,16 @@ class Parametrised(HasParameters):
                         f"{cls.__name__} overrides {base.__name__}.{name}, which inference "
                         f"does not always call. {_remedy(base, name)}"
                     )
+
+    def __repr__(self) -> str:
+        """With its values. Those that were left out are not shown."""
+        specs, shown = dict(self._specs), []
+        for field in dataclasses.fields(self):
+            value, spec = getattr(self, field.name), specs.get(field.name, Spec())
+            if field.repr and value is not None and not spec.left_out:
+                text = number(value) if is_floating(value) else repr(value)
+                shown.append(f"{field.name}={f'fixed({text})' if spec.fixed else text}")
+        return f"{type(self).__name__}({', '.join(shown)})"
 
     def __check_init__(self) -> None:
         def adopt(key: str, leaf: PyTree) -> PyTree:

@@ -26,6 +26,10 @@ def save(path: str | os.PathLike[str], obj: object) -> None:
     """Write a model, posterior, fit or batch, or a container of them, to one file.
 
     The file appears whole or not at all. What `load` could not restore is refused here.
+
+    Args:
+        path: The file. One that exists is replaced.
+        obj: What to save.
     """
     target, writer = _read_path(path).resolve(), Writer()
     if target.is_dir():
@@ -56,6 +60,9 @@ def load(
         path: The file.
         custom: Your own classes and functions that it uses, or Python modules that define them.
             A mapping from the saved name serves for one that has been renamed.
+
+    Returns:
+        The object that was saved.
     """
     path = _read_path(path)
     with path.open("rb") as file:

@@ -16,3 +16,10 @@ def test_printing_shows_values_and_the_unit_of_dates():
     posterior = gpl.GP(gpl.RBF(1e-3)).condition(days, [1, 3])
     assert "dates count in days" in repr(posterior)
     assert repr(posterior.predict_f(days)) == "Normal(mean=[0.5, 1.5], variance=[0.5, 0.5])"
+
+
+def test_a_kernel_shows_its_values_and_a_missing_method_its_remedy():
+    kernel = gpl.Periodic([0.5, 2], period=gpl.fixed(7))
+    assert repr(kernel) == "Periodic(lengthscale=[0.5, 2], period=fixed(7))"
+    with pytest.raises(AttributeError, match=r"fit\(gp, x, y\)"):
+        gpl.GP(kernel).fit([0], [1])

@@ -184,9 +184,14 @@ class _AbstractCollapsed(AbstractInducing):
 
 
 class SGPR(_AbstractCollapsed):
-    """Titsias's lower bound on the evidence, which more points can only tighten.
+    """Sparse GP regression: m inducing points summarise the data, in O(n m²) time.
 
-    `inducing` is a count or the points. `fit` learns them, unless they are `fixed`.
+    Its log marginal likelihood is Titsias's variational lower bound, which more points can only
+    tighten. It needs Gaussian noise.
+
+    Args:
+        inducing: How many inducing points to choose from the data, or the points, of shape `(m,
+            d)`. `fit` moves them, unless they are `fixed`.
     """
 
     inflated: ClassVar[bool] = False
@@ -197,9 +202,14 @@ class SGPR(_AbstractCollapsed):
 
 
 class FITC(_AbstractCollapsed):
-    """A model whose rows are independent given the inducing values. Its evidence is no bound.
+    """The fully independent training conditional: m inducing points, in O(n m²) time.
 
-    `inducing` is a count or the points. `fit` learns them, unless they are `fixed`.
+    It is a model of its own, whose rows are independent given the values at those points. Its log
+    marginal likelihood is therefore no bound on the exact one. It needs Gaussian noise.
+
+    Args:
+        inducing: How many inducing points to choose from the data, or the points, of shape `(m,
+            d)`. `fit` moves them, unless they are `fixed`.
     """
 
     inflated: ClassVar[bool] = True

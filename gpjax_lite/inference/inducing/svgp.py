@@ -55,10 +55,14 @@ class VariationalState(AbstractLatentState):
 
 
 class SVGP(AbstractInducing):
-    """A whitened variational posterior at inducing points, for any likelihood.
+    """A stochastic variational GP: inducing points for any likelihood, and for minibatches.
 
-    `inducing` is a count or the points. `fit` learns them, unless they are `fixed`, and takes a
-    `batch_size`. Natural gradients find the posterior, so the model holds no part of it.
+    Its log marginal likelihood is the evidence lower bound (ELBO). `fit` takes a `batch_size`.
+    Natural gradients find the variational posterior, so the model holds no part of it.
+
+    Args:
+        inducing: How many inducing points to choose from the data, or the points, of shape `(m,
+            d)`. `fit` moves them, unless they are `fixed`.
     """
 
     # With any likelihood but a Gaussian, the bound is all `correction`, and nothing is profiled.

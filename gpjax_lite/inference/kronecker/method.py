@@ -201,5 +201,6 @@ def _grid_shape(x: np.ndarray) -> tuple[int, ...]:
     raise NotAGrid(
         f"Kronecker needs one observed row at each node of a grid. The columns of x have {shape} "
         f"distinct values, which make {math.prod(shape):,} nodes, and the {len(x):,} observed rows "
-        f"leave holes or repeat nodes. Use {_OTHERWISE}."
+        f"leave holes or repeat nodes. Use {_OTHERWISE}. For scattered runs that share a grid of "
+        "times, pass a row of x for each run and y of shape (runs, times), with Exact()."
     )

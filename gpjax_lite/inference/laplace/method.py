@@ -111,6 +111,9 @@ class Laplace(AbstractInference):
     With `corrected`, which the default fit turns on, a log-concave likelihood gets the variational
     Gaussian instead of the one at the mode. That is calibrated for rare classes and small counts
     too, and its evidence is a lower bound.
+
+    Args:
+        corrected: Whether to use that variational Gaussian.
     """
 
     accepts_padding: ClassVar[bool] = True

@@ -27,7 +27,11 @@ from gpjax_lite.runtime.trees import with_fields
 
 
 class Constant(AbstractBlockKernel):
-    """The same covariance, `variance`, for all pairs: an unknown offset, or a scale factor."""
+    """The same covariance, `variance`, for all pairs: an unknown offset, or a scale factor.
+
+    Args:
+        variance: In the units of y squared, unless it multiplies another kernel.
+    """
 
     reads_inputs: ClassVar[bool] = False
     has_exact_features: ClassVar[bool] = True

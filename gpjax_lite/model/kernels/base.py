@@ -83,7 +83,15 @@ class AbstractKernel(Parametrised):
 
     @final
     def __call__(self, x1: UserArray, x2: UserArray | None = None) -> Matrix:
-        """The Gram matrix. With one argument, it includes any `White` term."""
+        """The Gram matrix. With one argument, it includes any `White` term.
+
+        Args:
+            x1: Inputs, of shape `(n,)` or `(n, d)`, or a table.
+            x2: Other inputs, with m rows.
+
+        Returns:
+            The covariances, of shape `(n, m)`, or `(n, n)` without `x2`.
+        """
         first = read_points(x1, "x1", may_shift=lambda: is_shift_invariant_kernel(self))
         second = first if x2 is None else read_points(x2, "x2", like=first, promote=True)
         shape, dtype = (len(first.x), len(second.x)), working_dtype(first.x, second.x)
@@ -98,7 +106,14 @@ class AbstractKernel(Parametrised):
         return _diag(bind(holding_constants(self), points), points.x)
 
     def on(self, columns: int | str | slice | Iterable[int | str]) -> "AbstractKernel":
-        """This kernel on some columns only, given by position or, for tables, by name."""
+        """This kernel on some columns only, given by position or, for tables, by name.
+
+        Args:
+            columns: A position or a name, or several.
+
+        Returns:
+            A kernel that takes all the columns, and reads only these.
+        """
         if isinstance(columns, slice):
             if columns.stop is None or columns.stop < 0 or (columns.start or 0) < 0:
                 raise ValueError(f"on({columns}) has an open end. List the columns instead.")

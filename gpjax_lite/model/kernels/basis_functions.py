@@ -42,6 +42,11 @@ class BasisFunctions(AbstractBlockKernel):
 
     Σ is `covariance`, or else the identity, scaled by `variance`: one number or one per feature.
     `basis` is any function or equinox module of one point.
+
+    Args:
+        basis: Maps a point of shape `(d,)` to m features.
+        variance: The prior variance of the weights.
+        covariance: A fixed matrix of shape `(m, m)`.
     """
 
     is_stationary: ClassVar[bool | None] = False

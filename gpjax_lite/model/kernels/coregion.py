@@ -37,6 +37,12 @@ class Coregion(AbstractBlockKernel):
 
     Use it as `kernel.on(inputs) * Coregion(num_outputs, rank).on(column)`, where the column holds
     0, 1, ... A constant mean and a noise variance that are left out get one value per output.
+
+    Args:
+        num_outputs: How many outputs there are.
+        rank: How many latent functions they share.
+        weights: The share of each function in each output, of shape `(num_outputs, rank)`.
+        variance: Each output's own variance, of shape `(num_outputs,)`.
     """
 
     is_stationary: ClassVar[bool | None] = False
@@ -140,6 +146,13 @@ def output_rows(x: UserArray, num_outputs: int) -> Float[Array, "rows d+1"]:
     It pairs with `y.ravel()` for `y` of shape `(len(x), num_outputs)`, and predictions at these
     rows reshape to that. The array remembers the names and kinds of a table's columns, and the
     new one is named "output".
+
+    Args:
+        x: Inputs, of shape `(n,)` or `(n, d)`, or a table.
+        num_outputs: How many outputs there are.
+
+    Returns:
+        An array of shape `(n * num_outputs, d + 1)`.
     """
     points, count = as_points(x, "x"), read_count(num_outputs, "num_outputs", least=1)
     rows, schema = cast_inputs(points, "x", widest_dtype(points.x))

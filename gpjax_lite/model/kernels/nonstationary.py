@@ -77,7 +77,13 @@ class _AbstractDotProduct(AbstractBlockKernel):
 
 
 class Linear(_AbstractDotProduct):
-    """`bias + variance * (x - origin) · (x' - origin)`. `fit` centres a left-out origin."""
+    """`bias + variance * (x - origin) · (x' - origin)`: straight lines and planes.
+
+    Args:
+        variance: The prior variance of the slope: one for all columns, or one for each.
+        bias: The prior variance of the value at the origin.
+        origin: A point, in the units of x. If it is left out, `fit` puts it at the mean of x.
+    """
 
     has_exact_features: ClassVar[bool] = True
 
@@ -94,7 +100,14 @@ class Linear(_AbstractDotProduct):
 
 
 class Polynomial(_AbstractDotProduct):
-    """`Linear` to the power `degree`."""
+    """`Linear` to the power `degree`: polynomials of up to that degree.
+
+    Args:
+        degree: A whole number, which is not fitted.
+        variance: As in `Linear`.
+        bias: As in `Linear`.
+        origin: As in `Linear`.
+    """
 
     degree: int = eqx.field(static=True, default=2)
     variance: PerColumn = eqx.field(converter=nonnegative, default=None)
@@ -112,7 +125,13 @@ class Polynomial(_AbstractDotProduct):
 
 
 class Brownian(AbstractBlockKernel):
-    """`variance * min(s, t)` for times from 0; with several columns, the product over them."""
+    """`variance * min(s, t)` for times from 0; with several columns, the product over them.
+
+    It refuses negative inputs.
+
+    Args:
+        variance: How much variance the walk gains in one unit of x.
+    """
 
     is_stationary: ClassVar[bool | None] = False
     is_differentiable: ClassVar[bool | None] = False
@@ -145,7 +164,13 @@ class Brownian(AbstractBlockKernel):
 
 
 class White(AbstractBlockKernel):
-    """Independent noise on each row: in training and `predict_y`, not in `predict_f` or draws."""
+    """Noise that is independent between rows, even at one input.
+
+    It counts in training and in `predict_y`, but not in `predict_f` or in draws.
+
+    Args:
+        variance: In the units of y squared.
+    """
 
     is_white: ClassVar[bool] = True
     reads_inputs: ClassVar[bool] = False

@@ -20,7 +20,17 @@ from gpjax_lite.parameters.spec import nonnegative, positive
 
 
 class Periodic(AbstractBlockKernel):
-    """`variance * exp(-2 Σ sin²(π Δ / period) / lengthscale²)`. The lengthscale has no unit."""
+    """`variance * exp(-2 Σ sin²(π Δ / period) / lengthscale²)`, for functions that repeat.
+
+    The lengthscale has no unit.
+
+    Δ is the difference between two inputs in one column.
+
+    Args:
+        lengthscale: The smaller it is, the more detail one period holds.
+        variance: The prior variance of the function, in the units of y squared.
+        period: In the units of x, or a duration if x holds dates. Left out, `fit` searches for it.
+    """
 
     is_stationary: ClassVar[bool | None] = True
     is_separable: ClassVar[bool] = True

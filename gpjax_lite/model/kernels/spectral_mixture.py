@@ -38,6 +38,12 @@ class SpectralMixture(AbstractBlockKernel):
 
     Each component is a Gaussian bump in the spectrum. Each parameter has one entry per component,
     or for `frequency` (in cycles per unit of x) and `lengthscale`, one row of columns.
+
+    Args:
+        num_components: How many bumps.
+        frequency: The centre of each bump.
+        lengthscale: The distance over which each component keeps its phase, in the units of x.
+        variance: That of each component, in the units of y squared.
     """
 
     is_stationary: ClassVar[bool | None] = True

@@ -128,7 +128,15 @@ class _AbstractMatern(_AbstractBuiltIn):
 
 
 class RBF(_AbstractBuiltIn):
-    """`exp(-r² / 2)`: infinitely smooth functions."""
+    """The squared-exponential kernel, `variance * exp(-r² / 2)`, for infinitely smooth functions.
+
+    Here r is the distance between two inputs, with each column divided by its lengthscale.
+
+    Args:
+        lengthscale: The distance over which the function changes, in the units of x: one for all
+            columns, or one for each. If it is left out, `fit` finds one for each (ARD).
+        variance: The prior variance of the function, in the units of y squared.
+    """
 
     is_separable: ClassVar[bool] = True
 
@@ -141,7 +149,15 @@ class RBF(_AbstractBuiltIn):
 
 
 class Matern12(_AbstractMatern):
-    """`exp(-r)`: continuous functions with no derivative."""
+    """The exponential kernel, `variance * exp(-r)`, for continuous functions with no derivative.
+
+    Here r is the distance between two inputs, with each column divided by its lengthscale.
+
+    Args:
+        lengthscale: The distance over which the function changes, in the units of x: one for all
+            columns, or one for each. If it is left out, `fit` finds one for each (ARD).
+        variance: The prior variance of the function, in the units of y squared.
+    """
 
     _derivatives: ClassVar[int] = 0
     is_differentiable: ClassVar[bool | None] = False
@@ -153,7 +169,15 @@ class Matern12(_AbstractMatern):
 
 
 class Matern32(_AbstractMatern):
-    """`(1 + √3 r) exp(-√3 r)`: functions with one derivative."""
+    """The Matérn kernel `variance * (1 + √3 r) exp(-√3 r)`, for functions with one derivative.
+
+    Here r is the distance between two inputs, with each column divided by its lengthscale.
+
+    Args:
+        lengthscale: The distance over which the function changes, in the units of x: one for all
+            columns, or one for each. If it is left out, `fit` finds one for each (ARD).
+        variance: The prior variance of the function, in the units of y squared.
+    """
 
     _derivatives: ClassVar[int] = 1
 
@@ -163,7 +187,26 @@ class Matern32(_AbstractMatern):
 
 
 class Matern52(_AbstractMatern):
-    """`(1 + √5 r + 5 r² / 3) exp(-√5 r)`: functions with two derivatives."""
+    """The Matérn kernel `variance * (1 + √5 r + 5 r² / 3) exp(-√5 r)`: a good first choice.
+
+    Its functions have two derivatives.
+
+    Here r is the distance between two inputs, with each column divided by its lengthscale.
+
+    Args:
+        lengthscale: The distance over which the function changes, in the units of x: one for all
+            columns, or one for each. If it is left out, `fit` finds one for each (ARD).
+        variance: The prior variance of the function, in the units of y squared.
+
+    Examples:
+        >>> import gpjax_lite as gpl
+        >>> kernel = gpl.Matern52(lengthscale=2.0, variance=3.0)
+        >>> kernel
+        Matern52(lengthscale=2, variance=3)
+        >>> print(kernel([0.0, 1.0]).round(2))
+        [[3.   2.49]
+         [2.49 3.  ]]
+    """
 
     _derivatives: ClassVar[int] = 2
 
@@ -193,7 +236,16 @@ def _matern_jvp(order: int, primals: Arrays, tangents: Arrays) -> tuple[Distance
 
 
 class RationalQuadratic(_AbstractBuiltIn):
-    """`(1 + r² / 2α)^-α`: a mixture of RBFs over many lengthscales."""
+    """`variance * (1 + r² / 2α)^-α`: a mixture of `RBF` kernels over many lengthscales.
+
+    Here r is the distance between two inputs, with each column divided by its lengthscale.
+
+    Args:
+        lengthscale: The distance over which the function changes, in the units of x: one for all
+            columns, or one for each. If it is left out, `fit` finds one for each (ARD).
+        variance: The prior variance of the function, in the units of y squared.
+        alpha: A positive number. The larger it is, the nearer the kernel is to `RBF`.
+    """
 
     alpha: Scalar = eqx.field(converter=positive, default=None)
 
@@ -216,7 +268,16 @@ def _power(value: ParameterLike) -> FieldValue:
 
 
 class PoweredExponential(_AbstractBuiltIn):
-    """`exp(-r^power)`. It is a covariance only for a power in (0, 2]."""
+    """`variance * exp(-r^power)`: from rough functions to, at a power of 2, smooth ones.
+
+    Here r is the distance between two inputs, with each column divided by its lengthscale.
+
+    Args:
+        lengthscale: The distance over which the function changes, in the units of x: one for all
+            columns, or one for each. If it is left out, `fit` finds one for each (ARD).
+        variance: The prior variance of the function, in the units of y squared.
+        power: Above 0 and at most 2. The lower it is, the rougher the functions.
+    """
 
     is_differentiable: ClassVar[bool | None] = False
     has_smooth_profile: ClassVar[bool] = False

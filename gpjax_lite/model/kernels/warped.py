@@ -25,6 +25,10 @@ class Warped(AbstractBlockKernel):
     """`kernel(warp(x), warp(x'))`, for any function or equinox module of one point.
 
     A module's weights are trained with the rest of the model.
+
+    Args:
+        kernel: The kernel on the features.
+        warp: Maps a point of shape `(d,)` to its features.
     """
 
     kernel: AbstractKernel

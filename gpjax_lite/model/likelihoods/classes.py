@@ -28,7 +28,10 @@ _ENCODE = "pass np.unique(y, return_inverse=True)[1]"
 
 
 class Bernoulli(AbstractDiscrete):
-    """Labels 0 and 1, or booleans. The latent function is the log odds of a 1."""
+    """Labels 0 and 1, or booleans. The latent function is the log odds of a 1.
+
+    It needs `inference=Laplace()` or `SVGP`. The mean of `predict_y` is the probability of a 1.
+    """
 
     @property
     def largest(self) -> float:
@@ -71,6 +74,10 @@ class Categorical(AbstractDiscrete):
 
     Each class has its own latent function, and all share the kernel. Left out, `num_classes` is
     one more than the largest label.
+
+    Args:
+        num_classes: How many classes there are.
+        offsets: A constant for each class, which lets some be more common than others.
     """
 
     shift_invariant: ClassVar[bool] = True

@@ -82,7 +82,12 @@ class AbstractGaussian(AbstractLikelihood):
 
 
 class Gaussian(AbstractGaussian):
-    """Independent Gaussian noise of some `variance`, plus noise correlated by a `kernel`."""
+    """Independent Gaussian noise of some `variance`, plus noise correlated by a `kernel`.
+
+    Args:
+        variance: In the units of y squared. Use `fixed(0.0)` for data without noise.
+        kernel: The covariance of any correlated noise, which `predict_f` leaves out.
+    """
 
     @final
     def own_variance_at(self, x: Inputs) -> Vector:

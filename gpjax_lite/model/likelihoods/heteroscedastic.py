@@ -21,7 +21,12 @@ Pair = Float[Array, "2"]  # the function, and the log variance of the noise
 
 
 class Heteroscedastic(AbstractLikelihood):
-    """Gaussian noise whose log variance is a second GP, with its own `kernel` and `mean`."""
+    """Gaussian noise whose log variance is a second GP, with its own `kernel` and `mean`.
+
+    Args:
+        kernel: The covariance of the log of the noise variance.
+        mean: Its prior mean.
+    """
 
     leverage_rounds: ClassVar[int] = 3
 

@@ -19,7 +19,14 @@ _FEWEST_DEGREES = 2.1  # By default, a fitted model has a finite predictive vari
 
 
 class StudentT(AbstractLikelihood):
-    """Student's t noise with `df` degrees of freedom, times `scale`: outliers pull little."""
+    """Student's t noise with `df` degrees of freedom, times `scale`: outliers pull little.
+
+    It needs `inference=Laplace()` or `SVGP`.
+
+    Args:
+        df: The lower it is, the heavier the tails.
+        scale: In the units of y.
+    """
 
     df: Scalar = eqx.field(converter=positive, default=None)
     scale: Scalar = eqx.field(converter=positive, default=None)
