@@ -186,7 +186,7 @@ def _number(item: Inspected, name: str) -> tuple[float, Kind | None]:
         found = f"the text {str(item)!r}" if isinstance(item, str) else f"a {type(item).__name__}"
         raise TypeError(
             f"{name} holds {found}, where numbers or dates are needed. Parse it, as with "
-            "pandas.to_datetime or to_timedelta. Pass an input of categories as a column of a table, "
-            "and number labels by np.unique(y, return_inverse=True)[1]."
+            "pandas.to_datetime or to_timedelta. Pass an input of categories as a column of a "
+            "table, and number labels by np.unique(y, return_inverse=True)[1]."
         )
     return float(item), Kind.NUMBER if item == item else None

@@ -102,7 +102,7 @@ class GP(Tabular, AbstractModel):
     def log_marginal_likelihood(
         self, x: UserArray, y: UserArray, y_std: UserArray | None = None
     ) -> Scalar:
-        """The log probability of the data at the present parameter values, also called the evidence.
+        """The log probability of the data at the present parameter values: the evidence.
 
         Args:
             x: Inputs, of shape `(n,)` or `(n, d)`, or a table.

@@ -1,6 +1,7 @@
 """Models and posteriors as tables."""
 
 import numpy as np
+import pytest
 
 import gpjax_lite as gpl
 
