@@ -8,7 +8,6 @@ import jax
 import numpy as np
 from optuna.distributions import BaseDistribution, CategoricalDistribution
 from optuna.samplers import BaseSampler, RandomSampler
-from optuna.search_space import intersection_search_space
 from optuna.study import Study, StudyDirection
 from optuna.trial import FrozenTrial, TrialState
 
@@ -17,6 +16,7 @@ from gpjax_lite.acquisition.suggestion import Exhausted, suggest
 from gpjax_lite.gp.gp import GP
 from gpjax_lite.model.kernels.stationary import Matern52
 
+_HUGE = 1e100  # A larger value stands for infinity, and its square might overflow.
 _ONE_AT_A_TIME = threading.Lock()  # so that each thread of a study sees the others' points
 
 
@@ -54,8 +54,13 @@ class Sampler(BaseSampler):
     ) -> dict[str, BaseDistribution]:
         if len(study.directions) > 1:
             raise ValueError("Sampler takes one objective. Make the others constraints.")
-        space = intersection_search_space(study.get_trials(deepcopy=False))
-        return {name: kind for name, kind in space.items() if not kind.single()}
+        done = study.get_trials(deepcopy=False, states=[TrialState.COMPLETE])
+        latest = done[-1].distributions if done else {}  # A range may change between trials.
+        return {
+            name: latest[name]
+            for name in sorted(latest)
+            if _Column(latest[name]).is_searchable and all(name in t.params for t in done)
+        }
 
     def sample_independent(
         self,
@@ -91,8 +96,9 @@ class Sampler(BaseSampler):
         x, pending, finished = [], [], []
         for other in study.get_trials(deepcopy=False):
             params = self._proposed.get((study.study_name, other.number), {}) | other.params
-            is_alike = all(other.distributions.get(c, kind) == kind for c, kind in space.items())
-            if other.number == trial.number or not (is_alike and space.keys() <= params.keys()):
+            if other.number == trial.number or not space.keys() <= params.keys():
+                continue
+            if not all(column.can_encode(params[name]) for name, column in columns.items()):
                 continue
             row = {name: column.encoded(params[name]) for name, column in columns.items()}
             if other.state.is_finished():
@@ -103,7 +109,7 @@ class Sampler(BaseSampler):
         y = np.array([t.value if t.state == TrialState.COMPLETE else None for t in finished], float)
         names = sorted({name for t in finished for name in t.constraints})
         measured = np.array([[t.constraints.get(c, np.nan) for c in names] for t in finished])
-        y[np.isinf(y) | (measured == np.inf).any(-1)] = np.nan
+        y[(abs(y) > _HUGE) | (measured > _HUGE).any(-1)] = np.nan
         point = suggest(
             self._gp,
             x,
@@ -113,8 +119,8 @@ class Sampler(BaseSampler):
             minimize=study.direction == StudyDirection.MINIMIZE,
             log=[name for name, column in columns.items() if column.log],
             integer=[name for name, column in columns.items() if column.is_integer],
-            categories={name: range(c.ends[1] + 1) for name, c in columns.items() if c.is_category},
-            constraints=np.where(np.isinf(measured), np.nan, measured) if names else None,
+            categories={name: c.positions for name, c in columns.items() if c.is_category},
+            constraints=np.where(abs(measured) > _HUGE, np.nan, measured) if names else None,
             pending=pending,
             key=jax.random.key((self._seed + 1_000_003 * trial.number) % 2**31),
             progress=False,
@@ -144,6 +150,21 @@ class _Column(NamedTuple):
         if self.is_category:
             return 0, len(self.kind.choices) - 1
         return self.encoded(self.kind.low), self.encoded(self.kind.high)
+
+    @property
+    def positions(self) -> list[int]:
+        """Those of the categories. Of choices that compare equal, Optuna knows only the first."""
+        return sorted({int(self.encoded(choice)) for choice in self.kind.choices})
+
+    @property
+    def is_searchable(self) -> bool:
+        return not self.kind.single() and max(map(abs, self.ends)) < (
+            2**53 if self.is_integer else _HUGE
+        )
+
+    def can_encode(self, value: Inspected) -> bool:
+        """An enqueued trial may hold any value."""
+        return self.is_category or (abs(value) < _HUGE and (value > 0 or not self.log))
 
     def encoded(self, value: Inspected) -> float:
         if self.is_category:

@@ -1,6 +1,7 @@
 """Read a search space, and points in it, from what the user gave `suggest`."""
 
 import dataclasses
+import datetime
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 
 import numpy as np
@@ -34,9 +35,11 @@ def read_space(
     table, names = _columns_of(x, ends, categories, fitted)
     labels = names or tuple(table)
     listed = {_label(c, labels, "categories"): _listed(v, c) for c, v in categories.items()}
-    choices = {c: listed.get(c) or _own_choices(table[c], c, ends[0]) for c in labels}
+    choices = {c: listed.get(c) or _own_choices(table[c], c, ends) for c in labels}
     choices = {c: found for c, found in choices.items() if found}
     numeric = [c for c in labels if c not in choices]
+    if not names and not all(isinstance(v, int | float) for c in choices.values() for v in c):
+        raise ValueError("An array holds only numbers. For other categories, pass x as a table.")
 
     box = np.array([[0] * len(labels), [len(choices.get(c, ())) - 1 for c in labels]], float)
     contents: dict[Hashable, Inspected] = {c: tuple(range(len(v))) for c, v in choices.items()}
@@ -54,11 +57,20 @@ def read_space(
         {labels.index(c): found for c, found in choices.items()},
         schema,
     )
-    space = with_integers(space, _mask(integer, "integer", labels, contents))
+    days = np.array([type(_first(table[c], c, ends[0])) is datetime.date for c in labels])
+    space = with_integers(space, days | _mask(integer, "integer", labels, contents))
     if (bad := space.log & (space.ends[0] <= 0)).any():
         label = schema.label("x", int(bad.argmax()))
         raise ValueError(f"{label} has a log scale, so its lower end must be above 0.")
     return space
+
+
+def table_of(x: Inspected, name: str) -> dict[Hashable, Inspected] | None:
+    """`named_columns`. In a list of dicts, an entry may also be a tuple, as a category."""
+    is_rows = isinstance(x, list | tuple) and x and all(isinstance(row, Mapping) for row in x)
+    if is_rows and all(row.keys() == x[0].keys() for row in x):
+        return {column: [row[column] for row in x] for column in x[0]}
+    return named_columns(x, name)
 
 
 def with_integers(space: SearchSpace, columns: ColumnMask) -> SearchSpace:
@@ -78,7 +90,7 @@ def read_rows(space: SearchSpace, x: Inspected, name: str) -> Rows:
     width, names = len(space.log), space.schema.names
     if x is None or (not isinstance(x, Mapping) and np.iterable(x) and not len(x)):
         return np.zeros((0, width))
-    if table := named_columns(x, name):
+    if table := table_of(x, name):
         column_positions(names or (), tuple(table), name)
         names = names or tuple(table)
         coded = {names[i]: _codes(table[names[i]], i, space, name) for i in space.choices}
@@ -107,14 +119,18 @@ def _columns_of(
 ) -> tuple[dict[Hashable, Inspected], tuple[Hashable, ...] | None]:
     """Each column by its name or position, and any names. With no rows, the ends give them."""
     wanted = fitted.names if fitted else None
-    if table := named_columns(x, "x"):
+    if table := table_of(x, "x"):
         column_positions(wanted or (), tuple(table), "x")
         return table, wanted or tuple(table)
-    values, schema = as_points(x, "x", wanted)
+    is_empty = np.shape(x) in ((0,), (0, 0))
+    values, schema = as_points([] if is_empty else x, "x", wanted)
     names = wanted or schema.names
-    if not len(values) and np.ndim(x) < 2:
-        if hasattr(ends[0], "keys") or any(isinstance(c, str) for c in categories):
-            names = names or tuple(dict.fromkeys([*_keys(ends[0]), *categories]))
+    if is_empty:
+        named = [*_keys(ends[0]), *_keys(ends[1])]
+        if named or any(isinstance(c, str) for c in categories):
+            if not (named or names) and ends[0] is not None:
+                raise ValueError("With no runs to name the columns, pass lower and upper as dicts.")
+            names = names or tuple(dict.fromkeys([*named, *categories]))
         values = np.zeros((0, len(names) if names else max(map(np.size, ends))))
     if names and len(names) != values.shape[1]:
         raise ValueError(f"x has shape {values.shape}, but the model's inputs are {list(names)}.")
@@ -131,10 +147,13 @@ def _read_numbers(
     """The columns that are not categories. With no rows, they take the kinds of the lower ends."""
     if names and not np.size(table[numeric[0]]) and set(numeric) <= set(_keys(lower)):
         points = as_points({c: [lower[c]] for c in numeric}, "lower")
-    elif named_columns(x, "x"):
+    elif table_of(x, "x"):
         points = as_points({c: table[c] for c in numeric}, "x")
     else:
-        schema, labels = as_points(x, "x").schema, list(table)
+        schema, labels = (
+            as_points(x, "x").schema if len(table[numeric[0]]) else Schema(),
+            list(table),
+        )
         kinds = (schema.kind(labels.index(c)) for c in numeric)
         points = Points(
             np.stack([table[c] for c in numeric], 1),
@@ -180,7 +199,7 @@ def _listed(choices: Iterable[object], column: Hashable) -> tuple[object, ...]:
     return tuple(dict.fromkeys(found))
 
 
-def _own_choices(column: Inspected, label: Hashable, lower: Inspected) -> tuple[object, ...]:
+def _own_choices(column: Inspected, label: Hashable, ends: Sequence) -> tuple[object, ...]:
     """Those that a column's type lists, or else those that it holds. None for numbers."""
     declared = getattr(getattr(column, "dtype", None), "categories", None)
     # A polars Categorical may list the levels of other columns too.
@@ -189,8 +208,16 @@ def _own_choices(column: Inspected, label: Hashable, lower: Inspected) -> tuple[
     if (found := read_categories(column)) is not None:
         refuse_unparsed(found[1], f"x[{label!r}]")
         return found[1]
-    first = _entries(column)[:1] if label not in _keys(lower) else []
-    return (False, True) if first and isinstance(first[0], bool) else ()
+    given = [end[label] for end in ends if label in _keys(end)]
+    if all(isinstance(v, bool) for v in _entries(given) or [_first(column, label, None)]):
+        return tuple(dict.fromkeys(_entries(given))) if len(given) == 2 else (False, True)
+    return ()
+
+
+def _first(column: Inspected, label: Hashable, lower: Inspected) -> object:
+    """A column's first entry, or else its lower end."""
+    found = _entries(column[:1] if np.iterable(column) else column)
+    return found[0] if found else lower[label] if label in _keys(lower) else None
 
 
 def _entries(column: Inspected) -> list[object]:
@@ -203,10 +230,13 @@ def _entries(column: Inspected) -> list[object]:
 
 def _codes(column: Inspected, i: int, space: SearchSpace, name: str) -> Float[np.ndarray, " n"]:
     positions = {choice: code for code, choice in enumerate(space.choices[i])}
-    entries = _entries(column)
+    known, entries = list(positions), _entries(column)
+    positions = {
+        float(np.float32(c)): k for c, k in positions.items() if type(c) is float
+    } | positions
     if unknown := [entry for entry in entries if entry not in positions]:
         raise ValueError(
             f"{space.schema.label(name, i)} holds {unknown[0]!r}, which is not among its "
-            f"categories {list(positions)}. Add it to categories=, or drop that row."
+            f"categories {known}. Add it to categories=, or drop that row."
         )
     return np.array([positions[entry] for entry in entries], float)

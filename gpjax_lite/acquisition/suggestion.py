@@ -10,14 +10,14 @@ from jaxtyping import PRNGKeyArray
 from gpjax_lite._typing import Inspected, UserArray
 from gpjax_lite.acquisition import functions, search
 from gpjax_lite.acquisition.functions import AbstractAcquisition, Constrained
-from gpjax_lite.acquisition.reading import Columns, read_rows, read_space, with_integers
+from gpjax_lite.acquisition.reading import Columns, read_rows, read_space, table_of, with_integers
 from gpjax_lite.acquisition.space import ColumnMask, Rows, SearchSpace
 from gpjax_lite.acquisition.surrogate import History, Surrogate, varies
 from gpjax_lite.acquisition.writing import in_form_of
 from gpjax_lite.data.conversion import as_numbers, as_points
 from gpjax_lite.data.precision import working_dtype
 from gpjax_lite.data.reading import read_count, read_targets, read_vector
-from gpjax_lite.data.tables import check_alignment, named_columns
+from gpjax_lite.data.tables import check_alignment
 from gpjax_lite.fitting.options import FitOptions, read_model
 from gpjax_lite.gp.gp import GP
 from gpjax_lite.gp.prepare import match_parts
@@ -99,6 +99,8 @@ def suggest(
     """
     if acquisition not in _ACQUISITIONS:
         raise ValueError(f"acquisition is {acquisition!r}. Choose from {list(_ACQUISITIONS)}.")
+    if unknown := options.keys() - FitOptions.__optional_keys__:
+        raise TypeError(f"Neither suggest nor fit takes {sorted(unknown)}.")
     sign, gp = functions.read_direction(minimize), read_model(gp)
     wanted = 1 if count is None else read_count(count, "count", 1, _MOST_POINTS)
     check_alignment({"x": x, "y": y, "y_std": y_std, "constraints": constraints})
@@ -161,7 +163,7 @@ def _read_history(
 
 def _numbers_of(x: UserArray) -> np.ndarray | None:
     """An array of inputs, whose precision the fit keeps. A table is read in full precision."""
-    return None if named_columns(x, "x") else as_points(x, "x").x
+    return None if table_of(x, "x") else as_points(x, "x").x
 
 
 def _is_informative(space: SearchSpace, history: History) -> bool:

@@ -48,3 +48,18 @@ def test_a_study_goes_on_in_an_exhausted_space_but_refuses_two_objectives():
     study = optuna.create_study(directions=["minimize"] * 2, sampler=Sampler())
     with pytest.raises(ValueError, match="one objective"):
         study.optimize(lambda trial: (trial.suggest_int("n", 0, 2), 0), 1)
+
+
+@pytest.mark.filterwarnings("ignore:Fixed parameter")
+def test_a_study_survives_odd_values_and_a_changed_range():
+    def odd(trial):
+        trial.suggest_int("seed", 0, 2**63 - 1)
+        trial.suggest_categorical("same", [1, True, None])
+        trial.suggest_float("x", 0, 1 + (trial.number > 1))
+        return 1e308 if trial.number == 2 else 1.0
+
+    study = optuna.create_study(sampler=Sampler(seed=0))
+    study.enqueue_trial({"x": float("inf")})
+    study.optimize(odd, 7)
+    space = study.sampler.infer_relative_search_space(study, study.trials[-1])
+    assert list(space) == ["same", "x"] and space["x"].high == 2

@@ -1,5 +1,6 @@
 """`suggest` on mixed spaces, with failures, constraints and runs in parallel."""
 
+import datetime
 import itertools
 
 import jax
@@ -138,3 +139,46 @@ def test_a_column_in_which_the_model_refuses_fractions_is_whole():
     x = np.c_[np.linspace(0, 1, 9), np.arange(9) % 3]
     found = suggest(gp, x, np.sin(5 * x[:, 0]) + x[:, 1], 0, [1, 2], minimize=True, count=3)
     assert set(found[:, 1]) <= {0, 1, 2}
+
+
+TYPED = {
+    "pandas": (pd.concat, pd.DataFrame({"c": pd.Categorical([16], [16, 32, 64]), "n": np.int8(1)})),
+    "polars": (
+        pl.concat,
+        pl.DataFrame({"c": ["a"], "n": [1]}, {"c": pl.Enum([*"abc"]), "n": pl.UInt8}),
+    ),
+    "arrow": (
+        pa.concat_tables,
+        pa.table({"c": pa.array(["a"], pa.large_string()), "n": pa.array([1], pa.uint8())}),
+    ),
+}
+
+
+@pytest.mark.parametrize("library", TYPED)
+def test_tables_join_until_the_space_is_covered(library):
+    (join, x), categories = TYPED[library], {"c": [*"abc"]} if library == "arrow" else None
+    for _ in range(5):
+        options = {"integer": "n", "categories": categories, "minimize": True}
+        x = join([x, suggest(GP, x, np.ones(len(x)), 1, 2, **options)])
+    assert len(set(zip(np.asarray(x["c"]), np.asarray(x["n"]), strict=True))) == 6
+
+
+def test_days_booleans_and_tuples_keep_their_kinds():
+    days = [datetime.date(2020, 1, day) for day in (1, 2, 3)]
+    found = suggest(
+        GP, pl.DataFrame({"d": days[:1]}), [1], days[0], days[2], minimize=True, count=2
+    )
+    assert sorted(found["d"]) == days[1:]
+    space, runs = {"categories": {"widths": [(64,), (64, 64)]}, "minimize": True}, []
+    for _ in range(4):
+        runs.append(suggest(GP, runs, [1] * len(runs), {"on": False}, {"on": True}, **space))
+    assert {(run["on"], len(run["widths"])) for run in runs} == {(0, 1), (0, 2), (1, 1), (1, 2)}
+
+
+def test_with_no_runs_no_column_is_lost():
+    choices = {"categories": {"c": ["a", "b"]}, "minimize": True}
+    assert list(suggest(GP, pd.DataFrame(), [], 0, {"u": 1}, **choices)) == ["u", "c"]
+    with pytest.raises(ValueError, match="as dicts"):
+        suggest(GP, [], [], [0, 0], [1, 1], **choices)
+    with pytest.raises(TypeError, match="integers"):
+        suggest(GP, [], [], 0, 1, minimize=True, integers=0)
