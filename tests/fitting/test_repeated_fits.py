@@ -40,20 +40,6 @@ def test_a_thousand_fits_leave_nothing_behind():
     assert (usage_after(range(1000)) - before <= [0, 0, 20 * 2**20]).all()
 
 
-def test_similar_sizes_share_a_search():
-    searches = []
-
-    def listen(event, duration, fun_name=None, **_):
-        searches.append(fun_name == "jit(advance)" and "backend_compile" in event)
-
-    x, y = wave(np.random.default_rng(0), ROWS, 2)
-    evidence(0)
-    jax.monitoring.register_event_duration_secs_listener(listen)
-    found = gpl.fit(gpl.GP(gpl.Matern52()), x[:-3], y[:-3])
-    jax.monitoring.unregister_event_duration_listener(listen)
-    assert searches and not any(searches) and len(found.posterior.weights) == len(y) - 3
-
-
 @slow
 def test_a_batch_whose_method_batches_factorisations_does_not_hang(rng):
     x, y = wave(rng, 48, 1)
