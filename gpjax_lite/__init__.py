@@ -87,7 +87,6 @@ from gpjax_lite.parameters.bijectors import unconstrain
 from gpjax_lite.parameters.declare import each, fixed, param
 from gpjax_lite.parameters.search_ranges import DataScales, DefaultPrior, SearchRange
 from gpjax_lite.parameters.spec import Relative
-from gpjax_lite.runtime.disk_cache import keep_programs_on_disk
 from gpjax_lite.runtime.errors import Unsupported
 from gpjax_lite.storage import load, save
 
@@ -111,7 +110,6 @@ __all__ = [
 
 if "JAX_ENABLE_X64" not in os.environ:
     jax.config.update("jax_enable_x64", True)
-keep_programs_on_disk()
 # This module adds to the key of JAX's caches. Done later, that would recompile the user's programs.
 importlib.import_module(f"{__name__}.runtime.devices")
 

@@ -6,6 +6,7 @@ around each read and write.
 """
 
 import contextlib
+import functools
 import os
 from pathlib import Path
 
@@ -15,8 +16,13 @@ _LIMIT = 2**27  # bytes. JAX lists every entry at each write, so a larger cache 
 _LEAST_SECONDS = 0.05  # of compilation
 
 
+@functools.cache
 def keep_programs_on_disk() -> None:
-    """Use a private folder, unless the user has configured the cache or none can be written."""
+    """Use a private folder, unless the user has configured the cache or none can be written.
+
+    It is called at the library's first compilation. At import, the size limit might come to apply
+    to a folder that the user chooses afterwards, and evict their programs.
+    """
     if (
         jax.config.jax_compilation_cache_dir is not None
         or not jax.config.jax_enable_compilation_cache

@@ -13,6 +13,7 @@ from jaxtyping import PyTree
 
 from gpjax_lite._typing import AnyArray
 from gpjax_lite.runtime.devices import following
+from gpjax_lite.runtime.disk_cache import keep_programs_on_disk
 from gpjax_lite.runtime.memory import require_memory
 from gpjax_lite.runtime.trees import is_concrete
 from gpjax_lite.runtime.workarounds import PROGRAMS
@@ -52,6 +53,7 @@ class compiled[**P, R]:
         call: Callable[..., R] = function
 
         def flat(arrays: list[object], static: _Static) -> tuple[list[object], _Static]:
+            keep_programs_on_disk()
             PROGRAMS.make_room()
             args, kwargs = static.filled(arrays)
             with jax.default_matmul_precision("highest"):

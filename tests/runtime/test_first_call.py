@@ -12,7 +12,12 @@ from numpy.testing import assert_allclose
 import gpjax_lite as gpl
 from gpjax_lite.data.padding import shared_size
 
-FOLDER = "import jax, gpjax_lite; print(jax.config.jax_compilation_cache_dir)"
+FOLDER = """
+import jax, gpjax_lite as gpl
+{}
+gpl.RBF()([0.0])
+print(jax.config.jax_compilation_cache_dir, jax.config.jax_compilation_cache_max_size)
+"""
 EVIDENCE = """
 import sys, jax, gpjax_lite as gpl
 events = []
@@ -40,13 +45,15 @@ def test_a_later_process_loads_what_the_first_compiled(tmp_path):
 
 @pytest.mark.slow
 def test_the_cache_yields_to_the_user_and_avoids_an_unsafe_folder(tmp_path):
-    assert printed(FOLDER, tmp_path, JAX_COMPILATION_CACHE_DIR="own") == ["own"]
-    assert not list(tmp_path.iterdir())
+    own = tmp_path / "own"
+    choice = f"jax.config.update('jax_compilation_cache_dir', {str(own)!r})"
+    assert printed(FOLDER.format(choice), tmp_path) == [str(own), "-1"]
+    assert not (tmp_path / "gpjax_lite").exists()
     (tmp_path / "file").touch()
-    assert printed(FOLDER, tmp_path / "file") == ["None"]
+    assert printed(FOLDER.format(""), tmp_path / "file") == ["None", "-1"]
     (tmp_path / "gpjax_lite").mkdir()
     (tmp_path / "gpjax_lite").chmod(0o777)
-    assert printed(FOLDER, tmp_path) == ["None"]
+    assert printed(FOLDER.format(""), tmp_path) == ["None", "-1"]
 
 
 @pytest.mark.slow
