@@ -18,7 +18,6 @@ from gpjax_lite.data.schema import Kind, Schema, column_positions
 from gpjax_lite.data.tables import named_columns
 
 Columns = Hashable | Iterable[Hashable]  # one name or position, or several
-Choices = Mapping[Hashable, tuple[object, ...]]
 
 _MOST_INTEGER = 2**53
 
@@ -150,11 +149,8 @@ def _read_numbers(
     elif table_of(x, "x"):
         points = as_points({c: table[c] for c in numeric}, "x")
     else:
-        schema, labels = (
-            as_points(x, "x").schema if len(table[numeric[0]]) else Schema(),
-            list(table),
-        )
-        kinds = (schema.kind(labels.index(c)) for c in numeric)
+        schema = as_points(x, "x").schema if len(table[numeric[0]]) else Schema()
+        kinds = (schema.kind(list(table).index(c)) for c in numeric)
         points = Points(
             np.stack([table[c] for c in numeric], 1),
             Schema.of(kinds, tuple(numeric) if names else None),
@@ -200,7 +196,7 @@ def _listed(choices: Iterable[object], column: Hashable) -> tuple[object, ...]:
 
 
 def _own_choices(column: Inspected, label: Hashable, ends: Sequence) -> tuple[object, ...]:
-    """Those that a column's type lists, or else those that it holds. None for numbers."""
+    """Those that a column's type lists, or else those that it holds. Empty for numbers."""
     declared = getattr(getattr(column, "dtype", None), "categories", None)
     # A polars Categorical may list the levels of other columns too.
     if np.iterable(declared) and type(column.dtype).__name__ != "Categorical":

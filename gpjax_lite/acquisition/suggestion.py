@@ -117,13 +117,13 @@ def suggest(
         dtype = np.dtype(working_dtype(_numbers_of(x), as_numbers(y, "y")))
         surrogate = Surrogate.of(gp, space, history, len(busy) + wanted - 1, dtype, **options)
     spent, unseen = history.x[~_worth_repeating(gp, history)], busy
+    centres = history.x[np.lexsort((-sign * history.y, ~history.feasible))[:_CENTRES]]
     for _ in range(wanted):
         taken = np.concatenate([spent, busy])
         if surrogate is None:
             points = search.space_filling(space, np.concatenate([history.x, busy]), rng)
         else:
             surrogate = surrogate.expecting(unseen)
-            centres = history.x[np.lexsort((-sign * history.y, ~history.feasible))[:_CENTRES]]
             for margin in (0.0, 1.0):
                 score = _acquisition(acquisition, surrogate, space, sign, margin, rng)
                 points = search.ranked(score, space, centres, relaxed, rng)
