@@ -47,11 +47,24 @@ class Sampler(BaseSampler):
         self._proposed: dict[tuple[str, int], dict[str, Inspected]] = {}
 
     def reseed_rng(self) -> None:
+        """Reseed the random sampler that serves the parameters which the model does not choose."""
         self._random.reseed_rng()
 
     def infer_relative_search_space(
         self, study: Study, trial: FrozenTrial
     ) -> dict[str, BaseDistribution]:
+        """The parameters that the model chooses: those that vary and are in every complete trial.
+
+        Args:
+            study: The study.
+            trial: The trial that is starting. It is not read.
+
+        Returns:
+            Each parameter's distribution in the latest complete trial, by name.
+
+        Raises:
+            ValueError: If the study has several objectives.
+        """
         if len(study.directions) > 1:
             raise ValueError("Sampler takes one objective. Make the others constraints.")
         done = study.get_trials(deepcopy=False, states=[TrialState.COMPLETE])
@@ -69,11 +82,32 @@ class Sampler(BaseSampler):
         param_name: str,
         param_distribution: BaseDistribution,
     ) -> Inspected:
+        """Draw a parameter that the model does not choose.
+
+        Args:
+            study: The study.
+            trial: The running trial.
+            param_name: The parameter's name.
+            param_distribution: Its range or choices.
+
+        Returns:
+            A value from Optuna's `RandomSampler`.
+        """
         return self._random.sample_independent(study, trial, param_name, param_distribution)
 
     def sample_relative(
         self, study: Study, trial: FrozenTrial, search_space: dict[str, BaseDistribution]
     ) -> dict[str, Inspected]:
+        """Choose a trial's parameters from the results of the others.
+
+        Args:
+            study: The study.
+            trial: The trial that is starting.
+            search_space: What `infer_relative_search_space` returned.
+
+        Returns:
+            The values by name. It is empty if the space is, or if every point has been tried.
+        """
         if not search_space:
             return {}
         with _ONE_AT_A_TIME:
@@ -87,6 +121,10 @@ class Sampler(BaseSampler):
     def after_trial(
         self, study: Study, trial: FrozenTrial, state: TrialState, values: Inspected
     ) -> None:
+        """Forget the point that was proposed for a `trial` of a `study`, once it has ended.
+
+        Its `state` and `values` are not read.
+        """
         self._proposed.pop((study.study_name, trial.number), None)
 
     def _suggest(

@@ -136,7 +136,20 @@ class GPRegressor(MultiOutputMixin, RegressorMixin, _Estimator):
         self.random_state = random_state
 
     def fit(self, X: UserArray, y: UserArray, y_std: UserArray | None = None) -> Self:
-        """Fit each column of `y` on its own. `y_std` is known noise on each row."""
+        """Fit each column of `y` on its own.
+
+        Args:
+            X: Inputs, of shape `(n, d)`, or a table.
+            y: Targets, of shape `(n,)` or `(n, targets)`.
+            y_std: The standard deviation of known noise, in the units of y: one number, or one per
+                row.
+
+        Returns:
+            This estimator.
+
+        Raises:
+            ValueError: If shapes do not match, or a value is NaN or infinite.
+        """
         check_alignment({"X": X, "y": y, "y_std": y_std})
         x = self._validate(X, reset=True)
         y = check_X_y(x, y, multi_output=True, y_numeric=True, estimator=self)[1]
@@ -155,7 +168,22 @@ class GPRegressor(MultiOutputMixin, RegressorMixin, _Estimator):
         return_cov: bool = False,
         y_std: UserArray | None = 0.0,
     ) -> np.ndarray | tuple[np.ndarray, np.ndarray]:
-        """The mean, and its standard deviation or covariance. `y_std` is the new rows' noise."""
+        """The predictive mean, and if asked its standard deviation or covariance.
+
+        Args:
+            X: Inputs, of shape `(m, d)`, or a table with the training columns.
+            return_std: Whether to give the standard deviation too, in the shape of the mean.
+            return_cov: Whether to give the covariance too: `(m, m)` or `(m, m, targets)`.
+            y_std: The standard deviation of known noise in the new rows: one number, or one per
+                row. It counts only with `include_noise`.
+
+        Returns:
+            The mean, of shape `(m,)` or `(m, targets)`, alone or paired with what was asked for.
+
+        Raises:
+            NotFittedError: If `fit` has not been called.
+            RuntimeError: If both `return_std` and `return_cov` are set.
+        """
         if return_std and return_cov:
             raise RuntimeError("At most one of return_std or return_cov can be requested.")
         rows, predictions = self._predictions(X, return_cov, y_std)
@@ -169,14 +197,35 @@ class GPRegressor(MultiOutputMixin, RegressorMixin, _Estimator):
         return mean
 
     def score(self, X: UserArray, y: UserArray, sample_weight: UserArray | None = None) -> float:
-        """The coefficient of determination, R²."""
+        """The coefficient of determination, R².
+
+        Args:
+            X: Inputs, of shape `(m, d)`, or a table with the training columns.
+            y: The true targets, of shape `(m,)` or `(m, targets)`.
+            sample_weight: The weight of each row, of shape `(m,)`.
+
+        Returns:
+            At most 1, averaged over the targets.
+        """
         check_alignment({"X": X, "y": y, "sample_weight": sample_weight})
         return super().score(X, y, sample_weight)
 
     def sample_y(
         self, X: UserArray, n_samples: int = 1, random_state: RandomState = 0
     ) -> np.ndarray:
-        """Joint draws, with shape `(rows, n_samples)` or `(rows, targets, n_samples)`."""
+        """Joint draws from the posterior, with noise if `include_noise` is set.
+
+        Args:
+            X: Inputs, of shape `(m, d)`, or a table with the training columns.
+            n_samples: How many draws.
+            random_state: A seed or a `RandomState`. With None, the draws differ at each call.
+
+        Returns:
+            Shape `(m, n_samples)` or `(m, targets, n_samples)`.
+
+        Raises:
+            NotFittedError: If `fit` has not been called.
+        """
         count, random = read_count(n_samples, "n_samples"), check_random_state(random_state)
         rows, predictions = self._predictions(X, True, 0.0)
         draws = [np.asarray(_joint(p).sample(_key(random), count)).T[:rows] for p in predictions]
@@ -200,6 +249,13 @@ class GPClassifier(ClassifierMixin, _Estimator):
     """Gaussian-process classification: `Bernoulli` for two classes, and `Categorical` for more.
 
     It takes `GPRegressor`'s parameters of the same names. `inference` is by default `Laplace()`.
+
+    Args:
+        kernel: By default `Matern52()`, with a lengthscale for each column.
+        mean: By default `ConstantMean()`.
+        inference: By default `Laplace()`.
+        optimizer: As in `fit`, and so are `max_steps`, `restarts` and `objective`.
+        random_state: Varies the starts. With None, the fit is deterministic.
 
     Attributes:
         classes_: The labels, in the order of `predict_proba`'s columns.
@@ -230,7 +286,19 @@ class GPClassifier(ClassifierMixin, _Estimator):
         self.random_state = random_state
 
     def fit(self, X: UserArray, y: UserArray) -> Self:
-        """Fit to labels of any type."""
+        """Fit to labels of any type.
+
+        Args:
+            X: Inputs, of shape `(n, d)`, or a table.
+            y: Labels, of shape `(n,)`.
+
+        Returns:
+            This estimator.
+
+        Raises:
+            ValueError: If shapes do not match, an input is NaN or infinite, or `y` is continuous or
+                has only one class.
+        """
         check_alignment({"X": X, "y": y})
         x = self._validate(X, reset=True)
         y = check_X_y(x, y, estimator=self)[1]
@@ -245,18 +313,47 @@ class GPClassifier(ClassifierMixin, _Estimator):
         return self
 
     def predict_proba(self, X: UserArray) -> np.ndarray:
-        """Each class's probability, averaged over the uncertainty of the latent function."""
+        """Each class's probability, averaged over the uncertainty of the latent function.
+
+        Args:
+            X: Inputs, of shape `(m, d)`, or a table with the training columns.
+
+        Returns:
+            Shape `(m, classes)`, in the order of `classes_`.
+
+        Raises:
+            NotFittedError: If `fit` has not been called.
+        """
         x = self._read(X)
         chances = np.array(self.fit_.posterior.predict_y(pad_rows(x)).mean)[: len(x)]
         return chances if chances.ndim == 2 else np.column_stack([1 - chances, chances])
 
     def predict(self, X: UserArray) -> np.ndarray:
-        """The most probable label."""
+        """The most probable label.
+
+        Args:
+            X: Inputs, of shape `(m, d)`, or a table with the training columns.
+
+        Returns:
+            Shape `(m,)`, with entries from `classes_`.
+
+        Raises:
+            NotFittedError: If `fit` has not been called.
+        """
         chances = self.predict_proba(X)
         return self.classes_[chances.argmax(axis=1)]
 
     def score(self, X: UserArray, y: UserArray, sample_weight: UserArray | None = None) -> float:
-        """The share of labels that `predict` gets right."""
+        """The share of labels that `predict` gets right.
+
+        Args:
+            X: Inputs, of shape `(m, d)`, or a table with the training columns.
+            y: The true labels, of shape `(m,)`.
+            sample_weight: The weight of each row, of shape `(m,)`.
+
+        Returns:
+            A number from 0 to 1.
+        """
         check_alignment({"X": X, "y": y, "sample_weight": sample_weight})
         return super().score(X, y, sample_weight)
 

@@ -26,20 +26,45 @@ _SOFTNESS = 1e-3  # of the prior standard deviation
 
 
 class AbstractAcquisition(eqx.Module):
-    """Call it on points for their scores. A subclass writes `score`."""
+    """A function that scores candidate points, where higher is better. A subclass writes `score`.
+
+    Args:
+        posterior: The posterior from which the scores are computed.
+    """
 
     posterior: Posterior
 
     @abc.abstractmethod
     def score(self, x: Inputs) -> Vector:
-        """One value for each row of inputs that have been checked."""
+        """The `(m,)` scores of checked inputs `x`, of shape `(m, d)`."""
 
     def log_gain(self, x: Inputs, level: Scalar) -> Vector:
-        """The log of how far the score is above `level`, continued smoothly below it."""
+        """The log of how far the score is above `level`, continued smoothly below it.
+
+        With constraints, this is added to the log probability that a point is feasible.
+
+        Args:
+            x: Checked inputs, of shape `(m, d)`.
+            level: The score that counts as no gain.
+
+        Returns:
+            Shape `(m,)`.
+        """
         softness = _SOFTNESS * jnp.sqrt(_prior_variance(self.posterior, x))
         return log_improvement((self.score(x) - level) / softness)
 
     def __call__(self, x: UserArray) -> Vector:
+        """Score some points.
+
+        Args:
+            x: New inputs, of shape `(m,)` or `(m, d)`, or a table with the training columns.
+
+        Returns:
+            Shape `(m,)`. Higher is better.
+
+        Raises:
+            ValueError: If the columns do not match, or an input is NaN or infinite.
+        """
         points = read_points(x, like=self.posterior.data)
         bind(self.posterior.prepared.kernel, points)
         return _score(self, points.x)
@@ -129,7 +154,29 @@ def log_expected_improvement(
 ) -> AbstractAcquisition:
     """The log of the expected improvement on `best`, with useful gradients however small that is.
 
-    By default, `best` is the best posterior mean at the observed inputs, so noise cannot bias it.
+    Args:
+        posterior: `fit.posterior`, or what `GP.condition` returns.
+        minimize: Whether low values of the function are good.
+        best: The value to improve on, on the scale of `predict_f`. By default, the best posterior
+            mean at the observed inputs, so that one lucky observation does not set it.
+
+    Returns:
+        A function from points `(m, d)` to scores `(m,)`, for `maximize`.
+
+    Raises:
+        TypeError: If `posterior` is not a `Posterior`, or `minimize` is not a bool.
+        ValueError: If `best` is not one finite number, or the likelihood is `Categorical`.
+
+    References:
+        Ament et al. (2023), "Unexpected improvements to expected improvement for Bayesian
+            optimization".
+
+    Examples:
+        >>> import gpjax_lite as gpl
+        >>> gp = gpl.GP(gpl.RBF(1.0, 1.0), gpl.ZeroMean(), gpl.Gaussian(1.0))
+        >>> score = log_expected_improvement(gp.condition([0.0], [3.0]), minimize=False)
+        >>> print(score([0.0, 10.0]).round(2))
+        [-1.27 -3.53]
     """
     sign = _sign(posterior, minimize)
     best = incumbent(posterior, sign) if best is None else _number(best, "best")
@@ -139,20 +186,74 @@ def log_expected_improvement(
 def upper_confidence_bound(
     posterior: Posterior, *, minimize: bool, deviations: Number = 2.0
 ) -> AbstractAcquisition:
-    """`mean + deviations * std`. To minimise, it is `-mean + deviations * std`."""
+    """`mean + deviations * std`. To minimise, it is `-mean + deviations * std`.
+
+    Args:
+        posterior: `fit.posterior`, or what `GP.condition` returns.
+        minimize: Whether low values of the function are good.
+        deviations: How many standard deviations of the latent function to add. More explore more.
+
+    Returns:
+        A function from points `(m, d)` to scores `(m,)` on the scale of `predict_f`.
+
+    Raises:
+        TypeError: If `posterior` is not a `Posterior`, or `minimize` is not a bool.
+        ValueError: If `deviations` is not one finite number, or the likelihood is `Categorical`.
+
+    References:
+        Srinivas et al. (2010), "Gaussian process optimization in the bandit setting: no regret and
+            experimental design".
+    """
     sign = _sign(posterior, minimize)
     return UpperConfidenceBound(posterior, sign, _number(deviations, "deviations"))
 
 
 def thompson(posterior: Posterior, key: PRNGKeyArray, *, minimize: bool) -> AbstractAcquisition:
-    """One function drawn from the posterior, negated to minimise."""
+    """One function drawn from the posterior, negated to minimise.
+
+    Args:
+        posterior: `fit.posterior`, or what `GP.condition` returns.
+        key: A key from `jax.random.key`, which decides the draw.
+        minimize: Whether low values of the function are good.
+
+    Returns:
+        A function from points `(m, d)` to scores `(m,)` on the scale of `predict_f`.
+
+    Raises:
+        TypeError: If `posterior` is not a `Posterior`, or `minimize` is not a bool.
+        ValueError: If the likelihood is `Categorical`.
+        Unsupported: If the kernel has no random features.
+
+    References:
+        Thompson (1933), "On the likelihood that one unknown probability exceeds another in view of
+            the evidence of two samples".
+    """
     return Thompson(posterior, _sign(posterior, minimize), posterior.sample_functions(key, 1))
 
 
 def variance_reduction(
     posterior: Posterior, reference: UserArray, y_std: UserArray | None = None
 ) -> AbstractAcquisition:
-    """How much one observation would lower the mean posterior variance at `reference` points."""
+    """How much one observation would lower the mean posterior variance at `reference` points.
+
+    Args:
+        posterior: `fit.posterior`, or what `GP.condition` returns.
+        reference: The points at which the variance matters, of shape `(r,)` or `(r, d)`, or a
+            table.
+        y_std: The standard deviation of that observation's known noise: one number, in the units of
+            y. It is needed if the training rows had any.
+
+    Returns:
+        A function from points `(m, d)` to reductions `(m,)` in the variance of `predict_f`.
+
+    Raises:
+        TypeError: If `posterior` is not a `Posterior`.
+        ValueError: If the noise is not independent and Gaussian, or `reference` is empty.
+
+    References:
+        Seo et al. (2000), "Gaussian process regression: active data selection and test point
+            rejection".
+    """
     _check(posterior)
     model = posterior.prepared
     if not model.is_gaussian or model.require_gaussian().kernel is not None:

@@ -38,6 +38,13 @@ _EVALUATIONS = 100  # the most for one run of L-BFGS
 
 
 class Maximum(NamedTuple):
+    """The result of `maximize`.
+
+    Attributes:
+        x: The best point that was found, of shape `(d,)`.
+        value: Its score.
+    """
+
     x: Point
     value: Scalar
 
@@ -60,6 +67,19 @@ def maximize(
         key: Varies the candidates. Without it, the result is deterministic.
         candidates: How many points to screen.
         starts: How many of them L-BFGS starts from.
+
+    Returns:
+        A `Maximum`, with the point `x` of shape `(d,)` and its score `value`.
+
+    Raises:
+        TypeError: If `acquisition` is not callable.
+        ValueError: If the box is invalid, or `acquisition` does not give one score for each point.
+        FloatingPointError: If no candidate has a finite score.
+
+    Examples:
+        >>> best = maximize(lambda x: -((x[:, 0] - 0.25) ** 2), [0.0], [1.0])
+        >>> print(best.x.round(2))
+        [0.25]
     """
     if not callable(acquisition):
         raise TypeError(f"acquisition is {acquisition!r}. Pass a function of points.")

@@ -49,9 +49,11 @@ class Comparison(Tabular):
 
     @property
     def best(self) -> Fit:
+        """The fit of the model that ranks first."""
         return self.fits[0]
 
     def by_name(self, name: Hashable) -> Fit:
+        """The fit of the model with this `name`. One that is not in `names` raises `KeyError`."""
         if name not in self.names:
             raise KeyError(f"No model is named {name!r}. Choose from {list(self.names)}.")
         return self.fits[self.names.index(name)]
@@ -91,6 +93,13 @@ def compare(
 
     Returns:
         A `Comparison`, or for many datasets a `Comparisons`. Its `best` predicts.
+
+    Raises:
+        ValueError: If `by` is unknown, or the data are invalid or have no observed value.
+        Unsupported: If `by="loo"`, and a model's method has no leave-one-out predictions.
+
+    References:
+        Schwarz (1978), "Estimating the dimension of a model".
     """
     if by not in ("evidence", "loo"):
         raise ValueError(f"by is {by!r}. Choose from ['evidence', 'loo'].")

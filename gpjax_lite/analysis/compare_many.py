@@ -47,10 +47,12 @@ class Comparisons(Tabular):
 
     @property
     def ids(self) -> np.ndarray:
+        """The id of each dataset, in order."""
         return self.fits[0].ids
 
     @property
     def log_marginal_likelihood(self) -> Scores:
+        """At the fitted values, of shape `(datasets, models)`."""
         return np.column_stack([fits.log_marginal_likelihood for fits in self.fits])
 
     @property
@@ -59,6 +61,7 @@ class Comparisons(Tabular):
         return Selection(self.names, self.fits, self.rank.argmin(1))
 
     def by_name(self, name: Hashable) -> Fits:
+        """The fits of the model with this `name`. One that is not in `names` raises `KeyError`."""
         if name not in self.names:
             raise KeyError(f"No model is named {name!r}. Choose from {list(self.names)}.")
         return self.fits[self.names.index(name)]

@@ -24,7 +24,15 @@ from gpjax_lite.runtime.trees import is_concrete
 
 
 class LinearPosterior(eqx.Module):
-    """What `linear_regression` returns. The weights are `prior_mean + prior_root @ white`."""
+    """What `linear_regression` returns. The weights are `prior_mean + prior_root @ white`.
+
+    Attributes:
+        white: The Gaussian posterior of the whitened weights. Read `weights` instead.
+        prior_mean: The prior mean of the m weights.
+        prior_root: A square root of their prior covariance, of shape `(m, m)`.
+        log_marginal_likelihood: The total over the rows. It is `-inf` under a flat prior.
+        schema: The names and kinds of the feature columns.
+    """
 
     white: Weights
     prior_mean: Float[Array, " m"]
@@ -38,7 +46,18 @@ class LinearPosterior(eqx.Module):
         return _predict(self, np.eye(len(self.prior_mean), dtype=self.prior_mean.dtype), True)
 
     def predict_f(self, features: UserArray, full_cov: bool = False) -> Normal:
-        """`features @ weights`. For new observations, add `.with_noise(variance)`."""
+        """`features @ weights`. For new observations, add `.with_noise(variance)`.
+
+        Args:
+            features: Shape `(rows, m)`, or a table with the training columns.
+            full_cov: Whether to give the `(rows, rows)` covariance too.
+
+        Returns:
+            A `Normal` in the units of y, with one entry for each row.
+
+        Raises:
+            ValueError: If the columns do not match, or an input is NaN or infinite.
+        """
         rows = read_points(features, "features", Points(self.prior_root[:0], self.schema)).x
         if full_cov:
             require_joint(rows)
@@ -64,6 +83,15 @@ def linear_regression(
 
     Returns:
         A `LinearPosterior`, with `weights`, `predict_f` and `log_marginal_likelihood`.
+
+    Raises:
+        ValueError: If shapes do not match, `noise_variance` is not positive, `prior_covariance` is
+            not a covariance, or the data leave a weight with a flat prior undetermined.
+
+    Examples:
+        >>> posterior = linear_regression([[1.0], [2.0]], [2.0, 4.0], 1.0, prior_covariance=0.2)
+        >>> print(posterior.weights.mean.round(2), posterior.weights.variance.round(2))
+        [1.] [0.1]
     """
     check_alignment({"features": features, "noise_variance": noise_variance})
     data = read_data(features, y)

@@ -30,16 +30,27 @@ class AbstractFits(Tabular):
         """The training data."""
 
     @abc.abstractmethod
-    def __getitem__(self, position: int) -> Fit: ...
+    def __getitem__(self, position: int) -> Fit:
+        """The fit of the dataset at `position`. One out of range raises `IndexError`."""
 
     @abc.abstractmethod
     def summarise(
         self, indices: Indices, query: Query, level: float
     ) -> Float[np.ndarray, "4 datasets m"]:
-        """The `summarised` predictions of new observations, for the datasets at `indices`."""
+        """Summarise predictions of new observations, as `predict_table` reports them.
+
+        Args:
+            indices: The positions of some datasets.
+            query: The m padded test inputs of each of those.
+            level: The probability of the central interval.
+
+        Returns:
+            The mean, standard deviation, lower end and upper end: `(4, len(indices), m)`.
+        """
 
     @property
     def ids(self) -> np.ndarray:
+        """The id of each dataset, in order."""
         return self.datasets.ids
 
     def __len__(self) -> int:
@@ -49,7 +60,7 @@ class AbstractFits(Tabular):
         return (self[i] for i in range(len(self)))
 
     def by_id(self, id: Hashable) -> Fit:
-        """The fit of one dataset, by its id."""
+        """The `Fit` of the dataset with this `id`. An unknown one raises `KeyError`."""
         return self[position_of(self.ids, id)]
 
     def id_columns(self) -> dict[Hashable, np.ndarray]:
@@ -61,7 +72,22 @@ class AbstractFits(Tabular):
     def predict_table[T](
         self, table: T, level: float = 0.95, y_std: str | float | None = None
     ) -> T:
-        """`Fit.predict_table`, with each row predicted by the dataset that its id columns name."""
+        """`Fit.predict_table`, with each row predicted by the dataset that its id columns name.
+
+        Args:
+            table: A data frame of pandas or polars, or an Arrow table, with the id and input
+                columns.
+            level: The probability of the central interval.
+            y_std: After a fit with known noise, that of these rows: a column's name, or a number.
+
+        Returns:
+            The same kind of table, with the further columns `mean`, `std`, `lower` and `upper`.
+
+        Raises:
+            ValueError: If the training data did not come from `Datasets.from_table`, the columns do
+                not match, or `y_std` is needed and missing.
+            KeyError: If an id was not fitted.
+        """
         data = self.datasets
         given: Inspected = table
         if not data.by:

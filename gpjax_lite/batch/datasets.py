@@ -26,6 +26,17 @@ class Datasets(eqx.Module):
     """Many datasets, each with an id. Dataset `i` has rows `offsets[i]` to `offsets[i + 1]`.
 
     An `x` or `y_std` with fewer rows than `y` is common to all datasets.
+
+    Make one with `from_table` or `from_groups`.
+
+    Attributes:
+        ids: The id of each dataset.
+        offsets: Where each dataset's rows start, and then the total: shape `(datasets + 1,)`.
+        x: The inputs of all datasets, end to end, of shape `(rows, d)`.
+        y: Their targets, of shape `(rows,)`. NaN means not observed.
+        y_std: The standard deviation of each row's known noise, or None.
+        schema: The names and kinds of the input columns.
+        by: The names of the table's columns that held the ids, or None.
     """
 
     ids: np.ndarray
@@ -53,6 +64,12 @@ class Datasets(eqx.Module):
             x: The input column, or a list of them.
             y: The target column. Leave it out for test inputs.
             y_std: A column of known noise.
+
+        Returns:
+            A `Datasets`, for `fit_many` or as the test inputs of a `Fits`.
+
+        Raises:
+            ValueError: If `by` or `x` names no column, or a row has no id.
         """
         by, x = (tuple(names) if isinstance(names, list | tuple) else (names,) for names in (by, x))
         if not (by and x):
@@ -75,6 +92,17 @@ class Datasets(eqx.Module):
             y: Targets, of shape `(n,)`. NaN means not observed.
             y_std: The standard deviation of known noise, in the units of y: one number, or one per
                 row.
+
+        Returns:
+            A `Datasets`, for `fit_many` or as the test inputs of a `Fits`.
+
+        Raises:
+            ValueError: If the lengths differ, or a row has no id.
+
+        Examples:
+            >>> data = Datasets.from_groups(["b", "a", "b"], [0.0, 0.0, 1.0], [5.0, 6.0, 7.0])
+            >>> print(data.ids.tolist(), data.lengths)
+            ['b', 'a'] [2 1]
         """
         check_alignment({"x": x, "ids": ids, "y": y, "y_std": y_std})
         points = as_points(x, "x")
@@ -94,6 +122,7 @@ class Datasets(eqx.Module):
 
     @property
     def lengths(self) -> Indices:
+        """How many rows each dataset has, unobserved ones included."""
         return np.diff(self.offsets)
 
     @property
@@ -110,7 +139,10 @@ class Datasets(eqx.Module):
         return all(len(rows) < len(self.y) for rows in common) and not np.isnan(self.y).any()
 
     def padded(self, indices: Indices, size: int) -> Data:
-        """Some datasets as one `Data` with a leading axis, cut or padded to `size` rows."""
+        """The datasets at `indices` as one `Data` with a leading axis, each made `size` long.
+
+        Longer ones are cut, and shorter ones gain unobserved rows.
+        """
         starts = self.offsets[indices][:, None]
         lengths = self.offsets[indices + 1][:, None] - starts
         within = repeat_last(lengths, size)
@@ -126,7 +158,7 @@ class Datasets(eqx.Module):
         return Data(x, y, std, self.schema)
 
     def select(self, indices: Indices) -> "Datasets":
-        """Some of the datasets, in this order."""
+        """The datasets at `indices`, an integer array of positions, in that order."""
         lengths = self.lengths[indices]
         offsets = np.concatenate([[0], np.cumsum(lengths)])
         rows = np.arange(offsets[-1]) + np.repeat(self.offsets[indices] - offsets[:-1], lengths)
@@ -136,7 +168,11 @@ class Datasets(eqx.Module):
         return with_fields(self, ids=self.ids[indices], offsets=offsets, x=x, y=y, y_std=std)
 
     def ids_by(self, by: ColumnNames) -> np.ndarray:
-        """The ids, with their parts in the order of these columns, if both sides name them."""
+        """The ids, with their parts in the order of the columns `by`, if both sides name them.
+
+        Raises:
+            ValueError: If the ids have several parts, and were read from other columns.
+        """
         if not (by and self.by) or by == self.by or len(by) == len(self.by) == 1:
             return self.ids
         if set(by) != set(self.by):
@@ -145,7 +181,19 @@ class Datasets(eqx.Module):
         return np.fromiter(map(pick, self.ids), object, len(self.ids))
 
     def extended(self, new: "Datasets", may_shift: IsShiftInvariant) -> tuple["Datasets", Indices]:
-        """With the rows of `new`, which has the same columns, and the place of each of its ids."""
+        """Append rows to the datasets of the same ids, and add any new ids at the end.
+
+        Args:
+            new: The further rows, with the same columns.
+            may_shift: A function that says whether the model lets an offset be subtracted from x,
+                to keep its precision in float32.
+
+        Returns:
+            The joined datasets, and the position in them of each id of `new`.
+
+        Raises:
+            ValueError: If only one of the two has `y_std`.
+        """
         if (self.y_std is None) != (new.y_std is None):
             raise ValueError("y_std must be given for both the old rows and the new, or neither.")
         places = find(ids := new.ids_by(self.by), self.ids)
@@ -169,7 +217,10 @@ class Datasets(eqx.Module):
         return with_fields(found, by=self.by), places
 
     def read_for(self, schema: Schema | None, may_shift: IsShiftInvariant) -> "Datasets":
-        """The datasets with the columns of a model's `schema`, in a dtype that JAX now allows."""
+        """The datasets with the columns of a model's `schema`, in a dtype that JAX now allows.
+
+        `may_shift` is as in `extended`. With a `schema` of None, the columns stay as they are.
+        """
         suits = not self.schema.origins or may_shift()
         if schema is None and suits and self.y.dtype == working_dtype(self.y):
             return self

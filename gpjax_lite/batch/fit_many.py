@@ -82,6 +82,7 @@ def fit_many(
         history: Whether to keep each dataset's history.
         checkpoint: A folder for finished work. The same call then resumes from it.
         schedule: `"stream"`, the default on a CPU, or `"lockstep"`, the default elsewhere.
+        max_steps: As in `fit`, and so are `restarts`, `objective`, `key` and `progress`.
 
     Returns:
         A `Fits`, whose fields have a first axis of datasets. `fits.by_id(id)` is one `Fit`.

@@ -51,6 +51,20 @@ class Fits(AbstractFits):
 
     It keeps parameters and data, and no matrix: each prediction factorises chunk by chunk.
     Results for datasets with fewer points than the longest are padded with NaN.
+
+    Attributes:
+        model: The fitted model, whose parameters have a first axis of datasets.
+        data: The training data.
+        status: Why each fit stopped, as the integer of a `Status`.
+        steps: How many steps each winning run took.
+        log_marginal_likelihood: For each dataset, at its fitted values.
+        history: The objective along each run, `(datasets, steps)`, if `history=True` was passed.
+        at_bound: For each trained parameter, whether it ended on a bound in each dataset.
+        widths: After a default fit, the width of each parameter's prior, which predictions need to
+            include its uncertainty.
+        defaulted: The parameters that were left out, if they had default priors.
+        objective: The `objective` that `fit_many` was given.
+        template: The model that `shared` returns.
     """
 
     model: GP
@@ -72,10 +86,11 @@ class Fits(AbstractFits):
 
     @property
     def converged(self) -> Bool[np.ndarray, " datasets"]:
+        """For each dataset, whether its fit reached an optimum and inference met its tolerances."""
         return is_converged(self.status)
 
     def __getitem__(self, position: int) -> Fit:
-        """The fit of one dataset, by position."""
+        """The fit of the dataset at `position`. One out of range raises `IndexError`."""
         i = self._position(position)
         data = self.data.padded(np.array([i]), max(self.data.lengths[i], 1))
         data = jax.tree.map(lambda leaf: leaf[0], data)
@@ -109,14 +124,27 @@ class Fits(AbstractFits):
         """The fits after further rows, which may belong to new ids. Those come last.
 
         Only the datasets that gained rows are fitted again, starting from their present values.
-        Shared values and pooled priors stay as they are. The arguments are those of `fit_many`.
+        Shared values and pooled priors stay as they are.
+
+        Args:
+            xs: The further inputs, in any form that `fit_many` takes, or a `Datasets`.
+            ys: Their targets, unless `xs` is a `Datasets`.
+            y_std: Their known noise, in the units of y.
+            **options: Those of `fit_many`.
+
+        Returns:
+            A new `Fits`. This one is unchanged.
+
+        Raises:
+            ValueError: If the columns do not match, or only the old rows or only the new have known
+                noise.
         """
         from gpjax_lite.batch.update import updated  # It runs `fit_many`, which makes a `Fits`.
 
         return updated(self, xs, ys, y_std, options)
 
     def select(self, indices: Indices) -> "Fits":
-        """The fits at these positions."""
+        """A `Fits` of the datasets at `indices`, an integer array of positions, in that order."""
         data = self.data.select(indices)
         names = "status", "steps", "log_marginal_likelihood", "history", "at_bound", "widths"
         fields = jax.tree.map(lambda v: v[indices], {name: getattr(self, name) for name in names})
@@ -153,6 +181,10 @@ class Fits(AbstractFits):
 
         Returns:
             A distribution whose `mean` and `variance` have shape `(datasets, m)`.
+
+        Raises:
+            ValueError: If the columns or the number of datasets do not match.
+            KeyError: If `x` has an id that was not fitted.
         """
         return self._ask(_predict_f, bool(full_cov), read_query(x, None, self.data), full_cov)
 
@@ -170,6 +202,11 @@ class Fits(AbstractFits):
 
         Returns:
             A distribution whose `mean` and `variance` have shape `(datasets, m)`.
+
+        Raises:
+            ValueError: If the columns or the number of datasets do not match, or `y_std` is needed
+                and missing.
+            KeyError: If `x` has an id that was not fitted.
         """
         query = read_query(x, y_std, self.data)
         require_std(self.data.whole, query.points.y_std)
@@ -203,7 +240,7 @@ class Fits(AbstractFits):
         return self._run(_loo, None, Batch(self.model, self.data, own), 0)
 
     def widths_of(self, indices: Indices | int) -> Widths | None:
-        """The entries of `widths` for some datasets, or for one."""
+        """The entries of `widths` for the datasets at `indices`, or for one position."""
         return jax.tree.map(lambda width: width[indices], self.widths)
 
     def _ask[O, R](

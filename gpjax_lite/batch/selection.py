@@ -41,14 +41,17 @@ class Selection(AbstractFits):
 
     @property
     def status(self) -> Int[np.ndarray, " datasets"]:
+        """Why each dataset's chosen fit stopped, as the integer of a `Status`."""
         return _chosen(self.choice, (fits.status for fits in self.fits))
 
     @property
     def converged(self) -> Bool[np.ndarray, " datasets"]:
+        """For each dataset, whether its chosen fit converged."""
         return is_converged(self.status)
 
     @property
     def log_marginal_likelihood(self) -> Float[np.ndarray, " datasets"]:
+        """That of each dataset's chosen fit, of shape `(datasets,)`."""
         return _chosen(self.choice, (fits.log_marginal_likelihood for fits in self.fits))
 
     def __getitem__(self, position: int) -> Fit:
@@ -63,13 +66,34 @@ class Selection(AbstractFits):
         }
 
     def predict_f(self, x: PerDataset | Datasets, full_cov: bool = False) -> AbstractPrediction:
-        """Each latent function, on the scale of its own model's transform."""
+        """Each latent function, on the scale of its own model's transform.
+
+        Args:
+            x: Inputs common to all datasets, inputs for each, or a `Datasets`, which is matched by
+                id.
+            full_cov: Whether to give a covariance for each dataset too. There is none if the chosen
+                models give different kinds of distribution.
+
+        Returns:
+            A distribution whose `mean` and `variance` have shape `(datasets, m)`.
+        """
         return self._predict(lambda fits: fits.predict_f(x, full_cov))
 
     def predict_y(
         self, x: PerDataset | Datasets, y_std: PerDataset | None = None, full_cov: bool = False
     ) -> AbstractPrediction:
-        """New observations of each dataset, with all their noise."""
+        """New observations of each dataset, with all their noise.
+
+        Args:
+            x: Inputs common to all datasets, inputs for each, or a `Datasets`, which is matched by
+                id.
+            y_std: The known noise of the new rows, as a standard deviation in the units of y. It is
+                needed if the training rows had any; 0 is allowed.
+            full_cov: As in `predict_f`.
+
+        Returns:
+            A distribution whose `mean` and `variance` have shape `(datasets, m)`.
+        """
         return self._predict(lambda fits: fits.predict_y(x, y_std, full_cov))
 
     def loo(self) -> AbstractPrediction:
@@ -79,7 +103,17 @@ class Selection(AbstractFits):
     def sample(
         self, key: PRNGKeyArray, x: PerDataset | Datasets, num_samples: int = 1
     ) -> Float[AnyArray, "datasets samples m"]:
-        """Joint draws of each latent function."""
+        """Joint draws of each latent function.
+
+        Args:
+            key: A key from `jax.random.key`.
+            x: Inputs common to all datasets, inputs for each, or a `Datasets`, which is matched by
+                id.
+            num_samples: How many draws.
+
+        Returns:
+            Shape `(datasets, num_samples, m)`.
+        """
         used, choice = np.unique(self.choice, return_inverse=True)
         return _chosen(choice, (self.fits[i].sample(key, x, num_samples) for i in used))
 

@@ -38,9 +38,21 @@ def pad_rows(rows: np.ndarray) -> np.ndarray:
 
 
 def pad(x: UserArray, y: UserArray, y_std: UserArray | None = None) -> tuple[np.ndarray, ...]:
-    """Arrays `(x, y)`, and `y_std` if given, with unobserved rows added up to `padded_size`.
+    """Add unobserved rows up to one of a few sizes, so that growing data share compiled code.
 
-    The array `x` remembers the names and kinds of a table's columns.
+    The sizes are 64, 128 and 256 rows, and from there at most an eighth more than was given.
+
+    Args:
+        x: Inputs, of shape `(n,)` or `(n, d)`, or a table.
+        y: Targets, of shape `(n,)`. NaN means not observed.
+        y_std: The standard deviation of known noise, in the units of y: one number, or one per row.
+
+    Returns:
+        NumPy arrays `(x, y)`, or `(x, y, y_std)` if that was given. The added rows repeat the last
+        input, and their y is NaN. `x` remembers the names and kinds of a table's columns.
+
+    Raises:
+        ValueError: If shapes or columns do not match, or an input is NaN or infinite.
     """
     return padded_arrays(read_data(x, y, y_std))
 

@@ -75,13 +75,39 @@ class Fit(Tabular):
         return [name for name, flag in self.at_bound.items() if np.any(flag)]
 
     def predict_f(self, x: UserArray, full_cov: bool = False) -> Normal | Student:
-        """The latent function at `x`, without noise: `posterior.predict_f`."""
+        """The latent function at `x`, without noise, on the scale of any transform.
+
+        Args:
+            x: New inputs, of shape `(m,)` or `(m, d)`, or a table with the training columns.
+            full_cov: Whether to give the `(m, m)` covariance too.
+
+        Returns:
+            A distribution with `mean`, `variance` and `std` of shape `(m,)`, or `(m, p)` for
+            several outputs. It is that of `posterior.predict_f`.
+
+        Raises:
+            ValueError: If the columns do not match, or an input is NaN or infinite.
+        """
         return self.posterior.predict_f(x, full_cov)
 
     def predict_y(
         self, x: UserArray, y_std: UserArray | None = None, full_cov: bool = False
     ) -> AbstractPrediction:
-        """A new observation at each `x`, with all its noise: `posterior.predict_y`."""
+        """A new observation at each `x`, with all its noise.
+
+        Args:
+            x: New inputs, of shape `(m,)` or `(m, d)`, or a table with the training columns.
+            y_std: The known noise of the new rows, as a standard deviation in the units of y. It is
+                needed if the training rows had any; 0 is allowed.
+            full_cov: Whether to give the `(m, m)` covariance too.
+
+        Returns:
+            A distribution in the units of y, with `mean`, `variance`, `std`, `interval(level)` and
+            `log_prob(y)`. It is that of `posterior.predict_y`.
+
+        Raises:
+            ValueError: If the columns do not match, or `y_std` is needed and missing.
+        """
         return self.posterior.predict_y(x, y_std, full_cov)
 
     def predict_table[T](
@@ -98,6 +124,9 @@ class Fit(Tabular):
             The same kind of table, with its rows, index and columns, and the further columns
             `mean`, `std`, `lower` and `upper`. Each of several outputs has its own, such as
             `mean[pressure]`.
+
+        Raises:
+            ValueError: If the columns do not match, or `y_std` is needed and missing.
         """
         given: Inspected = table
         check_table(given, self.posterior.data.schema)
@@ -110,13 +139,28 @@ class Fit(Tabular):
         It is the input's total effect: the share of the variance of the posterior mean that
         shuffling that column changes. Interactions count for each input in them, so the shares may
         add up to more than 1. Several outputs are averaged.
+
+        References:
+            Jansen (1999), "Analysis of variance designs for model output".
         """
         return importance(self.posterior)
 
     def sample(
         self, key: PRNGKeyArray, x: UserArray, num_samples: int = 1
     ) -> Float[Array, "samples m"]:
-        """Joint draws of the latent function at `x`: `posterior.sample`."""
+        """Joint draws of the latent function at `x`, from the posterior.
+
+        Args:
+            key: A key from `jax.random.key`.
+            x: New inputs, of shape `(m,)` or `(m, d)`, or a table with the training columns.
+            num_samples: How many draws.
+
+        Returns:
+            Shape `(num_samples, m)`, or `(num_samples, m, p)` for several outputs.
+
+        Raises:
+            ValueError: If the columns do not match, or an input is NaN or infinite.
+        """
         return self.posterior.sample(key, x, num_samples)
 
     def _table(self) -> Table:

@@ -40,7 +40,21 @@ class FitDraws(eqx.Module):
 
 
 class Functions(eqx.Module):
-    """Draws of a function, the same at every call: `f(x)` has shape `(num_samples, len(x))`."""
+    """Draws of a function, the same at every call: `f(x)` has shape `(num_samples, len(x))`.
+
+    `Posterior.sample_functions` makes them.
+
+    Attributes:
+        kernel: The model's kernel.
+        mean: Its prior mean.
+        sums: The prior draws, as weighted sums of random features.
+        support: The training or inducing points at which the draws are conditioned, `(n, d)`.
+        weights: The weight of the kernel at each of those in each draw, `(n, num_samples)`, or
+            None.
+        schema: The names and kinds of the input columns.
+        fit: After a default fit, draws of what it left uncertain; otherwise None.
+        local: For a method that predicts from nearest neighbours, their update; otherwise None.
+    """
 
     kernel: AbstractKernel
     mean: Mean
@@ -54,6 +68,17 @@ class Functions(eqx.Module):
     __hash__ = object.__hash__  # so that `jax.jit(f)` takes it as it would any function
 
     def __call__(self, x: UserArray) -> Float[Array, "samples m"]:
+        """Evaluate every draw.
+
+        Args:
+            x: New inputs, of shape `(m,)` or `(m, d)`, or a table with the training columns.
+
+        Returns:
+            Shape `(num_samples, m)`, on the scale of `predict_f`.
+
+        Raises:
+            ValueError: If the columns do not match, or an input is NaN or infinite.
+        """
         points = read_points(x, like=Points(self.support, self.schema))
         bind(self.kernel, points)
         return _evaluate(self, points.x)

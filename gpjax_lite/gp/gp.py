@@ -117,6 +117,12 @@ class GP(Tabular, AbstractModel):
         Raises:
             ValueError: If shapes or columns do not match, or an input is NaN or infinite.
             MemoryError: If the method cannot hold this many rows. The message names one that can.
+
+        Examples:
+            >>> import gpjax_lite as gpl
+            >>> gp = gpl.GP(gpl.RBF(1.0, 0.5), gpl.ZeroMean(), gpl.Gaussian(0.5))
+            >>> print(f"{gp.log_marginal_likelihood([0.0], [1.0]):.3f}")  # log N(1 | 0, 1)
+            -1.419
         """
         data = read_for(self, x, y, y_std, several=True)
         model = prepare(self, data)
@@ -125,7 +131,20 @@ class GP(Tabular, AbstractModel):
         return checked(total)
 
     def evidence(self, x: UserArray, y: UserArray, y_std: UserArray | None = None) -> Evidence:
-        """The log marginal likelihood in parts, with a `status` that can be read under `jit`."""
+        """The log marginal likelihood in parts, with a `status` that can be read under `jit`.
+
+        Args:
+            x: Inputs, of shape `(n,)` or `(n, d)`, or a table.
+            y: Targets, of shape `(n,)`, or `(n, p)` for several outputs. NaN means not observed.
+            y_std: The standard deviation of known noise, in the units of y: one number, or one per
+                row.
+
+        Returns:
+            An `Evidence`, whose `total()` is `log_marginal_likelihood(x, y, y_std)`.
+
+        Raises:
+            ValueError: If shapes or columns do not match, or an input is NaN or infinite.
+        """
         data = read_for(self, x, y, y_std, several=True)
         return compiled_evidence(prepare(self, data), data)
 
@@ -148,6 +167,13 @@ class GP(Tabular, AbstractModel):
         Raises:
             ValueError: If shapes or columns do not match, or an input is NaN or infinite.
             MemoryError: If the method cannot hold this many rows. The message names one that can.
+
+        Examples:
+            >>> import gpjax_lite as gpl
+            >>> gp = gpl.GP(gpl.RBF(1.0, 1.0), gpl.ZeroMean(), gpl.Gaussian(1.0))
+            >>> band = gp.condition([0.0], [3.0]).predict_y([0.0, 100.0])
+            >>> print(band.mean.round(2), band.variance.round(2))
+            [1.5 0. ] [1.5 2. ]
         """
         data = read_for(self, x, y, y_std, several=True)
         if isinstance(data, OutputData):
@@ -166,6 +192,9 @@ class GP(Tabular, AbstractModel):
 
         Returns:
             Shape `(num_samples, n)`.
+
+        Raises:
+            ValueError: If the columns do not match, or an input is NaN or infinite.
         """
         points = read_points(x, schema=self.schema, may_shift=lambda: is_shift_invariant(self))
         require_joint(points.x)
@@ -191,6 +220,12 @@ class Posterior(AbstractPosterior[Data]):
 
     That of a default fit also has a `linearisation`, which adds the uncertainty of the fitted
     parameters to its predictions, draws, `update`, `loo` and `predict_gradient`.
+
+    Attributes:
+        prepared: The model as its inference method sees it. `model` gives it as a `GP`.
+        data: The training data.
+        state: What the method keeps of them, such as a Cholesky factor.
+        linearisation: That uncertainty, or None if the parameters are taken for certain.
     """
 
     prepared: Model
@@ -271,6 +306,9 @@ class Posterior(AbstractPosterior[Data]):
 
         Returns:
             Shape `(num_samples, m)`.
+
+        Raises:
+            ValueError: If the columns do not match, or an input is NaN or infinite.
         """
         x, count = self._read(x, joint=True), read_count(num_samples)
         draws = self._ask(predictions.sample, self.linearisation, key, x, count)
@@ -288,6 +326,12 @@ class Posterior(AbstractPosterior[Data]):
 
         Returns:
             A callable pytree `f`, for which `f(x)` has shape `(num_samples, len(x))`.
+
+        Raises:
+            Unsupported: If the kernel has no random features, or the likelihood is `Categorical`.
+
+        References:
+            Wilson et al. (2020), "Efficiently sampling functions from Gaussian process posteriors".
         """
         counts = read_count(num_samples), read_count(num_features, "num_features", least=1)
         return draw_functions(
@@ -311,6 +355,16 @@ class Posterior(AbstractPosterior[Data]):
 
         Returns:
             A new posterior. This one is unchanged.
+
+        Raises:
+            ValueError: If the columns do not match, or `y_std` is needed and missing.
+
+        Examples:
+            >>> import gpjax_lite as gpl
+            >>> gp = gpl.GP(gpl.RBF(1.0, 1.0), gpl.ZeroMean(), gpl.Gaussian(1.0))
+            >>> posterior = gp.condition([0.0], [3.0]).update([0.0], [3.0])
+            >>> print(posterior.predict_f([0.0]).mean.round(2))
+            [2.]
         """
         require_std(self.data, y_std)
         new = read_rows(self.data, x, y, y_std)
@@ -329,6 +383,10 @@ class Posterior(AbstractPosterior[Data]):
 
         Raises:
             Unsupported: If the inference method has no leave-one-out predictions.
+
+        References:
+            Sundararajan and Keerthi (2001), "Predictive approaches for choosing hyperparameters in
+                Gaussian processes".
         """
         gaps = not is_concrete(self.data.y) or bool(self.data.missing.any())
         return self._ask(predictions.leave_one_out, self.linearisation, gaps)
@@ -344,7 +402,18 @@ class Posterior(AbstractPosterior[Data]):
         return self._ask(type(self.state).representer_weights)
 
     def smoother_weights(self, x: UserArray) -> Float[Array, "m n"]:
-        """How much each training target counts in the posterior mean at each `x`."""
+        """How much each training target counts in the posterior mean at each `x`.
+
+        Args:
+            x: New inputs, of shape `(m,)` or `(m, d)`, or a table with the training columns.
+
+        Returns:
+            Shape `(m, n)`: the derivative of each posterior mean in each of the n targets.
+
+        Raises:
+            Unsupported: If the method, such as `Laplace`, has no such weights.
+            MemoryError: If the matrix does not fit in memory.
+        """
         x, n = self._read(x, joint=False), len(self.data.y)
         require_memory(3 * len(x) * n, x.dtype, f"A smoother {len(x), n}", "Pass fewer points.")
         return self._ask(type(self.state).smoother_weights, x)
@@ -363,11 +432,25 @@ class Posterior(AbstractPosterior[Data]):
 
         Returns:
             A `Normal` for each term, in the order in which they were added.
+
+        Raises:
+            Unsupported: If the inference method cannot predict single terms.
         """
         return self._ask(predictions.predict_terms, self._read(x, full_cov), bool(full_cov))
 
     def predict_gradient(self, x: UserArray) -> Normal:
-        """The latent function's gradient: a mean `(m, d)`, and a covariance `(m, d, d)`."""
+        """The posterior of the latent function's gradient at each point.
+
+        Args:
+            x: New inputs, of shape `(m,)` or `(m, d)`, or a table with the training columns.
+
+        Returns:
+            A `Normal` with a mean of shape `(m, d)` and a covariance of shape `(m, d, d)`. The mean
+            is in units of the latent function per unit of each column.
+
+        Raises:
+            ValueError: If the columns do not match, or the kernel's draws have no derivative.
+        """
         x = self._read(x, joint=False)
         require_gradient(self.prepared.kernel)
         return self._ask(predictions.predict_gradients, self.linearisation, x)

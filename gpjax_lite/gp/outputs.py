@@ -53,6 +53,15 @@ class OutputsPosterior(AbstractPosterior[OutputData]):
     """The posterior for `y` of shape `(n, p)`. The outputs are independent, given their kernel.
 
     A prediction at m points has a mean of shape `(m, p)`, and any covariance `(p, m, m)`.
+
+    Attributes:
+        prepared: The model as its inference method sees it.
+        data: The training data.
+        model: The `GP` that was conditioned.
+        widths: After a default fit, the width of each parameter's prior; otherwise None.
+        total: The `Evidence`, summed over the outputs.
+        parts: What the method keeps of the data: the arrays that all outputs share, and then the
+            others.
     """
 
     prepared: Model
@@ -67,6 +76,10 @@ class OutputsPosterior(AbstractPosterior[OutputData]):
     def of(
         gp: "GP", model: Model, data: OutputData, widths: Widths | None = None
     ) -> "OutputsPosterior":
+        """Condition `model`, the prepared form of `gp`, on checked `data`. Use `GP.condition`.
+
+        With the prior `widths` of a default fit, it carries the uncertainty of the fitted values.
+        """
         return OutputsPosterior(model, data, gp, widths, *_condition(model, data, widths))
 
     @property
@@ -74,13 +87,37 @@ class OutputsPosterior(AbstractPosterior[OutputData]):
         return self.total
 
     def predict_f(self, x: UserArray, full_cov: bool = False) -> Normal | Student:
-        """Each output's function at `x`, without noise."""
+        """Each output's function at `x`, without noise.
+
+        Args:
+            x: New inputs, of shape `(m,)` or `(m, d)`, or a table with the training columns.
+            full_cov: Whether to give the `(p, m, m)` covariances too.
+
+        Returns:
+            A distribution whose `mean` and `variance` have shape `(m, p)`, in each output's units.
+
+        Raises:
+            ValueError: If the columns do not match, or an input is NaN or infinite.
+        """
         return _predict(predictions.predict_f, self, self._read(x, full_cov), bool(full_cov))
 
     def predict_y(
         self, x: UserArray, y_std: UserArray | None = None, full_cov: bool = False
     ) -> Normal | Student:
-        """A new observation of each output at `x`. Any `y_std` is one number for each row."""
+        """A new observation of each output at `x`, with all its noise.
+
+        Args:
+            x: New inputs, of shape `(m,)` or `(m, d)`, or a table with the training columns.
+            y_std: The standard deviation of known noise: one number, or one per row. It is added to
+                every output.
+            full_cov: Whether to give the `(p, m, m)` covariances too.
+
+        Returns:
+            A distribution whose `mean` and `variance` have shape `(m, p)`, in each output's units.
+
+        Raises:
+            ValueError: If the columns do not match, or an input is NaN or infinite.
+        """
         rows = self._read(x, full_cov)
         std = read_new_std(self.data, x, y_std, len(rows))
         found = _predict(predictions.predict_y, self, rows, None, bool(full_cov))
@@ -89,7 +126,16 @@ class OutputsPosterior(AbstractPosterior[OutputData]):
     def sample(
         self, key: PRNGKeyArray, x: UserArray, num_samples: int = 1
     ) -> Float[Array, "samples m p"]:
-        """Draws of each output's function, joint over the points `x`."""
+        """Draws of each output's function, joint over the points `x`.
+
+        Args:
+            key: A key from `jax.random.key`.
+            x: New inputs, of shape `(m,)` or `(m, d)`, or a table with the training columns.
+            num_samples: How many draws.
+
+        Returns:
+            Shape `(num_samples, m, p)`.
+        """
         return _sample(self, key, self._read(x, joint=True), read_count(num_samples))
 
     def loo(self) -> Normal | Student:
@@ -98,7 +144,18 @@ class OutputsPosterior(AbstractPosterior[OutputData]):
         return _predict(predictions.leave_one_out, self, gaps)
 
     def update(self, x: UserArray, y: UserArray) -> "OutputsPosterior":
-        """The posterior given further rows too, at the same parameter values."""
+        """The posterior given further rows too, at the same parameter values.
+
+        Args:
+            x: The further inputs, with the training columns.
+            y: Their targets, of shape `(rows, p)`.
+
+        Returns:
+            A new posterior, conditioned again on all the rows. This one is unchanged.
+
+        Raises:
+            ValueError: If the columns of `x` or of `y` do not match the training data.
+        """
         old, shifts = self.data, functools.partial(is_shift_invariant, self.model)
         if as_numbers(y, "y").shape[:1] == (0,):
             return self

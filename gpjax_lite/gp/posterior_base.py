@@ -32,7 +32,8 @@ class AbstractPosterior[D: Data](Tabular):
         """The log marginal likelihood in parts."""
 
     @abc.abstractmethod
-    def predict_f(self, x: UserArray, full_cov: bool = False) -> Normal | Student: ...
+    def predict_f(self, x: UserArray, full_cov: bool = False) -> Normal | Student:
+        """The latent function at `x`, without noise. With `full_cov`, it has a covariance too."""
 
     @property
     def log_marginal_likelihood(self) -> Scalar:

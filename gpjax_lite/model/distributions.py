@@ -50,6 +50,9 @@ class AbstractPrediction(eqx.Module):
 
         Returns:
             The two ends, each with one entry for each point.
+
+        Raises:
+            ValueError: If `level` is not strictly between 0 and 1.
         """
         if is_concrete(level) and not 0 < level < 1:
             raise ValueError(f"level is {level}, but must lie between 0 and 1, such as 0.95.")
@@ -66,11 +69,28 @@ class AbstractPrediction(eqx.Module):
 
     @abc.abstractmethod
     def quantile(self, probability: UserArray) -> Values:
-        """The value below which `probability` lies, at each point."""
+        """The value below which `probability` lies, at each point.
+
+        Args:
+            probability: Between 0 and 1.
+
+        Returns:
+            One value for each point, in the units of `mean`.
+        """
 
     @abc.abstractmethod
     def log_prob(self, y: UserArray) -> Values:
-        """The log density of one value at each point."""
+        """The marginal log density, or log probability, of one value at each point.
+
+        Args:
+            y: Values of shape `target_shape`, or one number for all the points.
+
+        Returns:
+            Shape `target_shape`. Any covariance between the points is ignored.
+
+        Raises:
+            ValueError: If `y` has another shape.
+        """
 
 
 def take_points(
@@ -92,7 +112,21 @@ def read_values(y: UserArray, shape: tuple[int, ...]) -> Array:
 class Normal(AbstractPrediction):
     """A Gaussian at some points: joint if it has a `covariance`, otherwise the marginals.
 
-    Make your own with `Normal(mean, covariance=matrix)`.
+    Args:
+        mean: Shape `(n,)`. A prediction for a batch has a leading axis of datasets.
+        variance: The marginal variances, in the shape of `mean`. Leave it out to give `covariance`.
+        covariance: Shape `(n, n)`, or None.
+
+    Raises:
+        TypeError: If neither `variance` nor `covariance` is given.
+        ValueError: If `variance` has more axes than `mean`, or if `covariance`, given alone, is not
+            a symmetric positive semi-definite matrix of the right size.
+
+    Examples:
+        >>> joint = Normal([0.0, 0.0], covariance=[[1.0, 0.8], [0.8, 1.0]])
+        >>> rest = joint.condition([0], [2.0])
+        >>> print(rest.mean.round(2), rest.std.round(2))
+        [1.6] [0.6]
     """
 
     mean: Values
@@ -114,7 +148,10 @@ class Normal(AbstractPrediction):
 
     @staticmethod
     def of(mean: Float[Array, " n"], covariance: Float[Array, " n *n"]) -> "Normal":
-        """From variances or a covariance matrix. Variances that rounding made negative become 0."""
+        """A `Normal` from a `mean` and a `covariance` that is `(n, n)`, or `(n,)` for variances.
+
+        Nothing is checked, and variances that rounding made negative become 0.
+        """
         if covariance.ndim == mean.ndim:
             return Normal(mean, jnp.where(covariance < 0, 0, covariance))
         variance = Normal.of(mean, jnp.diagonal(covariance)).variance
@@ -123,7 +160,7 @@ class Normal(AbstractPrediction):
         )
 
     def with_noise(self, variance: Float[Array, " n"]) -> "Normal":
-        """The distribution after independent noise is added to each point."""
+        """The distribution after adding independent noise of this `variance`, of shape `(n,)`."""
         covariance = None if self.covariance is None else add_diagonal(self.covariance, variance)
         return Normal(self.mean, self.variance + variance, covariance)
 
@@ -146,19 +183,41 @@ class Normal(AbstractPrediction):
         )
 
     def marginal(self, indices: Positions) -> "Normal":
-        """The components at `indices`: positions, a slice or a mask."""
+        """The distribution of some components alone.
+
+        Args:
+            indices: The components: positions from 0, a slice or a mask.
+
+        Returns:
+            A `Normal` of those components, which is joint if this one is.
+
+        Raises:
+            ValueError: If an index is out of range, or this is a batch.
+        """
         kept = self._positions(indices)
         covariance = None if self.covariance is None else self.covariance[np.ix_(kept, kept)]
         return Normal(self.mean[kept], self.variance[kept], covariance)
 
     def condition(self, indices: Positions, values: UserArray) -> "Normal":
-        """The other components, in their order, given that those at `indices` equal `values`."""
+        """The distribution of the other components, given the values of some.
+
+        Args:
+            indices: The known components: positions from 0, a slice or a mask.
+            values: One for each of them. NaN means not observed.
+
+        Returns:
+            A joint `Normal` of the other components, in their order.
+
+        Raises:
+            ValueError: If this is not one joint Gaussian, an index is repeated or out of range, or
+                a value is infinite.
+        """
         return self.condition_with_fit(indices, values)[0]
 
     def condition_with_fit(
         self, indices: Positions, values: UserArray
     ) -> tuple["Normal", Array, Array]:
-        """`condition`, with the squared Mahalanobis norm of the known values, and their number."""
+        """`condition(indices, values)`, the values' squared Mahalanobis norm, and their number."""
         seen = self._joint("condition")._positions(indices)
         if len(set(seen)) < len(seen):
             raise ValueError(f"indices is {indices!r}, which repeats a component. Give each once.")
@@ -169,7 +228,18 @@ class Normal(AbstractPrediction):
         return _condition(self, seen, rest, values)
 
     def sample(self, key: PRNGKeyArray, num_samples: int = 1) -> Float[Array, "samples n"]:
-        """Joint draws."""
+        """Joint draws.
+
+        Args:
+            key: A key from `jax.random.key`.
+            num_samples: How many draws.
+
+        Returns:
+            Shape `(num_samples, n)`.
+
+        Raises:
+            ValueError: If there is no `covariance`, or this is a batch.
+        """
         joint, count = self._joint("sample"), read_count(num_samples)
         assert joint.covariance is not None
         return _draw(key, joint.mean, joint.covariance, joint.variance, count)

@@ -24,9 +24,14 @@ _NEARLY_NORMAL = 500.0  # degrees of freedom, beyond which series are the more a
 
 
 class Student(AbstractPrediction):
-    """A multivariate Student-t with these moments, and `df` degrees of freedom (always above 2).
+    """A multivariate Student-t with given moments. Its methods are those of `Normal`.
 
-    It is joint if it has a `covariance`. Its methods are those of `Normal`.
+    Attributes:
+        mean: Shape `(n,)`. A prediction for a batch has a leading axis of datasets.
+        variance: The marginal variances, in the shape of `mean`. They exceed the squared scale by
+            the factor `df / (df - 2)`.
+        covariance: Shape `(n, n)` if it is joint, and otherwise None.
+        df: The degrees of freedom, always above 2.
     """
 
     mean: Values
@@ -36,7 +41,7 @@ class Student(AbstractPrediction):
 
     @staticmethod
     def like(normal: Normal, df: Array) -> "Student":
-        """With the moments of `normal`."""
+        """The Student-t with the moments of `normal`, and `df` degrees of freedom."""
         return Student(normal.mean, normal.variance, normal.covariance, df)
 
     @property
@@ -54,21 +59,53 @@ class Student(AbstractPrediction):
         return type(self)(**vars(self.normal.select_points(index, valid)), df=self.df)
 
     def with_noise(self, variance: Float[Array, " n"]) -> "Student":
-        """With this much more variance at each point, uncorrelated between points."""
+        """With this much more `variance`, of shape `(n,)`, uncorrelated between points."""
         return Student.like(self.normal.with_noise(variance), self.df)
 
     def marginal(self, indices: Positions) -> "Student":
-        """The components at `indices`: positions, a slice or a mask."""
+        """The distribution of some components alone.
+
+        Args:
+            indices: The components: positions from 0, a slice or a mask.
+
+        Returns:
+            A `Student` of those components, with the same `df`.
+
+        Raises:
+            ValueError: If an index is out of range, or this is a batch.
+        """
         return Student.like(self.normal.marginal(indices), self.df)
 
     def condition(self, indices: Positions, values: UserArray) -> "Student":
-        """The other components, in their order, given that those at `indices` equal `values`."""
+        """The distribution of the other components, given the values of some.
+
+        Args:
+            indices: The known components: positions from 0, a slice or a mask.
+            values: One for each of them. NaN means not observed.
+
+        Returns:
+            A joint `Student` of the other components, whose `df` has grown by one for each value.
+
+        Raises:
+            ValueError: As `Normal.condition` does.
+        """
         normal, quadratic, count = self.normal.condition_with_fit(indices, values)
         growth = (self.df - 2 + quadratic) / (self.df - 2 + count)
         return Student.like(normal.scaled(growth), self.df + count)
 
     def sample(self, key: PRNGKeyArray, num_samples: int = 1) -> Float[Array, "samples n"]:
-        """Joint draws."""
+        """Joint draws.
+
+        Args:
+            key: A key from `jax.random.key`.
+            num_samples: How many draws.
+
+        Returns:
+            Shape `(num_samples, n)`.
+
+        Raises:
+            ValueError: If there is no `covariance`, or this is a batch.
+        """
         key, scale_key = jax.random.split(key)
         deviations = self.normal.sample(key, num_samples) - self.mean[None]
         return self.mean[None] + deviations * draw_scales(scale_key, self.df, len(deviations))

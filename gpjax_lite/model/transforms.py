@@ -26,21 +26,22 @@ class AbstractTransform(Parametrised):
     takes_any_sign: ClassVar[bool] = False  # whether it is Yeo and Johnson's extension
 
     @abc.abstractmethod
-    def power_and_unit(self) -> tuple[Scalar, Scalar]: ...
+    def power_and_unit(self) -> tuple[Scalar, Scalar]:
+        """The `power` of the transform, and the `unit` by which it first divides y."""
 
     @final
     def __call__(self, y: UserArray) -> Array:
-        """From the units of y to the scale of `predict_f`."""
+        """Map `y`, of any shape, from its own units to the scale of `predict_f`."""
         return _forward(jnp.asarray(y), *self.power_and_unit(), self.takes_any_sign)
 
     @final
     def inverse(self, z: UserArray) -> Array:
-        """From the scale of `predict_f`, and of draws, to the units of y."""
+        """Map `z`, of any shape, from the scale of `predict_f` and of draws to the units of y."""
         return _inverse(jnp.asarray(z), *self.power_and_unit(), self.takes_any_sign)
 
     @final
     def apply(self, data: Data) -> tuple[Data, Scalar]:
-        """The transformed data, and the log Jacobian. A y outside its domain becomes infinite."""
+        """The transformed `data`, and the log Jacobian. A y outside its domain becomes infinite."""
         usable = data.observed & ((data.y > 0) | self.takes_any_sign)
         y, values = jnp.where(usable, data.y, 1), (*self.power_and_unit(), self.takes_any_sign)
         z = jnp.where(usable, _forward(y, *values), jnp.where(data.observed, jnp.inf, jnp.nan))
@@ -48,7 +49,7 @@ class AbstractTransform(Parametrised):
         return with_fields(data, y=z.astype(y.dtype)), jacobian.astype(y.dtype)
 
     def search_ranges(self, scales: DataScales) -> dict[str, SearchRange]:
-        """Where to look for each parameter, from the data before the transform."""
+        """Where to look for each parameter, by name, from the `scales` of untransformed data."""
         return {}
 
 
@@ -67,6 +68,11 @@ class BoxCox(AbstractTransform):
         power: Left out, `fit` finds it between 0 and 2. Below 0, predictions have no finite mean.
         unit: It is not trained. Left out, it is 1 if the power is fixed, and otherwise the
             geometric mean of y, so that the other parameters keep their size as the power moves.
+
+    Examples:
+        >>> root = BoxCox(power=0.5, unit=1.0)
+        >>> print(root([1.0, 9.0]).round(2), root.inverse([0.0, 4.0]).round(2))
+        [0. 4.] [1. 9.]
     """
 
     power: Scalar = eqx.field(converter=real, default=None)

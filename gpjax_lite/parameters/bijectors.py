@@ -92,12 +92,23 @@ class Bijector(NamedTuple):
 def unconstrain[T](model: T) -> tuple[Free, Callable[[Free], T]]:
     """The trained parameters as unconstrained arrays by name, and the function back to a model.
 
-    `model` is a model or a part of one, or any pytree that holds some, such as your own module,
-    whose other floating arrays are trained as they are. Every finite value of the arrays gives a
-    model that respects signs and bounds.
+    Every finite value of the arrays gives a model that respects signs and bounds.
+
+    Args:
+        model: A model or a part of one, or any pytree that holds some, such as your own module,
+            whose other floating arrays are trained as they are.
 
     Returns:
         A dict of arrays by parameter name, and a function that takes such a dict to a model.
+
+    Raises:
+        TypeError: If `model` holds training data, as a `Fit` does.
+
+    Examples:
+        >>> import gpjax_lite as gpl
+        >>> free, rebuild = gpl.unconstrain(gpl.RBF(1.0, gpl.fixed(3.0)))
+        >>> rebuild({"lengthscale": free["lengthscale"] + 1})
+        RBF(lengthscale=2.718, variance=3)
     """
     trained = ((name, p) for name, p in _declared(model).items() if not p.spec.fixed)
     free = {name: Bijector(*p.limits).inverse(jnp.asarray(p.value)) for name, p in trained}

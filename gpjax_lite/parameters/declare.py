@@ -55,6 +55,16 @@ def param(
 
     Returns:
         What to pass in place of the value, as in `RBF(param(bounds=(1, 10)))`.
+
+    Raises:
+        ValueError: If `bounds` is not a pair, or `shared` is combined with `pooled` or `each`.
+        TypeError: If a whole module is given `bounds` or a `prior`.
+
+    Examples:
+        >>> import gpjax_lite as gpl
+        >>> kernel = gpl.RBF(lengthscale=gpl.param(2.0, bounds=(1, 10)))
+        >>> print(kernel.lengthscale)
+        2.0
     """
     if shared and pooled:
         raise ValueError("A parameter is shared, with one value for all, or pooled. Choose one.")
@@ -92,6 +102,15 @@ def fixed(value: object) -> FieldValue:
 
     Returns:
         What to pass in its place, as in `Periodic(period=fixed(1.0))`.
+
+    Raises:
+        ValueError: If `value` is None.
+
+    Examples:
+        >>> import gpjax_lite as gpl
+        >>> free, _ = gpl.unconstrain(gpl.Periodic(period=gpl.fixed(1.0)))
+        >>> sorted(free)
+        ['lengthscale', 'variance']
     """
     if value is None:
         raise ValueError("fixed needs a value, such as fixed(1.0).")
@@ -115,6 +134,9 @@ def each(values: UserArray | Mapping[Inspected, UserArray]) -> FieldValue:
 
     Returns:
         What to pass as a parameter, as in `Periodic(period=fixed(each(periods)))`.
+
+    Raises:
+        ValueError: If `values` is a single number.
     """
     ids = list(values) if isinstance(values, Mapping) else index_of(values)
     values = list(values.values()) if isinstance(values, Mapping) else values

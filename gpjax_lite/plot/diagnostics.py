@@ -32,10 +32,23 @@ def evidence(
     *,
     ax: Axes | None = None,
 ) -> Axes:
-    """The log marginal likelihood and its parts as one parameter varies and the others stay.
+    """Plot the log marginal likelihood and its parts as one parameter varies and the others stay.
 
-    `parameter` is a name from the model's table, or its end: `"lengthscale"`, or
-    `"lengthscale[1]"` for one entry. By default, a positive one varies tenfold each way.
+    Args:
+        posterior: What `fit` or `GP.condition` returns, for `y` of shape `(n,)`.
+        parameter: A name from the model's table, or its end: `"lengthscale"`, or `"lengthscale[1]"`
+            for one entry.
+        values: The values to try, in the parameter's units. By default, a positive parameter varies
+            tenfold each way, and any other by its own size.
+        ax: The matplotlib axes to draw on. By default, those of a new figure.
+
+    Returns:
+        The axes that were drawn on.
+
+    Raises:
+        TypeError: If `posterior` is anything else.
+        ValueError: If `parameter` does not name exactly one number, or `values` lie outside its
+            domain.
     """
     posterior = as_posterior(posterior)
     name, index = _find(posterior.prepared, parameter)
@@ -74,7 +87,19 @@ def evidence(
 
 
 def history(fit: Fit, *, ax: Axes | None = None) -> Axes:
-    """The objective at each step of the run that won."""
+    """Plot the objective at each step of the run that won.
+
+    Args:
+        fit: What `fit` returns, or one dataset's `fits[i]`.
+        ax: The matplotlib axes to draw on. By default, those of a new figure.
+
+    Returns:
+        The axes that were drawn on.
+
+    Raises:
+        TypeError: If `fit` is not a `Fit`.
+        ValueError: If it comes from `fit_many` without `history=True`.
+    """
     if not isinstance(fit, Fit):
         raise TypeError(f"fit is a {type(fit).__name__}. Pass what fit returns, or fits[i].")
     if not np.size(fit.history):
@@ -92,9 +117,22 @@ def calibration(
     *,
     ax: Axes | None = None,
 ) -> Axes:
-    """How often `y` lies in each central interval; for classes, how often each forecast is right.
+    """Plot how often `y` lies in each central interval, against that interval's level.
 
-    Pass a prediction of held-out `y`, or a posterior alone for its leave-one-out predictions.
+    For classes, it plots the observed frequency against the predicted probability.
+
+    Args:
+        prediction: A prediction of held-out targets. A posterior or a `Fit` stands for its
+            leave-one-out predictions.
+        y: The held-out targets, one for each point. Leave it out with a posterior or a `Fit`.
+        ax: The matplotlib axes to draw on. By default, those of a new figure.
+
+    Returns:
+        The axes that were drawn on.
+
+    Raises:
+        TypeError: If a prediction comes without `y`, or a posterior with it.
+        ValueError: If `y` has another shape, or no observed value.
     """
     if not isinstance(prediction, AbstractPrediction) and y is None:
         prediction, y = as_posterior(prediction).loo(), as_posterior(prediction).data.y

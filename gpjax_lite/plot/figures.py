@@ -49,10 +49,26 @@ def posterior(
     key: PRNGKeyArray | None = None,
     ax: Axes | None = None,
 ) -> Axes:
-    """The data, the mean, bands for the function and for new observations, and `draws`.
+    """Plot the data, the posterior mean, and bands for the function and for new observations.
 
-    `x` spans the data by default. With several columns it is the observed rows, and the horizontal
-    axis is the column `along`: by default a time, or else the first that varies.
+    Args:
+        posterior: What `fit` or `GP.condition` returns, for `y` of shape `(n,)`.
+        x: Where to predict, of shape `(m,)` or `(m, d)`, or a table. By default a grid that spans
+            the data or, with several columns, the observed rows.
+        along: The column on the horizontal axis, by name or position. By default a time, or else
+            the first that varies.
+        level: The probability of each central interval, between 0 and 1.
+        draws: How many draws of the function to add.
+        key: Varies the draws. Without it, they are always the same.
+        ax: The matplotlib axes to draw on. By default, those of a new figure.
+
+    Returns:
+        The axes that were drawn on.
+
+    Raises:
+        TypeError: If `posterior` is anything else.
+        ValueError: If no column of `x` varies, or draws are asked of a likelihood whose latent
+            function is not in the units of y.
     """
     posterior = as_posterior(posterior)
     line, draws = Line.of(x, posterior.data, along), read_count(draws, "draws")
@@ -77,9 +93,21 @@ def posterior(
 def surface(
     posterior: Posterior | Fit, x: UserArray | None = None, *, axes: GivenAxes = None
 ) -> np.ndarray:
-    """The mean and the standard deviation over two columns, within the extent of `x` or the data.
+    """Plot the posterior mean and standard deviation over two input columns, as heat maps.
 
-    For several classes: the likeliest class, and the probability that it is wrong.
+    For several classes, it shows the likeliest class and the probability that it is wrong.
+
+    Args:
+        posterior: What `fit` or `GP.condition` returns, for `y` of shape `(n,)`.
+        x: Points of shape `(m, 2)`, or a table, whose extent is shown. By default, the data's.
+        axes: Two matplotlib axes to draw on. By default, those of a new figure.
+
+    Returns:
+        An array of the two axes.
+
+    Raises:
+        TypeError: If `posterior` is anything else.
+        ValueError: If the data do not have exactly two input columns.
     """
     posterior = as_posterior(posterior)
     data = posterior.data
@@ -118,7 +146,21 @@ def kernel(
     key: PRNGKeyArray | None = None,
     axes: GivenAxes = None,
 ) -> np.ndarray:
-    """The Gram matrix at `x` as a heat map, beside draws from the prior."""
+    """Plot a kernel's Gram matrix as a heat map, beside draws from its prior.
+
+    Args:
+        kernel: Any kernel.
+        x: Inputs, of shape `(n,)` or `(n, d)`, or a table.
+        draws: How many functions to draw.
+        key: Varies the draws. Without it, they are always the same.
+        axes: Two matplotlib axes to draw on. By default, those of a new figure.
+
+    Returns:
+        An array of the two axes.
+
+    Raises:
+        ValueError: If no column of `x` varies.
+    """
     line, key = Line.of(x), jax.random.key(0) if key is None else key
     kernel = bind(kernel, line.points)
     curves, gram = (
@@ -146,9 +188,24 @@ def terms(
     level: float = 0.95,
     axes: GivenAxes = None,
 ) -> np.ndarray:
-    """The posterior of each term of a sum kernel, one above the other.
+    """Plot the posterior of each term of a sum kernel, one above the other.
 
-    Without `x`, a term that reads one column is drawn against that column.
+    Without `x` and `along`, a term that reads one column is drawn against that column.
+
+    Args:
+        posterior: What `fit` or `GP.condition` returns, for `y` of shape `(n,)`.
+        x: Where to predict, as in `posterior`.
+        along: The column on the horizontal axis, by name or position. By default a time, or else
+            the first that varies.
+        level: The probability of each central interval, between 0 and 1.
+        axes: Matplotlib axes to draw on, one for each term. By default, those of a new figure.
+
+    Returns:
+        An array of the axes, in the order of the terms.
+
+    Raises:
+        TypeError: If `posterior` is anything else.
+        Unsupported: If the inference method cannot predict single terms.
     """
     posterior = as_posterior(posterior)
     data, kernels = posterior.data, posterior.prepared.kernel.split_terms()
@@ -180,7 +237,25 @@ def datasets(
     level: float = 0.95,
     axes: GivenAxes = None,
 ) -> np.ndarray:
-    """A grid with the posterior of each dataset in `ids`; by default, of the first 12."""
+    """Plot the posteriors of some datasets of a batch, in a grid.
+
+    Args:
+        fits: What `fit_many` returns.
+        ids: One id, or up to 100. By default, the first 12 datasets.
+        x: Where to predict, the same for all. By default, it follows each one's data.
+        along: The column on the horizontal axis, by name or position. By default a time, or else
+            the first that varies.
+        level: The probability of each central interval, between 0 and 1.
+        axes: Matplotlib axes to draw on, one for each dataset. By default, those of a new figure.
+
+    Returns:
+        A flat array of the axes, in the order of `ids`.
+
+    Raises:
+        TypeError: If `fits` is not a `Fits`.
+        KeyError: If an id is unknown.
+        ValueError: If `ids` is empty or has over 100 entries.
+    """
     if not isinstance(fits, Fits):
         raise TypeError(f"fits is a {type(fits).__name__}. Pass what fit_many returns.")
     chosen = np.arange(min(len(fits), 12)) if ids is None else _positions(fits, ids)

@@ -30,6 +30,18 @@ def save(path: str | os.PathLike[str], obj: object) -> None:
     Args:
         path: The file. One that exists is replaced.
         obj: What to save.
+
+    Raises:
+        TypeError: If `obj` holds something that cannot be saved.
+        FileNotFoundError: If the folder of `path` does not exist.
+        IsADirectoryError: If `path` is a folder.
+
+    Examples:
+        >>> import tempfile, gpjax_lite as gpl
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     gpl.save(f"{folder}/model.gp", gpl.GP(gpl.RBF(2.0, 3.0)))
+        ...     gpl.load(f"{folder}/model.gp").kernel
+        RBF(lengthscale=2, variance=3)
     """
     target, writer = _read_path(path).resolve(), Writer()
     if target.is_dir():
@@ -63,6 +75,12 @@ def load(
 
     Returns:
         The object that was saved.
+
+    Raises:
+        ValueError: If the file is damaged, was not written by `save`, or has a newer format.
+
+    Warns:
+        UserWarning: If values were rounded to float32, because JAX's 64-bit mode is off.
     """
     path = _read_path(path)
     with path.open("rb") as file:

@@ -53,6 +53,16 @@ class AbstractKernel(Parametrised):
     """A covariance function. Subclass it with some fields and `evaluate`.
 
     Fields are positive parameters unless wrapped in `param` or declared static.
+
+    Examples:
+        >>> import jax.numpy as jnp, gpjax_lite as gpl
+        >>> class Cauchy(gpl.AbstractKernel):
+        ...     lengthscale: float
+        ...
+        ...     def evaluate(self, x1, x2):
+        ...         return 1 / (1 + jnp.sum(((x1 - x2) / self.lengthscale) ** 2))
+        >>> print(Cauchy(2.0)([0.0], [0.0, 2.0, 4.0]).round(2))
+        [[1.  0.5 0.2]]
     """
 
     # Facts that inference may rely on. None means that the kernel is tested numerically.
@@ -91,6 +101,10 @@ class AbstractKernel(Parametrised):
 
         Returns:
             The covariances, of shape `(n, m)`, or `(n, n)` without `x2`.
+
+        Raises:
+            ValueError: If shapes or columns do not match, or an input is NaN or infinite.
+            MemoryError: If the matrix does not fit in memory.
         """
         first = read_points(x1, "x1", may_shift=lambda: is_shift_invariant_kernel(self))
         second = first if x2 is None else read_points(x2, "x2", like=first, promote=True)
@@ -101,7 +115,17 @@ class AbstractKernel(Parametrised):
 
     @final
     def diag(self, x: UserArray) -> Vector:
-        """The diagonal of `kernel(x)`, without the rest of the matrix."""
+        """The diagonal of `kernel(x)`, without the rest of the matrix.
+
+        Args:
+            x: Inputs, of shape `(n,)` or `(n, d)`, or a table.
+
+        Returns:
+            The prior variances, of shape `(n,)`, with any `White` term.
+
+        Raises:
+            ValueError: If shapes or columns do not match, or an input is NaN or infinite.
+        """
         points = read_points(x, may_shift=lambda: is_shift_invariant_kernel(self))
         return _diag(bind(holding_constants(self), points), points.x)
 
@@ -113,6 +137,15 @@ class AbstractKernel(Parametrised):
 
         Returns:
             A kernel that takes all the columns, and reads only these.
+
+        Raises:
+            ValueError: If `columns` is empty, holds anything else, or is a slice with an open end.
+
+        Examples:
+            >>> import gpjax_lite as gpl
+            >>> kernel = gpl.RBF(1.0, 1.0).on(0) + 2 * gpl.Matern12(1.0, 1.0).on(1)
+            >>> print(kernel([[0.0, 0.0]], [[0.0, 0.0], [0.0, 50.0], [50.0, 0.0]]).round(2))
+            [[3. 1. 2.]]
         """
         if isinstance(columns, slice):
             if columns.stop is None or columns.stop < 0 or (columns.start or 0) < 0:

@@ -29,7 +29,16 @@ if TYPE_CHECKING:  # A likelihood makes this class, so its module imports this o
 
 
 class Predictive(AbstractPrediction):
-    """A likelihood, averaged at each point over the `latent` Gaussian."""
+    """What `predict_y` returns for a likelihood that is not Gaussian.
+
+    At each point, it is the likelihood averaged over the Gaussian of the latent values.
+
+    Attributes:
+        likelihood: The distribution of an observation given the latent values.
+        latent: Their Gaussian at each point.
+        moments: The `mean` and the `variance`.
+        row_values: Any fields of the likelihood that differ by point, such as an exposure.
+    """
 
     likelihood: "AbstractLikelihood"
     latent: Normal
@@ -40,6 +49,11 @@ class Predictive(AbstractPrediction):
     def of(
         likelihood: "AbstractLikelihood", latent: Normal, row_values: dict[str, Array]
     ) -> "Predictive":
+        """Average a `likelihood`, with its `row_values`, over the `latent` Gaussian at each point.
+
+        Raises:
+            ValueError: If `latent` is joint over the points.
+        """
         if likelihood.latent_count == 1 and latent.covariance is not None:
             raise no_joint_prediction(likelihood)
         moments = _each_point(type(likelihood).predictive_moments, likelihood, row_values, latent)
@@ -55,10 +69,12 @@ class Predictive(AbstractPrediction):
 
     @property
     def variance(self) -> Values:  # ty: ignore[incompatible-property-override]
+        """The variance of an observation; for classes, that of each one's indicator."""
         return self._checked(self.moments[1])
 
     @property
     def covariance(self) -> None:
+        """Always None: each observation is predicted on its own."""
         return None
 
     def quantile(self, probability: UserArray) -> Values:
