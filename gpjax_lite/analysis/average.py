@@ -29,7 +29,14 @@ _POOLED = 2048  # the quantiles that approximate a mixture of components other t
 
 
 class Mixture(AbstractPrediction):
-    """An equal mixture of `components`: one prediction with a leading axis for the samples."""
+    """An equal mixture of `components`: one prediction with a leading axis for the samples.
+
+    Attributes:
+        mean: The mixture's mean at each point.
+        variance: Its variance, which includes the spread of the components' means.
+        covariance: Its `(n, n)` covariance if the components are joint Gaussians; otherwise None.
+        components: The prediction under each sample of the hyperparameters.
+    """
 
     mean: Values
     variance: Values
@@ -38,6 +45,7 @@ class Mixture(AbstractPrediction):
 
     @staticmethod
     def of(components: AbstractPrediction) -> "Mixture":
+        """The equal mixture over the first axis of `components`."""
         mean, covariance = components.mean.mean(0), None
         deviations = components.mean - mean[None]
         if isinstance(components, Normal) and components.covariance is not None:
@@ -82,20 +90,50 @@ def _quantile(mixture: Mixture, probability: Array) -> Values:
 
 
 class Averaged(eqx.Module):
-    """What `average` returns. It keeps no matrix: each call conditions sample by sample."""
+    """What `average` returns. It keeps no matrix: each call conditions sample by sample.
+
+    Attributes:
+        model: The model as its inference method sees it.
+        data: The training data.
+        samples: Unconstrained arrays by parameter name, with a first axis of samples.
+    """
 
     model: Model
     data: Data
     samples: Free
 
     def predict_f(self, x: UserArray, full_cov: bool = False) -> Mixture:
-        """The latent function at `x`, without noise."""
+        """The latent function at `x`, without noise.
+
+        Args:
+            x: New inputs, of shape `(m,)` or `(m, d)`, or a table with the training columns.
+            full_cov: Whether to give the `(m, m)` covariance too.
+
+        Returns:
+            A `Mixture` over the samples, with `mean`, `variance` and `std` of shape `(m,)`.
+
+        Raises:
+            ValueError: If the columns do not match, or an input is NaN or infinite.
+        """
         return _predict_f(self, self._read(x, full_cov), bool(full_cov))
 
     def predict_y(
         self, x: UserArray, y_std: UserArray | None = None, full_cov: bool = False
     ) -> Mixture:
-        """A new observation at each `x`, with all its noise."""
+        """A new observation at each `x`, with all its noise.
+
+        Args:
+            x: New inputs, of shape `(m,)` or `(m, d)`, or a table with the training columns.
+            y_std: The known noise of the new rows, as a standard deviation in the units of y. It is
+                needed if the training rows had any; 0 is allowed.
+            full_cov: Whether to give the `(m, m)` covariance too.
+
+        Returns:
+            A `Mixture` over the samples, in the units of y.
+
+        Raises:
+            ValueError: If the columns do not match, or `y_std` is needed and missing.
+        """
         rows = self._read(x, full_cov)
         std = read_new_std(self.data, x, y_std, len(rows))
         return _predict_y(self, rows, std, bool(full_cov))
@@ -103,7 +141,16 @@ class Averaged(eqx.Module):
     def sample(
         self, key: PRNGKeyArray, x: UserArray, num_samples: int = 1
     ) -> Float[Array, "samples m"]:
-        """Joint draws of the latent function, each under hyperparameters chosen at random."""
+        """Joint draws of the latent function, each under hyperparameters chosen at random.
+
+        Args:
+            key: A key from `jax.random.key`.
+            x: New inputs, of shape `(m,)` or `(m, d)`, or a table with the training columns.
+            num_samples: How many draws.
+
+        Returns:
+            Shape `(num_samples, m)`.
+        """
         x = self._read(x, False)
         require_joint(x)
         return _sample(self, key, x, read_count(num_samples))
@@ -149,6 +196,10 @@ def average(
 
     Returns:
         An object with `predict_f`, `predict_y` and `sample`, which mix over the samples.
+
+    Raises:
+        ValueError: If `gp` has no trained parameter, or `samples` have the wrong names or shapes,
+            or are not finite.
     """
     model, data = starting_point(gp, x, y, y_std)
     start = unconstrain(model)[0]

@@ -53,6 +53,10 @@ def diagnose(kernel: AbstractKernel, x: UserArray) -> Diagnosis:
 
     Returns:
         A `Diagnosis`, whose `valid` says whether the kernel is a covariance at these inputs.
+
+    Raises:
+        TypeError: If `kernel` is not a kernel.
+        ValueError: If `x` has no rows, or an input is NaN or infinite.
     """
     if not isinstance(kernel, AbstractKernel):
         raise TypeError(f"kernel is a {short_name(kernel)}. Pass a kernel, such as gp.kernel.")

@@ -48,6 +48,9 @@ def log_density(
     Returns:
         The log density as a function of a dict of arrays, such a dict to start from, and a function
         that turns one into a `GP` with values in their own units.
+
+    Raises:
+        ValueError: If shapes or columns do not match, or an input is NaN or infinite.
     """
     model, data = starting_point(gp, x, y, y_std)
     start, rebuild = unconstrain(as_fitted(read_model(gp), model, data.schema))

@@ -29,6 +29,9 @@ def sample_spectrum(
 
     Returns:
         ω, of shape `(count, d)`, and v, of shape `(count,)`.
+
+    Raises:
+        Unsupported: If the kernel has no known spectrum.
     """
     sizes = read_count(count, "count", least=1), read_count(num_columns, "num_columns", least=1)
     return _sample(kernel, key, *sizes)

@@ -50,7 +50,14 @@ class Uncertainty(Tabular):
         return [f"{name}{list(index) or ''}" for name, index in entries]
 
     def interval(self, level: float = 0.95) -> dict[str, tuple[Array, Array]]:
-        """Central `(lower, upper)` within the bounds; Gaussian in the log if positive."""
+        """Central `(lower, upper)` within the bounds; Gaussian in the log if positive.
+
+        Args:
+            level: The probability of each interval, between 0 and 1.
+
+        Returns:
+            For each trained parameter by name, the two ends in its own shape and units.
+        """
         declared, intervals = parameters(self.model), {}
         reach = Normal(jnp.zeros(()), jnp.ones(())).interval(level)[1]
         for name, std in self.std.items():
@@ -77,6 +84,13 @@ def uncertainty(fit: Fit) -> Uncertainty:
 
     Returns:
         An object with `std`, `covariance` and `interval(level)`, in the units of each parameter.
+
+    Raises:
+        TypeError: If `fit` is not a `Fit`.
+        MemoryError: If the Hessian does not fit in memory.
+
+    Warns:
+        UserWarning: If the fit is well below an optimum, so that its curvature may mislead.
     """
     if not isinstance(fit, Fit):
         raise TypeError(f"fit is a {type(fit).__name__}. Pass what fit returns, or one fits[i].")

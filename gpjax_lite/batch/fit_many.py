@@ -86,6 +86,9 @@ def fit_many(
 
     Returns:
         A `Fits`, whose fields have a first axis of datasets. `fits.by_id(id)` is one `Fit`.
+
+    Raises:
+        ValueError: If the shapes of `xs`, `ys` and `y_std` do not match, or an option is invalid.
     """
     gp, device = read_model(gp), placed_device(xs, ys) or jax.config.jax_default_device
     data = read_datasets(xs, ys, y_std, gp.schema, lambda: is_shift_invariant(gp))

@@ -15,7 +15,15 @@ from gpjax_lite.runtime.trees import is_concrete
 
 
 class Data(eqx.Module):
-    """Observations in one dtype. A NaN in `y` marks a row that takes no part."""
+    """Observations in one dtype. A NaN in `y` marks a row that takes no part.
+
+    Attributes:
+        x: Inputs, of shape `(n, d)`.
+        y: Targets, of shape `(n,)`.
+        y_std: The standard deviation of each row's known noise, of shape `(n,)`, or None.
+        schema: The names and kinds of the input columns.
+        complete: Whether `y` is known to hold no NaN.
+    """
 
     x: Float[Array, "n d"]
     y: Float[Array, " n"]
@@ -27,10 +35,12 @@ class Data(eqx.Module):
 
     @property
     def columns(self) -> ColumnNames:
+        """The names of the input columns, or None if they have none."""
         return self.schema.names
 
     @property
     def observed(self) -> Bool[Array, " n"]:
+        """Whether each row has a target: a mask of shape `(n,)`."""
         return jnp.ones(len(self.x), bool) if self.complete else ~jnp.isnan(self.y)
 
     @property
@@ -45,6 +55,7 @@ class Data(eqx.Module):
 
     @property
     def count(self) -> Float[Array, ""]:
+        """How many rows were observed, as a float in the dtype of `y`."""
         return self.observed.sum(dtype=self.y.dtype)
 
     @property
@@ -76,7 +87,7 @@ class Data(eqx.Module):
         return jnp.where(jnp.expand_dims(self.observed, range(1, values.ndim)), values, fill)
 
     def padded(self, size: int) -> Self:
-        """The data followed by unobserved copies of the last row, which suit any kernel."""
+        """The data with unobserved copies of the last row added, up to `size` rows."""
         rows = len(self.y)
         copied = jax.tree.map(lambda column: column[repeat_last(rows, size)], self)
         xp = copied.y.__array_namespace__()
@@ -87,7 +98,7 @@ class Data(eqx.Module):
         return dataclasses.replace(self, schema=dataclasses.replace(self.schema, origins=()))
 
     def average(self, values: Float[Array, "n ..."]) -> Float[Array, "..."]:
-        """The mean over observed rows; zero if there are none."""
+        """The mean of `values`, of shape `(n, ...)`, over observed rows; zero if there are none."""
         return self.masked(values).sum(0) / jnp.maximum(self.count, 1)
 
 

@@ -95,6 +95,9 @@ def fit(
     Warns:
         ConvergenceWarning: If the search or the inference method did not converge.
 
+    References:
+        Liu and Nocedal (1989), "On the limited memory BFGS method for large scale optimization".
+
     Examples:
         >>> import numpy as np, gpjax_lite as gpl
         >>> x = np.linspace(0, 10, 50)
@@ -137,6 +140,9 @@ def init(gp: GP, x: UserArray, y: UserArray, y_std: UserArray | None = None) -> 
 
     Returns:
         A `GP`, as a start for your own training loop.
+
+    Raises:
+        ValueError: If shapes or columns do not match, or an input is NaN or infinite.
     """
     gp, data = _read(gp, x, y, y_std, "posterior")
     return as_fitted(gp, _initial(prepare(gp, data), data), data.schema)

@@ -36,6 +36,10 @@ def forecaster(
 
     Returns:
         A `GP`, for `fit` or `fit_many`.
+
+    Raises:
+        TypeError: If a period is neither a number nor a duration.
+        ValueError: If a period is not positive and finite.
     """
     terms: list[AbstractKernel] = [
         Matern12(_near(2.5, 0.3), _near(0.7, 1.0)),

@@ -26,18 +26,30 @@ class AbstractTrainer(eqx.Module):
 
     @abc.abstractmethod
     def step(self, model: Model, data: Data, profile_mean: bool) -> tuple[Evidence, Self]:
-        """The evidence for `fit` to differentiate, and the trainer for the next step."""
+        """The evidence for `fit` to differentiate, and the trainer for the next step.
+
+        Args:
+            model: The model, with its values in the dtype of the data.
+            data: The n training rows.
+            profile_mean: Whether to add the best constant to the mean, as `evidence` does.
+
+        Returns:
+            An `Evidence`, and a trainer of the same structure and shapes as this one.
+        """
 
     def screen(self, model: Model, data: Data, profile_mean: bool) -> Evidence:
-        """An evidence that is good enough to rank starting points."""
+        """An evidence that is good enough to rank starting points.
+
+        `model`, `data` and `profile_mean` are as in `step`, which gives the default.
+        """
         return self.step(model, data, profile_mean)[0]
 
     def is_stale(self, model: Model) -> Bool[Array, ""]:
-        """Whether a search that ended at this model should go on, with the trainer `renewed`."""
+        """Whether a search that ended at `model` should go on, with the trainer `renewed`."""
         raise NotImplementedError
 
     def renewed(self, model: Model, data: Data) -> Self:
-        """The trainer, with whatever it holds fixed during a run chosen anew for this model."""
+        """The trainer, with what it holds fixed during a run chosen anew for `model` and `data`."""
         raise NotImplementedError
 
 
@@ -74,10 +86,28 @@ class AbstractInference(Parametrised):
 
     @abc.abstractmethod
     def condition(self, model: Model, data: Data) -> AbstractState:
-        """Do once all the work that predictions share. Rows whose y is NaN must have no effect."""
+        """Do once all the work that predictions share. Rows whose y is NaN must have no effect.
+
+        Args:
+            model: The model, with its values in the dtype of the data.
+            data: The n training rows.
+
+        Returns:
+            A state, which holds the `evidence` and can `predict`.
+        """
 
     def evidence(self, model: Model, data: Data, profile_mean: bool = False) -> Evidence:
-        """The evidence alone. With `profile_mean`, at the best constant added to the mean."""
+        """The log marginal likelihood alone, or the method's bound on it or estimate of it.
+
+        Args:
+            model: The model, with its values in the dtype of the data.
+            data: The n training rows.
+            profile_mean: Whether to add the best constant to the mean. Only a method that sets
+                `profiles_mean` has to honour it.
+
+        Returns:
+            An `Evidence`. By default, that of `condition`.
+        """
         return self.condition(model, data).evidence
 
     def resolve(self, model: Model, data: Data) -> "AbstractInference":
@@ -85,6 +115,16 @@ class AbstractInference(Parametrised):
 
         It runs before compilation, so the data are concrete unless the caller traces them. By
         default, a method needs independent Gaussian noise.
+
+        Args:
+            model: The model that the method is to serve.
+            data: The training rows.
+
+        Returns:
+            The method, with any choices that depend on the data filled in.
+
+        Raises:
+            Unsupported: If the method cannot serve this model.
         """
         model.require_independent_noise()
         return self
@@ -92,11 +132,25 @@ class AbstractInference(Parametrised):
     def trainer(
         self, model: Model, data: Data, batch_size: int | None, key: PRNGKeyArray
     ) -> AbstractTrainer:
-        """The trainer for the first step of a fit. `batch_size` is None for all the rows."""
+        """The trainer for the first step of a fit.
+
+        Args:
+            model: The model at its starting values.
+            data: The training rows.
+            batch_size: The rows in each step, or None for all.
+            key: The key for anything random, such as minibatches.
+
+        Returns:
+            By default, a trainer that calls `evidence` afresh at each step.
+        """
         return Stateless()
 
     def first_stage(self, model: Model, data: Data) -> Stage | None:
-        """How a fit should begin, if these data are so large that a subsample saves time."""
+        """How a fit of `model` should begin, if `data` are so large that a subsample saves time.
+
+        Returns:
+            The first stage's method and number of rows, or None for a fit in one stage.
+        """
         return None
 
     def for_default_fit(self) -> Self:
@@ -104,19 +158,23 @@ class AbstractInference(Parametrised):
         return self
 
     def refined(self, status: Status, model: Model, data: Data) -> "AbstractInference | None":
-        """A finer method with which to fit once more, if it would cure `status` at a fair cost."""
+        """A finer method for `model` and `data`, if it would cure `status` at a fair cost.
+
+        Returns:
+            The method with which `fit` runs once more, or None to keep the result.
+        """
         return None
 
     def search_ranges(self, scales: DataScales) -> dict[str, SearchRange]:
-        """The scale of each parameter of the method itself."""
+        """Where to look for each parameter of the method itself, given the data's `scales`."""
         return {}
 
     def restrict_ranges(self, ranges: dict[str, SearchRange]) -> dict[str, SearchRange]:
-        """The ranges of the model's parameters, cut to the values that this method can serve."""
+        """The `ranges` of the model's parameters, cut to the values that this method can serve."""
         return ranges
 
     def explain(self, status: Status) -> str:
-        """What a status means for this method, and the remedy. The text continues "The fit ..."."""
+        """What `status` means for this method, and the remedy. The text continues "The fit ..."."""
         return status.message
 
 

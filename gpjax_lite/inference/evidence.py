@@ -42,7 +42,7 @@ class Evidence(NamedTuple):
         return self.correction - (self.quadratic / scale + self.log_determinant + constant) / 2
 
     def plus(self, term: Number) -> "Evidence":
-        """With a further term in its `correction`."""
+        """The evidence with `term`, in nats, added to its `correction`."""
         return self._replace(correction=self.correction + term)
 
     @property
@@ -55,6 +55,7 @@ class Evidence(NamedTuple):
 
     @property
     def converged(self) -> bool | AnyArray:
+        """Whether the method met its own tolerances."""
         return is_converged(self.status)
 
 

@@ -61,9 +61,18 @@ class AbstractLatentState(AbstractProjectionState):
     def predict_latents(
         self, model: Model, data: Data, x: Inputs, full_cov: bool
     ) -> tuple[PerLatent, Float[Array, "m latents *m latents"]]:
-        """The posterior means less the prior means, and a covariance.
+        """The posterior of all the latent functions.
 
-        That is between the latent functions at each point or, with `full_cov`, between all values.
+        Args:
+            model: The model that was conditioned.
+            data: Its n training rows.
+            x: Checked inputs, of shape `(m, d)`.
+            full_cov: Whether the covariance is between all the values, or only between the
+                functions at each point.
+
+        Returns:
+            The posterior means less the prior means, `(m, latents)`, and a covariance of shape
+            `(m, latents, latents)` or, with `full_cov`, `(m, latents, m, latents)`.
         """
 
     def predict(self, model: Model, data: Data, x: Inputs, full_cov: bool) -> Prediction:
@@ -71,7 +80,10 @@ class AbstractLatentState(AbstractProjectionState):
         return change[:, 0], covariance[:, 0, ..., 0]
 
     def predict_f(self, model: Model, data: Data, x: Inputs, full_cov: bool) -> Normal:
-        """Several functions have shape `(m, latents)`, and covariances `(latents, m, m)`."""
+        """The latent function, or one for each class, with the arguments of `AbstractState`'s.
+
+        Several functions have a mean of shape `(m, latents)`, and covariances `(latents, m, m)`.
+        """
         if not model.likelihood.function_shape:
             return AbstractState.predict_f(self, model, data, x, full_cov)
         change, covariance = self.predict_latents(model, data, x, full_cov)
@@ -80,7 +92,11 @@ class AbstractLatentState(AbstractProjectionState):
         return Normal(prior_means(model, x) + change, variance, own if full_cov else None)
 
     def sample(self, model: Model, data: Data, key: PRNGKeyArray, x: Inputs, count: int) -> Array:
-        """Draws of several functions are joint over points and functions."""
+        """Draws of the latent function, with the arguments of `AbstractState.sample`.
+
+        Draws of several functions have shape `(count, m, latents)`, and are joint over points and
+        functions.
+        """
         if not model.likelihood.function_shape:
             return AbstractState.sample(self, model, data, key, x, count)
         change, covariance = self.predict_latents(model, data, x, True)

@@ -47,6 +47,7 @@ class AbstractModel(HasParameters):
 
     @property
     def parts(self) -> tuple[AbstractKernel, Mean, AbstractLikelihood, "AbstractInference"]:
+        """The kernel, the mean, the likelihood and the inference method, in that order."""
         return self.kernel, self.mean, self.likelihood, self.inference
 
 
@@ -55,6 +56,14 @@ class Model(AbstractModel):
 
     Its kernel selects columns by position, its mean and noise match the kernel's outputs, and its
     method has been resolved. In `condition` and `evidence`, its values have the dtype of the data.
+
+    Attributes:
+        kernel: The prior covariance of the function.
+        mean: Its prior mean.
+        likelihood: The distribution of an observation given the function.
+        inference: The resolved method.
+        transform: The transform of y, or None.
+        population: The prior that a batch learned for its pooled parameters, or None.
     """
 
     kernel: AbstractKernel
@@ -65,19 +74,22 @@ class Model(AbstractModel):
     population: Population | None = None
 
     def working(self, data: Data) -> tuple["Model", Data, Number]:
-        """What a method is given: the model in the data's dtype, and the transformed targets.
+        """What a method is given: the model in the dtype of `data`, and the transformed targets.
 
-        The last result is the transform's log Jacobian, which the evidence has to gain.
+        Returns:
+            That model, the transformed data, and the transform's log Jacobian, which has to be
+            added to the evidence.
         """
         model = cast(self, data.y.dtype)
         return model, *((data, 0.0) if model.transform is None else model.transform.apply(data))
 
     @property
     def is_gaussian(self) -> bool:
+        """Whether the likelihood is additive Gaussian noise."""
         return isinstance(self.likelihood, AbstractGaussian)
 
     def require_gaussian(self) -> AbstractGaussian:
-        """The likelihood, for a method that needs it to be Gaussian."""
+        """The likelihood if it is Gaussian. Any other raises `Unsupported`."""
         if not isinstance(self.likelihood, AbstractGaussian):
             raise Unsupported(
                 f"{type(self.inference).__name__} needs a Gaussian likelihood, and the model has "
@@ -94,6 +106,7 @@ class Model(AbstractModel):
             )
 
     def require_one_function(self, task: str) -> None:
+        """Raise `Unsupported`, naming `task`, if there is a latent function for each class."""
         if self.likelihood.function_shape:
             raise Unsupported(
                 f"{task} needs one latent function, and {type(self.likelihood).__name__} has one "
@@ -107,10 +120,13 @@ class Model(AbstractModel):
         return self.kernel if noise is None else self.kernel + noise
 
     def noise_variance(self, data: Data) -> Vector:
-        """Each row's independent variance: the likelihood's, any `White` term's and `y_std`²."""
+        """The independent variance of each row of `data`, of shape `(n,)`.
+
+        It is the sum of the Gaussian likelihood's, any `White` term's and the square of `y_std`.
+        """
         own = self.require_gaussian().noise_variance_at(data.x) + self.kernel.evaluate_white(data.x)
         return own + data.known_noise
 
     def residual(self, data: Data) -> Vector:
-        """`y` less the prior mean, and zero in rows that were not observed."""
+        """The targets of `data` less the prior mean, and zero in rows that were not observed."""
         return data.residual(mean_at(self.mean, data.x))

@@ -27,6 +27,7 @@ class AbstractSeeded(AbstractInference):
 
     @property
     def seed(self) -> UInt32[Array, ""]:
+        """The 32-bit seed that `key` gives, or 0 without one."""
         halves = jnp.zeros(2) if self.key is None else jax.lax.stop_gradient(self.key)
         high, low = halves.astype(jnp.uint32)
         return (high << 16) + low

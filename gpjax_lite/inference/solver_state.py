@@ -21,11 +21,20 @@ class AbstractSolverState(AbstractState):
 
     @abc.abstractmethod
     def solve(self, model: Model, data: Data, rhs: Matrix) -> Matrix:
-        """`K⁻¹ rhs`, and zero in rows that were not observed."""
+        """`K⁻¹ rhs`, and zero in rows that were not observed.
+
+        Args:
+            model: The model that was conditioned.
+            data: Its n training rows.
+            rhs: Shape `(n, k)`.
+
+        Returns:
+            Shape `(n, k)`. K is the covariance of the targets, with their noise.
+        """
 
     @abc.abstractmethod
     def inverse_diagonal(self, model: Model, data: Data) -> Vector:
-        """The diagonal of `K⁻¹`."""
+        """The diagonal of `K⁻¹` for `model` and `data`, of shape `(n,)`."""
 
     def representer_weights(self, model: Model, data: Data) -> Vector:
         return self.solve(model, data, model.residual(data)[:, None])[:, 0]

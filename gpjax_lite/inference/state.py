@@ -41,16 +41,48 @@ class AbstractState(eqx.Module):
 
     @abc.abstractmethod
     def predict(self, model: Model, data: Data, x: Inputs, full_cov: bool) -> Prediction:
-        """The posterior mean less the prior mean, and the variances or the covariance."""
+        """The posterior mean less the prior mean, and the variances or the covariance.
+
+        Args:
+            model: The model that was conditioned.
+            data: Its n training rows.
+            x: Checked inputs, of shape `(m, d)`.
+            full_cov: Whether to give the `(m, m)` covariance in place of the `(m,)` variances.
+
+        Returns:
+            Shape `(m,)`, and shape `(m,)` or `(m, m)`.
+        """
 
     def predict_f(self, model: Model, data: Data, x: Inputs, full_cov: bool) -> Normal:
+        """The latent function, with its prior mean.
+
+        Args:
+            model: The model that was conditioned.
+            data: Its n training rows.
+            x: Checked inputs, of shape `(m, d)`.
+            full_cov: Whether to give the `(m, m)` covariance too.
+
+        Returns:
+            A `Normal` over the m points.
+        """
         change, covariance = self.predict(model, data, x, full_cov)
         return Normal.of(mean_at(model.mean, x) + change, covariance)
 
     def predict_row_latents(
         self, model: Model, data: Data, x: Inputs, y_std: Vector | None, full_cov: bool
     ) -> Normal:
-        """What the likelihood is given in new rows: the function, plus white and known noise."""
+        """What the likelihood is given in new rows: the function, plus white and known noise.
+
+        Args:
+            model: The model that was conditioned.
+            data: Its n training rows.
+            x: Checked inputs, of shape `(m, d)`.
+            y_std: The standard deviation of known noise in the new rows, of shape `(m,)`, or None.
+            full_cov: Whether to give the `(m, m)` covariance too.
+
+        Returns:
+            A `Normal` over the m rows, which includes any correlated noise.
+        """
         noise = model.kernel.evaluate_white(x) + (0 if y_std is None else y_std**2)
         latent = self.predict_f(with_fields(model, kernel=model.observed_kernel), data, x, full_cov)
         return latent.with_noise(noise)
@@ -58,12 +90,28 @@ class AbstractState(eqx.Module):
     def predict_y(
         self, model: Model, data: Data, x: Inputs, y_std: Vector | None, full_cov: bool
     ) -> AbstractPrediction:
+        """The distribution of new observations, before any transform is undone.
+
+        `model`, `data`, `x`, `y_std` and `full_cov` are as in `predict_row_latents`, whose result
+        the likelihood is given.
+        """
         return model.likelihood.predict(
             self.predict_row_latents(model, data, x, y_std, full_cov), x
         )
 
     def sample(self, model: Model, data: Data, key: PRNGKeyArray, x: Inputs, count: int) -> Array:
-        """Joint draws of the latent function, with the draws along the first axis."""
+        """Joint draws of the latent function, with the draws along the first axis.
+
+        Args:
+            model: The model that was conditioned.
+            data: Its n training rows.
+            key: A key from `jax.random.key`.
+            x: Checked inputs, of shape `(m, d)`.
+            count: How many draws.
+
+        Returns:
+            Shape `(count, m)`.
+        """
         latent = self.predict_f(model, data, x, True)
         assert latent.covariance is not None
         # Without noise, rounding can leave covariances that their variances do not allow.
@@ -76,7 +124,20 @@ class AbstractState(eqx.Module):
     def draw_functions(
         self, model: Model, data: Data, key: PRNGKeyArray, count: int, num_features: int
     ) -> PathwiseDraws:
-        """By default, prior draws that are conditioned on posterior draws at `support_points`."""
+        """Draws of the whole function, less its prior mean, by pathwise conditioning.
+
+        By default, prior draws are conditioned on posterior draws at `support_points`.
+
+        Args:
+            model: The model that was conditioned.
+            data: Its n training rows.
+            key: A key from `jax.random.key`.
+            count: How many draws.
+            num_features: How many random features stand for the prior.
+
+        Returns:
+            The prior draws, and the points and weights of the update that conditions them.
+        """
         (prior_key, key), support = jax.random.split(key), self.support_points(data)
         prior = draw_prior(model.kernel, data, prior_key, count, num_features)
         task = f"sample_functions with {type(model.inference).__name__} on {len(support):,} points"
@@ -86,46 +147,95 @@ class AbstractState(eqx.Module):
         )
 
     def support_points(self, data: Data) -> Inputs:
-        """Points at which the function's values are sufficient for its posterior elsewhere."""
+        """Points at which the function's values are sufficient for its posterior elsewhere.
+
+        By default they are the observed inputs of `data`.
+        """
         return data.masked(data.x, data.x[jnp.argmax(data.observed)][None])
 
     def leave_one_out(self, model: Model, data: Data) -> AbstractPrediction:
-        """Each observed row's target given the others. The other rows may hold anything."""
+        """Each observed row's target given the others. The other rows may hold anything.
+
+        Args:
+            model: The model that was conditioned.
+            data: Its n training rows.
+
+        Returns:
+            A distribution with one entry for each row.
+
+        Raises:
+            Unsupported: Unless a subclass defines it.
+        """
         raise unsupported(model, "leave-one-out predictions")
 
     def representer_weights(self, model: Model, data: Data) -> Vector:
-        """`K⁻¹ (y - mean)`. By default, the gradient in y of half the quadratic form."""
+        """`K⁻¹ (y - mean)` for `model` and `data`, of shape `(n,)`.
+
+        By default, it is the gradient in y of half the quadratic form.
+        """
         return jax.grad(lambda y: _given(model, data, y).evidence.quadratic / 2)(data.y)
 
     def smoother_weights(self, model: Model, data: Data, x: Inputs) -> Matrix:
-        """The Jacobian in y of the posterior mean at `x`."""
+        """The Jacobian in y of the posterior mean at `x`, for `model` and `data`: `(m, n)`."""
         return jax.jacrev(lambda y: _given(model, data, y).predict(model, data, x, False)[0])(
             data.y
         )
 
     def smooth(self, model: Model, data: Data, targets: Matrix) -> tuple[AbstractSmoother, Matrix]:
-        """The posterior means for other columns of targets, and `K⁻¹ targets`."""
+        """The posterior means for other columns of targets, and `K⁻¹ targets`.
+
+        Args:
+            model: The model that was conditioned.
+            data: Its n training rows.
+            targets: Shape `(n, k)`, with a prior mean of zero.
+
+        Returns:
+            A function that gives those k means at new inputs, and an array of shape `(n, k)`.
+        """
         return Reconditioned.of(self, model, data, targets)
 
     def degrees_of_freedom(self, model: Model, data: Data) -> Scalar:
-        """The trace of `smoother_weights` at the training inputs."""
+        """The trace of `smoother_weights` for `model` at the inputs of `data`.
+
+        Raises:
+            Unsupported: Unless a subclass defines it.
+        """
         raise unsupported(model, "degrees of freedom")
 
     def predict_related(
         self, model: Model, other: Model, data: Data, x: Inputs, full_cov: bool
     ) -> Prediction:
-        """Predict a process whose covariance, with itself and with f, is `other.kernel`."""
+        """Predict a process whose covariance, with itself and with f, is `other.kernel`.
+
+        `other` is `model` with that kernel. `data`, `x`, `full_cov` and the result are as in
+        `predict`.
+
+        Raises:
+            Unsupported: Unless a subclass defines it.
+        """
         raise unsupported(model, "terms")
 
     def predict_term(
         self, model: Model, data: Data, index: int, x: Inputs, full_cov: bool
     ) -> Prediction:
-        """Predict one term of a sum kernel."""
+        """Predict the term at position `index` of a sum kernel, by `predict_related`.
+
+        `model`, `data`, `x`, `full_cov` and the result are as in `predict`.
+        """
         term = with_fields(model, kernel=model.kernel.split_terms()[index])
         return self.predict_related(model, term, data, x, full_cov)
 
     def predict_gradient(self, model: Model, data: Data, point: Point) -> Prediction:
-        """The function's gradient at one point. By default, autodiff of `predict`."""
+        """The function's gradient at one point. By default, autodiff of `predict`.
+
+        Args:
+            model: The model that was conditioned.
+            data: Its n training rows.
+            point: Shape `(d,)`.
+
+        Returns:
+            The gradient's mean less that of the prior, `(d,)`, and its covariance, `(d, d)`.
+        """
 
         def between(a: Point, b: Point) -> tuple[Scalar, Scalar]:
             change, covariance = self.predict(model, data, jnp.stack([a, b]), True)
@@ -139,6 +249,18 @@ class AbstractState(eqx.Module):
 
         `data` may end in unobserved rows that the state has not seen. The evidence must be NaN if
         the result is unusable, and the model is then conditioned again.
+
+        Args:
+            model: The model that was conditioned.
+            data: The rows before the update.
+            new: The rows that are added.
+            start: The position in `data` of the first of them.
+
+        Returns:
+            A state of the same class.
+
+        Raises:
+            Unsupported: Unless a subclass defines it.
         """
         raise unsupported(model, "an update without conditioning again")
 

@@ -37,14 +37,14 @@ class AbstractMean(Parametrised):
 
     @abc.abstractmethod
     def __call__(self, x: Float[Array, " d"]) -> Float[Array, ""]:
-        """The mean at one point."""
+        """The prior mean at one point `x`, of shape `(d,)`: a scalar in the units of y."""
 
     def search_ranges(self, scales: DataScales) -> dict[str, SearchRange]:
-        """Where to look for each parameter."""
+        """Where to look for each parameter, by name, given the data's `scales`."""
         return {}
 
     def with_categories(self, categories: Categories) -> Self:
-        """The mean, knowing that these columns hold codes that have no order."""
+        """The mean, knowing that the columns in `categories` hold codes that have no order."""
         return self
 
 

@@ -16,7 +16,18 @@ AMPLITUDE_WIDTH = 1.5  # of the default prior on the log of a kernel's variance
 
 
 class DefaultPrior(eqx.Module):
-    """A Student-t prior, in the log for a positive parameter. Widths count steps of the search."""
+    """A Student-t prior, in the log for a positive parameter. Widths count steps of the search.
+
+    Args:
+        centre: Its mode, in the parameter's units.
+        width: Its scale.
+        spread: If given, the entries of a vector share an offset of scale `width`, and differ from
+            it by this much.
+        for_simulator: The prior that replaces it if the data have no noise.
+        flat_side: -1 or 1 makes it nearly flat below, or above, the centre.
+        scale: If given, it replaces the step as the unit of the widths.
+        tails: Its degrees of freedom.
+    """
 
     centre: Number
     width: float = eqx.field(static=True)
@@ -38,7 +49,22 @@ class _RangeOptions(TypedDict, total=False):
 
 
 class SearchRange(NamedTuple):
-    """Where to look for one parameter. Entries are scalars, or have one value per column."""
+    """Where to look for one parameter. Entries are scalars, or have one value per column.
+
+    Args:
+        start_min: The least starting value. Starts are even in the log for a positive parameter.
+        start_max: The greatest.
+        lower: The default lower bound.
+        upper: The default upper bound.
+        step: A change, in the log if the parameter is positive, that alters the fit noticeably.
+        choices: Starting values that replace that interval, best first.
+        per_column: Whether the parameter gets one value per column if it is left out.
+        hold: Whether it is set from the data, and not trained, if it is left out.
+        prior: Its default prior. Without one, the prior covers the starts, or is flat with
+            `choices`.
+        first: Where the search from a given value begins, if not at that value.
+        unit: What a `Relative` prior multiplies. By default, the middle start.
+    """
 
     # Starts are spread from `start_min` to `start_max`, evenly in the log for a positive parameter.
     start_min: Number
@@ -56,14 +82,34 @@ class SearchRange(NamedTuple):
 
     @staticmethod
     def around(centre: Number, step: Number, **options: Unpack[_RangeOptions]) -> "SearchRange":
-        """A real parameter with one start."""
+        """The range of a real parameter with one start.
+
+        Args:
+            centre: That start, in the parameter's units.
+            step: A change that alters the fit noticeably.
+            **options: The fields `choices`, `per_column`, `hold` and `prior`.
+
+        Returns:
+            A range without bounds.
+        """
         return SearchRange(centre, centre, step=step, **options)
 
     @staticmethod
     def relative(
         unit: Number, low: float, high: float, reach: float, **options: Unpack[_RangeOptions]
     ) -> "SearchRange":
-        """Starts from `low` to `high` times `unit`, and bounds within a factor `reach` of it."""
+        """The range of a positive parameter, in multiples of its typical size.
+
+        Args:
+            unit: That size, in the parameter's units.
+            low: The least start, as a multiple of `unit`.
+            high: The greatest start, likewise.
+            reach: The bounds are `unit / reach` and `unit * reach`.
+            **options: The fields `choices`, `per_column`, `hold` and `prior`.
+
+        Returns:
+            A range with those starts and bounds.
+        """
         start_min = unit * low
         start_max = unit * high if low < high else start_min
         return SearchRange(start_min, start_max, unit / reach, unit * reach, unit=unit, **options)
@@ -75,7 +121,22 @@ class SearchRange(NamedTuple):
 
 
 class DataScales(NamedTuple):
-    """The scales of a data set, as one part of the model sees them."""
+    """The scales of a data set, as one part of the model sees them.
+
+    A constant column, or a constant y, has a scale of 1.
+
+    Attributes:
+        data: The rows. Their `y` may be residuals from the mean function.
+        centre: The mean of each input column, of shape `(d,)`.
+        std: The standard deviation of each column.
+        span: The distance from each column's least value to its greatest.
+        gap: The median distance between each column's neighbouring distinct values.
+        y_centre: The mean of the targets.
+        y_variance: Their variance.
+        variance: The variance that this part of the model has to explain.
+        min_variance_fraction: The smallest fraction of `variance` worth starting from.
+        max_variance_ratio: The largest multiple of it that a kernel may reach.
+    """
 
     data: Data  # `y` holds the residuals from the mean function
     centre: Float[Array, " d"]
@@ -90,6 +151,7 @@ class DataScales(NamedTuple):
 
     @staticmethod
     def of(data: Data) -> "DataScales":
+        """Measure the scales of the observed rows of `data`."""
         ordered = jnp.sort(data.masked(data.x, jnp.inf), axis=0)
         gaps = jnp.diff(ordered, axis=0, append=jnp.inf)
         distinct = (gaps > 0) & (gaps < jnp.inf)
@@ -106,19 +168,22 @@ class DataScales(NamedTuple):
         return DataScales(data, centre, variance**0.5, span, gap, y_centre, y_variance, y_variance)
 
     def with_targets(self, y: Float[Array, " n"]) -> "DataScales":
-        """The scales of other targets, such as residuals, at the same inputs."""
+        """The scales of other targets `y`, of shape `(n,)`, at the same inputs."""
         centre, variance = _moments(self.data, y)
         data = Data(self.data.x, self.data.masked(y, jnp.nan), self.data.y_std)
         return self._replace(data=data, y_centre=centre, y_variance=variance, variance=variance)
 
     def on(self, columns: Sequence[int]) -> "DataScales":
-        """The scales of some columns alone."""
+        """The scales of some `columns` alone, which are given by position."""
         index = np.asarray(columns)
         scales = {name: getattr(self, name)[index] for name in ("centre", "std", "span", "gap")}
         return self._replace(data=Data(self.data.x[:, index], self.data.y), **scales)
 
     def lengthscale(self, per_column: bool = False) -> SearchRange:
-        """From the distance between neighbours to several times the extent of the data."""
+        """A lengthscale's range: from the gap between neighbours to beyond the data's extent.
+
+        With `per_column`, a lengthscale that is left out gets one value for each column (ARD).
+        """
         d = len(self.std)
         neighbours = self.std * jnp.maximum(self.data.count, 1) ** (-1 / d)
         low = self.gap if d == 1 else neighbours * d**0.5
@@ -133,7 +198,7 @@ class DataScales(NamedTuple):
         return SearchRange(low, high, *bounds, per_column=per_column, prior=prior, unit=self.span)
 
     def amplitude(self, unit: Number = 1.0) -> SearchRange:
-        """A variance that multiplies a function of typical size `unit`."""
+        """The range of a variance that multiplies a function whose mean square is about `unit`."""
         size = self.variance / unit
         fraction = self.min_variance_fraction  # A term of a sum may be far smaller than the whole.
         width = AMPLITUDE_WIDTH - math.log(fraction) / 5
@@ -144,6 +209,7 @@ class DataScales(NamedTuple):
         return starts._replace(upper=size * self.max_variance_ratio)
 
     def noise(self) -> SearchRange:
+        """The range of a noise variance, down to 1e-8 of `y_variance` (1e-5 in float32)."""
         floor = 1e-5 if self.data.y.dtype == jnp.float32 else 1e-8
         variance = self.y_variance
         prior = DefaultPrior(

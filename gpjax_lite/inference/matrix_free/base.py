@@ -150,7 +150,17 @@ class AbstractMatrixFree(AbstractSeeded):
     def covariance(
         self, kernel: AbstractKernel, x: Inputs, noise: Float[Array, " n"], observed: Array
     ) -> AbstractCovariance:
-        """The covariance of rows that are in random order, with the observed ones first."""
+        """The covariance of rows that are in random order, with the observed ones first.
+
+        Args:
+            kernel: The covariance between different observations.
+            x: The inputs, of shape `(n, d)`.
+            noise: Each row's independent variance, of shape `(n,)`.
+            observed: Which rows have a target.
+
+        Returns:
+            An operator that multiplies by the matrix, with its preconditioner.
+        """
 
     @final
     def condition(self, model: Model, data: Data) -> AbstractMatrixFreeState:
@@ -182,7 +192,10 @@ class AbstractMatrixFree(AbstractSeeded):
         return WarmSolves(jnp.zeros((len(data.y), 2), data.y.dtype))
 
     def screen(self, model: Model, data: Data, guess: Matrix, profile_mean: bool) -> Evidence:
-        """An evidence that is good enough to rank starting points."""
+        """An evidence that is good enough to rank starting points.
+
+        `model` is evaluated on `data`, with `guess` and `profile_mean` as in `estimate`.
+        """
         return self.estimate(self.whitened(model, data), data, profile_mean, guess)[0]
 
     def explain(self, status: Status) -> str:
@@ -194,7 +207,7 @@ class AbstractMatrixFree(AbstractSeeded):
         )
 
     def whitened(self, model: Model, data: Data) -> Whitened:
-        """Shuffle the rows, and build their covariance with its preconditioner."""
+        """Shuffle the rows of `data`, and precondition their covariance under `model`."""
         order, kernel = shuffled(data.observed, self.seed), model.observed_kernel
         noise, prior = model.noise_variance(data), kernel.evaluate_diagonal(data.x)
         prior = jnp.where(prior > 0, prior, data.average(prior))
@@ -212,7 +225,17 @@ class AbstractMatrixFree(AbstractSeeded):
     def estimate(
         self, problem: Whitened, data: Data, profile_mean: bool, guess: Matrix | None = None
     ) -> tuple[Evidence, CGResult]:
-        """Solve for the targets and the probes together. Only a step of a fit has a `guess`."""
+        """Estimate the evidence, by solving for the targets and the random probes together.
+
+        Args:
+            problem: What `whitened` returns.
+            data: The training rows.
+            profile_mean: Whether to add the best constant to the mean.
+            guess: In a fit, the last step's solutions, as a warm start.
+
+        Returns:
+            The `Evidence`, and the result of conjugate gradients.
+        """
         system, order, targets, _ = problem
         probes = signs(data.observed[order], self.probes, self.seed).astype(targets.dtype)
         rhs = jnp.hstack([targets * np.array([[1, profile_mean]], targets.dtype), probes])

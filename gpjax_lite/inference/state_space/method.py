@@ -176,7 +176,10 @@ class StateSpace(AbstractInference):
     def with_enough_harmonics[T](
         self, model: Model, usual: Callable[[], T], widened: Callable[[Self], T]
     ) -> T:
-        """`usual()`, or else, if a traced lengthscale needs the reserve, `widened(method)`."""
+        """`usual()`, or `widened(method)` if a traced lengthscale of `model` is too short for it.
+
+        In the second case, `method` is this one with more harmonics.
+        """
         if self.reserve == 1:
             return usual()
         # Under `vmap`, a condition for each member would make them all pay for both branches.
@@ -225,7 +228,10 @@ class StateSpace(AbstractInference):
         return _SortedRows(_sort(model, data))
 
     def summarise(self, model: Model, data: Data, total: Segment) -> Evidence:
-        """From the residuals' column and, to profile the mean, a column of ones."""
+        """The evidence of `model` on `data`, from the `total` that `filter` returns.
+
+        The filtered columns are the residuals and, to profile the mean, a column of ones.
+        """
         inner, margins = total.information, self._lengthscale_margins(model)
         intercept = best_intercept(*inner[1]) if len(inner) > 1 else 0.0
         quadratic = inner[0, 0] - intercept * inner[0, -1]
@@ -256,14 +262,24 @@ class StateSpace(AbstractInference):
         )
 
     def process(self, model: Model, data: Data) -> tuple[Process, int]:
-        """The kernel's state-space form, and its column."""
+        """The state-space form of the kernel of `model`, and the column of `data` that it reads."""
         products, dtype = _products(model, data), data.y.dtype
         process = Process.of(products, dict(self.counts), dtype)
         _require_narrow(process, data)
         return process, _time_column(products)
 
     def filter(self, model: Model, data: Data, values: Array, order: Array) -> Segment:
-        """`valuesᵀ K⁻¹ values` and `log|K|`."""
+        """Run the Kalman filter, for `valuesᵀ K⁻¹ values` and `log|K|`.
+
+        Args:
+            model: The model, with its values in the dtype of the data.
+            data: The n training rows.
+            values: The columns to filter, of shape `(n, k)`.
+            order: The permutation that sorts the rows in time.
+
+        Returns:
+            A summary of all the rows, with those two as `information` and `log_determinant`.
+        """
         process, pieces, by_rows = self._cut(model, data, values, order, values.shape[1] < 3)
         if by_rows:
             join = functools.partial(accumulate, lambda s: s, row_kalman.segments(process, pieces))

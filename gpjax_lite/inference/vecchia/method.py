@@ -120,7 +120,7 @@ class Vecchia(AbstractSeeded):
                 read_count(getattr(self, name), name, least=1)
 
     def counts(self, data: Data) -> tuple[int, int]:
-        """The numbers of neighbours in the likelihood and in predictions."""
+        """The numbers of neighbours for `data`: in the likelihood, and in predictions."""
         few, rows = data.x.shape[1] <= _FEW_COLUMNS, len(data.y)
         own = self.neighbors or (15 if few else 31)
         times = 6 if few and rows > _LARGE else 13

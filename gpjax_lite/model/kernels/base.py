@@ -89,7 +89,15 @@ class AbstractKernel(Parametrised):
 
     @abc.abstractmethod
     def evaluate(self, x1: Point, x2: Point) -> Scalar:
-        """The covariance of two points, each of shape `(d,)`."""
+        """The covariance of two points.
+
+        Args:
+            x1: One point, of shape `(d,)`.
+            x2: Another, of the same shape.
+
+        Returns:
+            A scalar, in the units of y squared.
+        """
 
     @final
     def __call__(self, x1: UserArray, x2: UserArray | None = None) -> Matrix:
@@ -175,9 +183,19 @@ class AbstractKernel(Parametrised):
     # Define any of the next three to use the kernel with the methods that need it.
 
     def sample_spectrum(self, key: PRNGKeyArray, count: int, x: Inputs) -> SpectralSample:
-        """Angular frequencies ω, `(count, d)`, and variances v, `(count,)`, of a stationary kernel.
+        """A weighted sample from the spectrum of a stationary kernel.
 
-        `Σ v cos(ω · (a - b))` must average to `k(a, b)`. Only the width and dtype of `x` matter.
+        Args:
+            key: A key from `jax.random.key`.
+            count: How many frequencies.
+            x: Inputs of shape `(n, d)`. Only their width and dtype matter.
+
+        Returns:
+            Angular frequencies ω, `(count, d)`, and variances v, `(count,)`, such that
+            `Σ v cos(ω · (a - b))` averages to `k(a, b)`.
+
+        Raises:
+            Unsupported: If the kernel does not define it.
         """
         raise Unsupported(
             f"{type(self).__name__} has no known spectrum, so it has no random features. Give it a "
@@ -186,10 +204,21 @@ class AbstractKernel(Parametrised):
         )
 
     def random_features(self, key: PRNGKeyArray, count: int, x: Inputs) -> Matrix | list[Matrix]:
-        """About `count` features Φ of each row, such that `Φ Φᵀ` averages to the Gram matrix.
+        """Features Φ of each row, such that `Φ Φᵀ` averages to the Gram matrix.
 
-        A list holds blocks of columns, each of which spreads its variance evenly. For a fixed key
-        they must be smooth in the parameters. By default they are random Fourier features.
+        By default they are random Fourier features, from `sample_spectrum`.
+
+        Args:
+            key: A key from `jax.random.key`. For a fixed one, Φ must be smooth in the parameters.
+            count: About how many features.
+            x: Checked inputs, of shape `(n, d)`.
+
+        Returns:
+            A matrix with n rows, or a list of blocks of its columns, each of which spreads its
+            variance evenly.
+
+        Raises:
+            Unsupported: If the kernel has neither features of its own nor a spectrum.
         """
         return fourier_features(self.sample_spectrum(key, math.ceil(count / 2), x), x)
 
@@ -199,16 +228,17 @@ class AbstractKernel(Parametrised):
 
     @property
     def has_state_space(self) -> bool:
+        """Whether the kernel's class defines `state_space`."""
         return type(self).state_space is not AbstractKernel.state_space
 
     # The rest is for inference and fitting. Each method has a default that works for any kernel.
 
     def evaluate_block(self, x1: Inputs, x2: Inputs) -> Matrix:
-        """`evaluate` on all pairs, for inputs small enough to handle at once."""
+        """`evaluate` on all pairs of rows of `x1`, `(n, d)`, and `x2`, `(m, d)`, at once: `(n, m)`."""
         return evaluate_pairs(self, x1[:, None], x2[None])
 
     def evaluate_matrix(self, x1: Inputs, x2: Inputs) -> Matrix:
-        """`evaluate_block` for inputs of any size."""
+        """`evaluate_block(x1, x2)` for inputs of any size, a few rows of `x1` at a time."""
         return map_rows(
             lambda x: self.evaluate_block(x, x2), x1, size=rows_at_once(len(x2), 2**17, 8)
         )
@@ -219,22 +249,25 @@ class AbstractKernel(Parametrised):
 
     @final
     def evaluate_covariance(self, x: Inputs, full_cov: bool) -> Covariance:
-        """The prior covariance at `x`, or only its diagonal."""
+        """The prior covariance at `x`: `(n, n)` with `full_cov`, or else its diagonal, `(n,)`."""
         return self.evaluate_matrix(x, x) if full_cov else self.evaluate_diagonal(x)
 
     def evaluate_white(self, x: Inputs) -> Vector:
-        """The variance that `White` terms add to each row, independently of all other rows."""
+        """The variance that `White` terms add to each row of `x`, independently of other rows."""
         return jnp.zeros(len(x), x.dtype)
 
     def check_inputs(self, x: Float[np.ndarray, "n d"]) -> None:
-        """Raise if concrete inputs lie outside the kernel's domain."""
+        """Raise `ValueError` if concrete inputs `x`, `(n, d)`, lie outside the kernel's domain."""
 
     def scale_parameter_names(self) -> list[str] | None:
         """Trained parameters that, multiplied by c together, multiply the kernel by c."""
         return None
 
     def search_ranges(self, scales: DataScales) -> dict[str, SearchRange]:
-        """Where to look for each parameter. The default goes by conventional field names."""
+        """Where to look for each parameter, by name, given the data's `scales`.
+
+        The default knows the fields `lengthscale`, `variance` and `period`.
+        """
         ranges = {}
         for name, parameter in parameters(self).items():
             match name.rpartition(".")[2]:
@@ -261,7 +294,11 @@ class AbstractKernel(Parametrised):
         return in_column_order(map_inner(lambda k: k.resolve_columns(names), self), names)
 
     def with_categories(self, categories: Categories) -> "AbstractKernel":
-        """The kernel, knowing that these of its columns hold codes that have no order."""
+        """The kernel, knowing that the columns in `categories` hold codes that have no order.
+
+        Raises:
+            Unsupported: If it reads such a column, and needs numbers.
+        """
         if not (categories and self.reads_inputs):
             return self
         raise Unsupported(

@@ -30,6 +30,11 @@ class Periodic(AbstractBlockKernel):
         lengthscale: The smaller it is, the more detail one period holds.
         variance: The prior variance of the function, in the units of y squared.
         period: In the units of x, or a duration if x holds dates. Left out, `fit` searches for it.
+
+    Examples:
+        >>> kernel = Periodic(lengthscale=1.0, variance=1.0, period=12.0)
+        >>> print(kernel([0.0], [0.0, 6.0, 12.0]).round(2))
+        [[1.   0.14 1.  ]]
     """
 
     is_stationary: ClassVar[bool | None] = True
@@ -47,7 +52,10 @@ class Periodic(AbstractBlockKernel):
         return one_value(self, "variance") * jnp.exp(-r2 / 2)
 
     def sample_spectrum(self, key: PRNGKeyArray, count: int, x: Inputs) -> SpectralSample:
-        """The number of the harmonic is a difference of two Poisson counts."""
+        """A sample of harmonics, each numbered by the difference of two Poisson counts.
+
+        The arguments and the result are those of `AbstractKernel.sample_spectrum`.
+        """
         rate = per_column(self, "lengthscale", x)[None, None] ** -2 / 2
         up, down = jax.random.poisson(key, rate, (2, count, x.shape[1]))
         frequencies = 2 * jnp.pi * (up - down) / per_column(self, "period", x)[None]
@@ -59,9 +67,14 @@ class Periodic(AbstractBlockKernel):
 
     @final
     def state_space(self, harmonics: int = 32, checked: bool = True) -> StateSpaceForm:
-        """The Fourier series, cut after so many `harmonics`.
+        """The kernel's Fourier series as a state-space form.
 
-        It is NaN if they are too few, unless the caller checks that itself.
+        Args:
+            harmonics: How many terms to keep.
+            checked: Whether the result is NaN if they are too few for the lengthscale.
+
+        Returns:
+            A `StateSpaceForm` on one column.
         """
         values = (one_value(self, name) for name in ("lengthscale", "variance", "period"))
         form = periodic_form(*values, harmonics=harmonics)
@@ -84,6 +97,7 @@ class Periodic(AbstractBlockKernel):
 
     @final
     def circle(self, x: Inputs) -> Float[Array, "n 2*d"]:
+        """The cosine and the sine of the phase of each column of `x`: shape `(n, 2 d)`."""
         period = per_column(self, "period", x)
         angle = 2 * jnp.pi * jnp.fmod(x, period) / period  # fmod is exact, whatever the offset
         return jnp.concatenate([jnp.cos(angle), jnp.sin(angle)], axis=1)

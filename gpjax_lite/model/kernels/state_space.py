@@ -56,6 +56,11 @@ class StateSpaceForm(NamedTuple):
     """A kernel on one column, as features with independent weights.
 
     Each weight is a copy of `chain` times the root of its variance, or else a constant.
+
+    Args:
+        variances: The variance of each of the f weights.
+        features: From an array of times to the features there, along a new first axis of size f.
+        chain: The Markov process that each weight follows, or None for constant weights.
     """
 
     variances: Float[Array, " f"]
@@ -70,6 +75,9 @@ class StateSpaceForm(NamedTuple):
             transition: From a lag of at least 0 to the state's transition matrix, `(d, d)`. For
                 the drift matrix F, that is `expm(F * lag)`.
             covariance: The state's stationary covariance, `(d, d)`.
+
+        Returns:
+            The form, for a kernel's `state_space` to return.
         """
 
         def over(lag: Times) -> StateMatrices:
@@ -88,10 +96,11 @@ class StateSpaceForm(NamedTuple):
 
     @staticmethod
     def scaled(variance: Scalar, chain: MarkovChain | None = None) -> "StateSpaceForm":
-        """One chain, or else one constant, with this variance."""
+        """The form of one `chain`, or else of one constant, with this `variance`."""
         return StateSpaceForm(variance[None], constant_feature, chain)
 
     def times(self, other: "StateSpaceForm") -> "StateSpaceForm":
+        """The form of the product of this kernel and `other`."""
         chains = [term.chain for term in (self, other) if term.chain]
         return StateSpaceForm(
             outer(self.variances, other.variances),

@@ -36,6 +36,10 @@ class AbstractStationary(AbstractBlockKernel):
     Subclass it with `profile` and any further fields. Per-column lengthscales, starts from the
     data and finite derivatives at r = 0 come with it. In a column of categories, any two different
     levels are a distance of 1 apart.
+
+    Args:
+        lengthscale: In the units of x: one for all columns, or one for each.
+        variance: The prior variance of the function, in the units of y squared.
     """
 
     is_stationary: ClassVar[bool | None] = True
@@ -49,7 +53,7 @@ class AbstractStationary(AbstractBlockKernel):
 
     @abc.abstractmethod
     def profile(self, r2: Distances) -> Distances:
-        """The correlation at each squared scaled distance."""
+        """The correlation at each squared scaled distance in `r2`, in the same shape."""
 
     @final
     def evaluate_block(self, x1: Inputs, x2: Inputs) -> Matrix:

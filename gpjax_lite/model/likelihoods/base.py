@@ -57,7 +57,15 @@ class AbstractLikelihood(Parametrised):
 
     @abc.abstractmethod
     def log_prob(self, y: Scalar, f: Latents) -> Scalar:
-        """The normalised log density of one observation."""
+        """The normalised log density of one observation.
+
+        Args:
+            y: The observation, a scalar.
+            f: The latent value: a scalar, or shape `(latent_count,)` if there are several.
+
+        Returns:
+            A scalar. For a discrete y, it is the log probability.
+        """
 
     # The rest is for inference and fitting. Each method has a default that needs only `log_prob`.
 
@@ -72,7 +80,10 @@ class AbstractLikelihood(Parametrised):
         return ()
 
     def latent_priors(self, kernel: AbstractKernel, mean: Mean) -> tuple[Latent, ...]:
-        """The independent prior of each latent function, or one that serves for each of them."""
+        """The independent prior of each latent function, or one that serves for each of them.
+
+        `kernel` and `mean` are the model's, and by default they are the only prior.
+        """
         return (Latent(kernel, mean),)
 
     def row_values(self, x: Float[Array, "n d"]) -> dict[str, Array]:
@@ -81,10 +92,16 @@ class AbstractLikelihood(Parametrised):
         return {} if column is None else {"_row": x[:, column]}
 
     def check_column(self, values: Float[np.ndarray, " n"]) -> None:
-        """Raise if the concrete entries of the column that `column_field` names are invalid."""
+        """Raise `ValueError` if the concrete `values` of the `column_field` column are invalid."""
 
     def with_column_of(self, inputs: Data | Points) -> tuple[Self, int | None]:
-        """The likelihood with any column of its own given by position, and that position."""
+        """The likelihood with any column of its own given by position, and that position.
+
+        The position is among the columns of `inputs`, and None if the likelihood reads none.
+
+        Raises:
+            ValueError: If that column is not there, is the only one, or holds invalid values.
+        """
         if not (field := self.column_field) or (column := getattr(self, field)) is None:
             return self, None
         names, width = inputs.schema.names or (), inputs.x.shape[-1]
@@ -102,25 +119,55 @@ class AbstractLikelihood(Parametrised):
     def map_over_rows[T](
         self, method: Callable[..., T], row_values: dict[str, Array], *arrays: Array
     ) -> T:
-        """`method(likelihood, *row)` for each row, with the likelihood of that row."""
+        """`method(likelihood, *row)` for each row, with the likelihood of that row.
+
+        Args:
+            method: A function of a likelihood, and of one row of each array.
+            row_values: What the method `row_values` returns for these rows.
+            *arrays: Arrays with a first axis of rows.
+
+        Returns:
+            The results, stacked along a first axis.
+        """
         return jax.vmap(lambda own, *row: method(with_fields(self, **own), *row))(
             row_values, *arrays
         )
 
     def expected_log_prob(self, y: Scalar, mean: Latents, variance: Latents) -> Scalar:
-        """The mean of `log_prob` over independent Gaussian latent values."""
+        """The mean of `log_prob` over independent Gaussian latent values.
+
+        Args:
+            y: One observation.
+            mean: The mean of each latent value at its point.
+            variance: The variance of each.
+
+        Returns:
+            A scalar: that row's term in the ELBO. By default, it is found by quadrature.
+        """
         return expectation(lambda f: self.log_prob(y, f), mean, variance)
 
     def curvature(self, y: Scalar, f: Latents) -> Latents:
-        """The precision that one observation adds to each latent value; never negative."""
+        """The precision that one observation `y` adds to each latent value in `f`.
+
+        It is never negative. By default it is the negated diagonal of the Hessian of `log_prob`,
+        clipped at 0.
+        """
         second = jnp.diagonal(jax.hessian(self.log_prob, 1)(y, f).reshape(f.size, f.size))
         return jnp.maximum(-second, 0).reshape(f.shape)
 
     def variance_shift(self, y: Scalar, f: Latents, covariance: Array) -> Latents:
-        """The change in `f` that moves the slope of `log_prob` as averaging over it would.
+        """The change in `f` that moves the slope of `log_prob` as averaging over `f` would.
 
-        `covariance` is that of `f`. To first order, the change is half the variance times the
-        slope of the log curvature. `Laplace(corrected=True)` uses it if `log_concave`.
+        To first order, it is half the variance times the slope of the log curvature.
+        `Laplace(corrected=True)` uses it if `log_concave`.
+
+        Args:
+            y: One observation.
+            f: The latent values at its point.
+            covariance: Their posterior variance, or for several their covariance matrix.
+
+        Returns:
+            An array in the shape of `f`.
         """
         least = jnp.finfo(f.dtype).tiny ** 0.25
         return covariance / 2 * jax.grad(lambda f: jnp.log(self.curvature(y, f) + least))(f)
@@ -128,12 +175,18 @@ class AbstractLikelihood(Parametrised):
     def mode_objective(self, y: Scalar, f: Latents, leverage: Scalar) -> Scalar:
         """What one row adds to the log density whose mode `Laplace` finds.
 
-        `leverage` is the row's, in the first latent function. It is 0 without `leverage_rounds`.
+        Args:
+            y: The row's observation.
+            f: Its latent values.
+            leverage: Its leverage in the first latent function. It is 0 without `leverage_rounds`.
+
+        Returns:
+            A scalar. By default, `log_prob(y, f)`.
         """
         return self.log_prob(y, f)
 
     def mode_curvature(self, y: Scalar, f: Latents, leverage: Scalar) -> Latents:
-        """The `curvature` that goes with `mode_objective`."""
+        """The `curvature` that goes with `mode_objective(y, f, leverage)`."""
         return self.curvature(y, f)
 
     def predict(self, latent: Normal, x: Float[Array, "n d"]) -> AbstractPrediction:
@@ -145,33 +198,33 @@ class AbstractLikelihood(Parametrised):
         return Predictive.of(self, latent, self.row_values(x))
 
     def predictive_log_prob(self, y: Scalar, latent: Normal) -> Scalar:
-        """The log density of a new observation at one point."""
+        """The log density of one new observation `y`, averaged over the `latent` Gaussian."""
         return log_expectation(lambda f: self.log_prob(y, f), latent.mean, latent.variance)
 
     def predictive_moments(self, latent: Normal) -> tuple[Array, Array]:
-        """The mean and variance of a new observation at one point."""
+        """The mean and variance of a new observation, given the `latent` Gaussian at one point."""
         return numerical_predictive.moments(
             self.log_prob, self.support, latent.mean, latent.variance
         )
 
     def predictive_quantile(self, probability: Scalar, latent: Normal) -> Array:
-        """The quantile of a new observation at one point."""
+        """A new observation's quantile at `probability`, given one point's `latent` Gaussian."""
         return numerical_predictive.quantile(
             self.log_prob, self.support, probability, latent.mean, latent.variance
         )
 
     def resolve(self, data: Data) -> Self:
-        """Settle what depends on the data. They are concrete unless the caller traces them."""
+        """The likelihood with what depends on `data` settled. Those are concrete unless traced."""
         return self
 
     def check_targets(self, y: Float[np.ndarray, "*n"]) -> None:
-        """Raise if concrete targets, other than NaN, lie outside the support."""
+        """Raise `ValueError` if concrete targets `y`, other than NaN, lie outside the support."""
 
     def latent_scales(self, scales: DataScales) -> DataScales:
-        """The data on the scale of the latent function, for the mean's and kernel's starts.
+        """The data's `scales` in units of the latent function, for the mean's and kernel's starts.
 
-        That is y itself if each density peaks at f = y, and otherwise one step of Fisher scoring
-        from the best constant.
+        The targets are y itself if each density peaks at f = y, and otherwise one step of Fisher
+        scoring from the best constant.
         """
         if self.latent_count > 1:
             return scales
@@ -193,7 +246,7 @@ class AbstractLikelihood(Parametrised):
         return None
 
     def search_ranges(self, scales: DataScales) -> dict[str, SearchRange]:
-        """Where to look for each parameter."""
+        """Where to look for each parameter, by name, given the data's `scales`."""
         return {}
 
 
@@ -215,9 +268,10 @@ class AbstractDiscrete(AbstractLikelihood):
 
     @abc.abstractmethod
     def advice(self, y: Float[np.ndarray, " n"]) -> str:
-        """What the support is, and how to bring these targets into it."""
+        """The end of an error message: what the support is, and how to bring `y` into it."""
 
     def supports(self, y: AnyArray) -> AnyArray:
+        """Whether each entry of `y` is a whole number from 0 to `largest`."""
         return (y >= 0) & (y <= self.largest) & (y == y // 1)
 
     def resolve(self, data: Data) -> Self:

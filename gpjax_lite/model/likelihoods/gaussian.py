@@ -25,11 +25,11 @@ class AbstractGaussian(AbstractLikelihood):
 
     @abc.abstractmethod
     def own_variance_at(self, x: Inputs) -> Vector:
-        """The entry of `variance` that applies to each row."""
+        """The entry of `variance` that applies to each row of `x`, of shape `(n,)`."""
 
     @final
     def noise_variance_at(self, x: Inputs) -> Vector:
-        """The variance of all the independent noise on each row."""
+        """The variance of this likelihood's independent noise on each row of `x`: shape `(n,)`."""
         noise = self.own_variance_at(x)
         return noise if self.kernel is None else noise + self.kernel.evaluate_white(x)
 

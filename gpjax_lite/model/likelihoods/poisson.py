@@ -41,6 +41,7 @@ class AbstractCounts(AbstractDiscrete):
 
     @final
     def log_mean(self, f: Scalar) -> Scalar:
+        """The log of the expected count: the latent value `f`, plus the log of any exposure."""
         return f if self._row is None else f + jnp.log(self._row)
 
     def latent_scales(self, scales: DataScales) -> DataScales:
