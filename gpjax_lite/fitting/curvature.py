@@ -2,6 +2,10 @@
 
 It gives the directions of the usual two-loop recursion in a few small products, with no loop. That
 compiles sooner, and spares a GPU some hundred launches in each step.
+
+References:
+    Byrd, Nocedal and Schnabel (1994), "Representations of quasi-Newton matrices and their use in
+        limited memory methods".
 """
 
 from typing import NamedTuple

@@ -62,6 +62,10 @@ class OutputsPosterior(AbstractPosterior[OutputData]):
         total: The `Evidence`, summed over the outputs.
         parts: What the method keeps of the data: the arrays that all outputs share, and then the
             others.
+
+    References:
+        Gu and Berger (2016), "Parallel partial Gaussian process emulation for computer models with
+            massive output".
     """
 
     prepared: Model

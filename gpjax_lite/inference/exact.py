@@ -115,7 +115,11 @@ class ExactState(AbstractProjectionState, AbstractSolverState):
 
 
 class Exact(AbstractInference):
-    """Exact inference by a Cholesky factorisation: any kernel, in O(n³) time and O(n²) memory."""
+    """Exact inference by a Cholesky factorisation: any kernel, in O(n³) time and O(n²) memory.
+
+    References:
+        Rasmussen and Williams (2006), "Gaussian processes for machine learning".
+    """
 
     profiles_scale: ClassVar[bool] = True
     profiles_mean: ClassVar[bool] = True

@@ -96,6 +96,9 @@ class RandomFeatures(AbstractSeeded):
     Args:
         count: More features are slower, and nearer to the kernel.
         key: Varies the features. Without it, they are always the same.
+
+    References:
+        Rahimi and Recht (2007), "Random features for large-scale kernel machines".
     """
 
     profiles_scale: ClassVar[bool] = True

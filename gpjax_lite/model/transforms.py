@@ -69,6 +69,10 @@ class BoxCox(AbstractTransform):
         unit: It is not trained. Left out, it is 1 if the power is fixed, and otherwise the
             geometric mean of y, so that the other parameters keep their size as the power moves.
 
+    References:
+        Box and Cox (1964), "An analysis of transformations".
+        Snelson, Ghahramani and Rasmussen (2003), "Warped Gaussian processes".
+
     Examples:
         >>> root = BoxCox(power=0.5, unit=1.0)
         >>> print(root([1.0, 9.0]).round(2), root.inverse([0.0, 4.0]).round(2))
@@ -97,6 +101,10 @@ class YeoJohnson(AbstractTransform):
         unit: It is not trained. Left out, it is small beside targets that are never negative, which
             are then transformed much as by `BoxCox`. Beside any others it is so large that they are
             only rescaled, since their spread need not grow with their level.
+
+    References:
+        Yeo and Johnson (2000), "A new family of power transformations to improve normality or
+            symmetry".
     """
 
     takes_any_sign: ClassVar[bool] = True

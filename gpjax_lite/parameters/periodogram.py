@@ -1,4 +1,8 @@
-"""Candidate periods from a Lomb-Scargle periodogram."""
+"""Candidate periods from a Lomb-Scargle periodogram.
+
+References:
+    VanderPlas (2018), "Understanding the Lomb-Scargle periodogram".
+"""
 
 import jax
 import jax.numpy as jnp

@@ -192,6 +192,9 @@ class SGPR(_AbstractCollapsed):
     Args:
         inducing: How many inducing points to choose from the data, or the points, of shape `(m,
             d)`. `fit` moves them, unless they are `fixed`.
+
+    References:
+        Titsias (2009), "Variational learning of inducing variables in sparse Gaussian processes".
     """
 
     inflated: ClassVar[bool] = False
@@ -210,6 +213,11 @@ class FITC(_AbstractCollapsed):
     Args:
         inducing: How many inducing points to choose from the data, or the points, of shape `(m,
             d)`. `fit` moves them, unless they are `fixed`.
+
+    References:
+        Snelson and Ghahramani (2006), "Sparse Gaussian processes using pseudo-inputs".
+        Quiñonero-Candela and Rasmussen (2005), "A unifying view of sparse approximate Gaussian
+            process regression".
     """
 
     inflated: ClassVar[bool] = True

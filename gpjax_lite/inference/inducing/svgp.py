@@ -63,6 +63,13 @@ class SVGP(AbstractInducing):
     Args:
         inducing: How many inducing points to choose from the data, or the points, of shape `(m,
             d)`. `fit` moves them, unless they are `fixed`.
+
+    References:
+        Hensman, Fusi and Lawrence (2013), "Gaussian processes for big data".
+        Hensman, Matthews and Ghahramani (2015), "Scalable variational Gaussian process
+            classification".
+        Salimbeni, Eleftheriadis and Hensman (2018), "Natural gradients in practice: non-conjugate
+            variational inference in Gaussian process models".
     """
 
     # With any likelihood but a Gaussian, the bound is all `correction`, and nothing is profiled.

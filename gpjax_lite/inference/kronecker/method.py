@@ -97,6 +97,9 @@ class Kronecker(AbstractInference):
 
     Args:
         shape: How many distinct values each column has. Needed only when x is traced.
+
+    References:
+        Saatçi (2011), "Scalable inference for structured Gaussian process models".
     """
 
     profiles_scale: ClassVar[bool] = True

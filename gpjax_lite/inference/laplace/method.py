@@ -114,6 +114,13 @@ class Laplace(AbstractInference):
 
     Args:
         corrected: Whether to use that variational Gaussian.
+
+    References:
+        Williams and Barber (1998), "Bayesian classification with Gaussian processes".
+        Khan et al. (2013), "Fast dual variational inference for non-conjugate latent Gaussian
+            models".
+        Knowles and Minka (2011), "Non-conjugate variational message passing for multinomial and
+            binary regression".
     """
 
     accepts_padding: ClassVar[bool] = True

@@ -113,6 +113,12 @@ class Iterative(AbstractMatrixFree):
         tolerance: The relative residual at which the solve for the mean stops.
         max_iterations: The limit for each solve.
         key: Varies the probes and the order of rows. Without it they are always the same.
+
+    References:
+        Gardner et al. (2018), "GPyTorch: blackbox matrix-matrix Gaussian process inference with GPU
+            acceleration".
+        Ubaru, Chen and Saad (2017), "Fast estimation of tr(f(A)) via stochastic Lanczos
+            quadrature".
     """
 
     state_type: ClassVar[type[AbstractMatrixFreeState]] = IterativeState

@@ -80,6 +80,10 @@ class KISS(AbstractMatrixFree):
         tolerance: The relative residual at which the solve for the mean stops.
         max_iterations: The limit for each solve.
         key: Varies the probes. Without it they are always the same.
+
+    References:
+        Wilson and Nickisch (2015), "Kernel interpolation for scalable structured Gaussian processes
+            (KISS-GP)".
     """
 
     state_type: ClassVar[type[AbstractMatrixFreeState]] = KISSState

@@ -132,6 +132,13 @@ class StateSpace(AbstractInference):
             as about 5 / h, and its error is at most 1e-6 of its variance. By default 32, or 16 in
             a product, doubled until they serve a given lengthscale or lower bound.
         parallel: Whether to filter in logarithmic depth. By default, on any device but a CPU.
+
+    References:
+        Hartikainen and Särkkä (2010), "Kalman filtering and smoothing solutions to temporal
+            Gaussian process regression models".
+        Solin and Särkkä (2014), "Explicit link between periodic covariance functions and state
+            space models".
+        Särkkä and García-Fernández (2021), "Temporal parallelization of Bayesian smoothers".
     """
 
     profiles_scale: ClassVar[bool] = True

@@ -104,6 +104,11 @@ class Vecchia(AbstractSeeded):
         prediction_neighbors: For each new point. By default 13 times as many, or 6 times with over
             20,000 rows of up to 3 columns, but no more than 500 unless `neighbors` is.
         key: Varies the order. Without it, the order is always the same.
+
+    References:
+        Vecchia (1988), "Estimation and model identification for continuous spatial processes".
+        Katzfuss, Guinness and Lawrence (2022), "Scaled Vecchia approximation for fast
+            computer-model emulation".
     """
 
     profiles_scale: ClassVar[bool] = True

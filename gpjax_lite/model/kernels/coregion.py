@@ -43,6 +43,9 @@ class Coregion(AbstractBlockKernel):
         rank: How many latent functions they share.
         weights: The share of each function in each output, of shape `(num_outputs, rank)`.
         variance: Each output's own variance, of shape `(num_outputs,)`.
+
+    References:
+        Bonilla, Chai and Williams (2007), "Multi-task Gaussian process prediction".
     """
 
     is_stationary: ClassVar[bool | None] = False

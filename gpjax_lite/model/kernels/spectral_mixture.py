@@ -44,6 +44,9 @@ class SpectralMixture(AbstractBlockKernel):
         frequency: The centre of each bump.
         lengthscale: The distance over which each component keeps its phase, in the units of x.
         variance: That of each component, in the units of y squared.
+
+    References:
+        Wilson and Adams (2013), "Gaussian process kernels for pattern discovery and extrapolation".
     """
 
     is_stationary: ClassVar[bool | None] = True

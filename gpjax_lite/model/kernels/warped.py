@@ -29,6 +29,9 @@ class Warped(AbstractBlockKernel):
     Args:
         kernel: The kernel on the features.
         warp: Maps a point of shape `(d,)` to its features.
+
+    References:
+        Wilson et al. (2016), "Deep kernel learning".
     """
 
     kernel: AbstractKernel
