@@ -248,8 +248,6 @@ class GPRegressor(MultiOutputMixin, RegressorMixin, _Estimator):
 class GPClassifier(ClassifierMixin, _Estimator):
     """Gaussian-process classification: `Bernoulli` for two classes, and `Categorical` for more.
 
-    It takes `GPRegressor`'s parameters of the same names. `inference` is by default `Laplace()`.
-
     Args:
         kernel: By default `Matern52()`, with a lengthscale for each column.
         mean: By default `ConstantMean()`.

@@ -142,7 +142,14 @@ class Selection(AbstractFits):
 
 
 class Selected(AbstractPrediction):
-    """For each dataset, its entry in one of several predictions of different kinds."""
+    """For each dataset, its entry in one of several predictions of different kinds.
+
+    Attributes:
+        mean: Shape `(datasets, m)`.
+        variance: Likewise.
+        parts: The prediction of each model that was chosen, for all the datasets.
+        choice: The position of each dataset's model among those.
+    """
 
     mean: Values
     variance: Values

@@ -91,6 +91,7 @@ def fit(
         ValueError: If shapes or columns do not match, or an input is NaN or infinite.
         MemoryError: If the method cannot hold this many rows. The message names one that can.
         FloatingPointError: If the objective has no finite value.
+        Unsupported: If the inference method cannot serve this kernel or likelihood.
 
     Warns:
         ConvergenceWarning: If the search or the inference method did not converge.

@@ -79,6 +79,9 @@ class GP(Tabular, AbstractModel):
         inference: How the posterior is computed, which sets the cost.
         transform: A map such as `Log()`, after which y follows the rest of the model.
 
+    Raises:
+        TypeError: If a part is of the wrong kind, such as a number in place of a kernel.
+
     Examples:
         >>> import gpjax_lite as gpl
         >>> gp = gpl.GP(gpl.RBF(1.0, 1.0), gpl.ZeroMean(), gpl.Gaussian(1.0))
@@ -167,6 +170,7 @@ class GP(Tabular, AbstractModel):
         Raises:
             ValueError: If shapes or columns do not match, or an input is NaN or infinite.
             MemoryError: If the method cannot hold this many rows. The message names one that can.
+            Unsupported: If the inference method cannot serve this kernel or likelihood.
 
         Examples:
             >>> import gpjax_lite as gpl

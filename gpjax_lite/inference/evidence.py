@@ -60,7 +60,14 @@ class Evidence(NamedTuple):
 
 
 class EvidenceParts(NamedTuple):
-    """The terms that add up to the log marginal likelihood."""
+    """The terms that add up to the log marginal likelihood.
+
+    Attributes:
+        data_fit: `-rᵀK⁻¹r / 2`, for the targets less the prior mean r, and their covariance K.
+        complexity: `-log|K| / 2`.
+        constant: `-n log(2π) / 2`, for n observed rows.
+        correction: What a bound or another likelihood adds. It is 0 for exact regression.
+    """
 
     data_fit: Scalar  # -rᵀK⁻¹r / 2
     complexity: Scalar  # -log|K| / 2
@@ -69,6 +76,7 @@ class EvidenceParts(NamedTuple):
 
     @staticmethod
     def of(evidence: Evidence) -> "EvidenceParts":
+        """The terms of `evidence.total()`."""
         halved = (
             evidence.quadratic,
             evidence.log_determinant,

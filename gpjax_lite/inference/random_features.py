@@ -97,6 +97,9 @@ class RandomFeatures(AbstractSeeded):
         count: More features are slower, and nearer to the kernel.
         key: Varies the features. Without it, they are always the same.
 
+    Raises:
+        ValueError: If `count` is not a positive integer.
+
     References:
         Rahimi and Recht (2007), "Random features for large-scale kernel machines".
     """

@@ -173,6 +173,14 @@ class Transformed(AbstractPrediction):
 
     The exponential of a Student-t has no mean. So `mean` and `variance` are those of y if its
     transform were Gaussian, with the moments of `transformed`.
+
+    Attributes:
+        mean: At each point, in the units of y.
+        variance: In those units squared.
+        transformed: The prediction on the transformed scale.
+        power: The transform's power, repeated for each point.
+        unit: Its unit, likewise.
+        any_sign: Whether it is `YeoJohnson`.
     """
 
     mean: Values
@@ -185,6 +193,7 @@ class Transformed(AbstractPrediction):
     @staticmethod
     @compiled
     def of(transform: AbstractTransform, prediction: AbstractPrediction) -> "Transformed":
+        """Map a `prediction` on the scale of a `transform` back to the units of y."""
         like = prediction.mean
         power, unit = (jnp.full_like(like, value) for value in transform.power_and_unit())
         nodes, weights = (v.astype(like.dtype) for v in normal_rule(1))
@@ -196,6 +205,7 @@ class Transformed(AbstractPrediction):
 
     @property
     def covariance(self) -> None:
+        """Always None: only the marginals are mapped back."""
         return None
 
     def quantile(self, probability: UserArray) -> Values:

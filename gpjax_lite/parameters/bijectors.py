@@ -108,7 +108,7 @@ def unconstrain[T](model: T) -> tuple[Free, Callable[[Free], T]]:
         >>> import gpjax_lite as gpl
         >>> free, rebuild = gpl.unconstrain(gpl.RBF(1.0, gpl.fixed(3.0)))
         >>> rebuild({"lengthscale": free["lengthscale"] + 1})
-        RBF(lengthscale=2.718, variance=3)
+        RBF(lengthscale=2.7183, variance=fixed(3))
     """
     trained = ((name, p) for name, p in _declared(model).items() if not p.spec.fixed)
     free = {name: Bijector(*p.limits).inverse(jnp.asarray(p.value)) for name, p in trained}

@@ -193,6 +193,9 @@ class SGPR(_AbstractCollapsed):
         inducing: How many inducing points to choose from the data, or the points, of shape `(m,
             d)`. `fit` moves them, unless they are `fixed`.
 
+    Raises:
+        ValueError: If `inducing` is a count below 1.
+
     References:
         Titsias (2009), "Variational learning of inducing variables in sparse Gaussian processes".
     """
@@ -213,6 +216,9 @@ class FITC(_AbstractCollapsed):
     Args:
         inducing: How many inducing points to choose from the data, or the points, of shape `(m,
             d)`. `fit` moves them, unless they are `fixed`.
+
+    Raises:
+        ValueError: If `inducing` is a count below 1.
 
     References:
         Snelson and Ghahramani (2006), "Sparse Gaussian processes using pseudo-inputs".

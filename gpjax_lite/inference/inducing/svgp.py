@@ -64,6 +64,9 @@ class SVGP(AbstractInducing):
         inducing: How many inducing points to choose from the data, or the points, of shape `(m,
             d)`. `fit` moves them, unless they are `fixed`.
 
+    Raises:
+        ValueError: If `inducing` is a count below 1.
+
     References:
         Hensman, Fusi and Lawrence (2013), "Gaussian processes for big data".
         Hensman, Matthews and Ghahramani (2015), "Scalable variational Gaussian process

@@ -114,6 +114,9 @@ class Iterative(AbstractMatrixFree):
         max_iterations: The limit for each solve.
         key: Varies the probes and the order of rows. Without it they are always the same.
 
+    Raises:
+        ValueError: If `probes` is below 2.
+
     References:
         Gardner et al. (2018), "GPyTorch: blackbox matrix-matrix Gaussian process inference with GPU
             acceleration".

@@ -81,6 +81,9 @@ class KISS(AbstractMatrixFree):
         max_iterations: The limit for each solve.
         key: Varies the probes. Without it they are always the same.
 
+    Raises:
+        ValueError: If `grid_size` is below 4, or `probes` is below 2.
+
     References:
         Wilson and Nickisch (2015), "Kernel interpolation for scalable structured Gaussian processes
             (KISS-GP)".

@@ -133,6 +133,9 @@ class StateSpace(AbstractInference):
             a product, doubled until they serve a given lengthscale or lower bound.
         parallel: Whether to filter in logarithmic depth. By default, on any device but a CPU.
 
+    Raises:
+        ValueError: If `harmonics` is not a positive integer.
+
     References:
         Hartikainen and Särkkä (2010), "Kalman filtering and smoothing solutions to temporal
             Gaussian process regression models".

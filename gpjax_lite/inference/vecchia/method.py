@@ -105,6 +105,9 @@ class Vecchia(AbstractSeeded):
             20,000 rows of up to 3 columns, but no more than 500 unless `neighbors` is.
         key: Varies the order. Without it, the order is always the same.
 
+    Raises:
+        ValueError: If `neighbors` is not a positive integer.
+
     References:
         Vecchia (1988), "Estimation and model identification for continuous spatial processes".
         Katzfuss, Guinness and Lawrence (2022), "Scaled Vecchia approximation for fast

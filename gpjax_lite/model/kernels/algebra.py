@@ -31,6 +31,9 @@ class Constant(AbstractBlockKernel):
 
     Args:
         variance: In the units of y squared, unless it multiplies another kernel.
+
+    Raises:
+        ValueError: If `variance` is negative.
     """
 
     reads_inputs: ClassVar[bool] = False

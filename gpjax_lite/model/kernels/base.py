@@ -234,7 +234,7 @@ class AbstractKernel(Parametrised):
     # The rest is for inference and fitting. Each method has a default that works for any kernel.
 
     def evaluate_block(self, x1: Inputs, x2: Inputs) -> Matrix:
-        """`evaluate` on all pairs of rows of `x1`, `(n, d)`, and `x2`, `(m, d)`, at once: `(n, m)`."""
+        """`evaluate` on all pairs of rows of `x1` and `x2` at once, for inputs small enough."""
         return evaluate_pairs(self, x1[:, None], x2[None])
 
     def evaluate_matrix(self, x1: Inputs, x2: Inputs) -> Matrix:

@@ -44,6 +44,9 @@ class Coregion(AbstractBlockKernel):
         weights: The share of each function in each output, of shape `(num_outputs, rank)`.
         variance: Each output's own variance, of shape `(num_outputs,)`.
 
+    Raises:
+        ValueError: If `num_outputs` is not a positive integer.
+
     References:
         Bonilla, Chai and Williams (2007), "Multi-task Gaussian process prediction".
     """
@@ -156,6 +159,9 @@ def output_rows(x: UserArray, num_outputs: int) -> Float[Array, "rows d+1"]:
 
     Returns:
         An array of shape `(n * num_outputs, d + 1)`.
+
+    Raises:
+        ValueError: If `num_outputs` is not a positive integer.
     """
     points, count = as_points(x, "x"), read_count(num_outputs, "num_outputs", least=1)
     rows, schema = cast_inputs(points, "x", widest_dtype(points.x))

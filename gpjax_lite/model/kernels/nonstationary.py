@@ -83,6 +83,9 @@ class Linear(_AbstractDotProduct):
         variance: The prior variance of the slope: one for all columns, or one for each.
         bias: The prior variance of the value at the origin.
         origin: A point, in the units of x. If it is left out, `fit` puts it at the mean of x.
+
+    Raises:
+        ValueError: If `variance` is negative.
     """
 
     has_exact_features: ClassVar[bool] = True
@@ -107,6 +110,9 @@ class Polynomial(_AbstractDotProduct):
         variance: As in `Linear`.
         bias: As in `Linear`.
         origin: As in `Linear`.
+
+    Raises:
+        ValueError: If `degree` is not a positive integer.
     """
 
     degree: int = eqx.field(static=True, default=2)
@@ -131,6 +137,9 @@ class Brownian(AbstractBlockKernel):
 
     Args:
         variance: How much variance the walk gains in one unit of x.
+
+    Raises:
+        ValueError: If `variance` is negative or, when it is evaluated, an input is.
     """
 
     is_stationary: ClassVar[bool | None] = False
@@ -170,6 +179,9 @@ class White(AbstractBlockKernel):
 
     Args:
         variance: In the units of y squared.
+
+    Raises:
+        ValueError: If `variance` is negative.
     """
 
     is_white: ClassVar[bool] = True

@@ -31,6 +31,9 @@ class Periodic(AbstractBlockKernel):
         variance: The prior variance of the function, in the units of y squared.
         period: In the units of x, or a duration if x holds dates. Left out, `fit` searches for it.
 
+    Raises:
+        ValueError: If a lengthscale or a period is not positive, or the variance is negative.
+
     Examples:
         >>> kernel = Periodic(lengthscale=1.0, variance=1.0, period=12.0)
         >>> print(kernel([0.0], [0.0, 6.0, 12.0]).round(2))

@@ -45,6 +45,9 @@ class SpectralMixture(AbstractBlockKernel):
         lengthscale: The distance over which each component keeps its phase, in the units of x.
         variance: That of each component, in the units of y squared.
 
+    Raises:
+        ValueError: If `num_components` is not a positive integer.
+
     References:
         Wilson and Adams (2013), "Gaussian process kernels for pattern discovery and extrapolation".
     """

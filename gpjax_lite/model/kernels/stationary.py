@@ -140,6 +140,9 @@ class RBF(_AbstractBuiltIn):
         lengthscale: The distance over which the function changes, in the units of x: one for all
             columns, or one for each. If it is left out, `fit` finds one for each (ARD).
         variance: The prior variance of the function, in the units of y squared.
+
+    Raises:
+        ValueError: If a lengthscale is not positive, or the variance is negative.
     """
 
     is_separable: ClassVar[bool] = True
@@ -161,6 +164,9 @@ class Matern12(_AbstractMatern):
         lengthscale: The distance over which the function changes, in the units of x: one for all
             columns, or one for each. If it is left out, `fit` finds one for each (ARD).
         variance: The prior variance of the function, in the units of y squared.
+
+    Raises:
+        ValueError: If a lengthscale is not positive, or the variance is negative.
     """
 
     _derivatives: ClassVar[int] = 0
@@ -181,6 +187,9 @@ class Matern32(_AbstractMatern):
         lengthscale: The distance over which the function changes, in the units of x: one for all
             columns, or one for each. If it is left out, `fit` finds one for each (ARD).
         variance: The prior variance of the function, in the units of y squared.
+
+    Raises:
+        ValueError: If a lengthscale is not positive, or the variance is negative.
     """
 
     _derivatives: ClassVar[int] = 1
@@ -201,6 +210,9 @@ class Matern52(_AbstractMatern):
         lengthscale: The distance over which the function changes, in the units of x: one for all
             columns, or one for each. If it is left out, `fit` finds one for each (ARD).
         variance: The prior variance of the function, in the units of y squared.
+
+    Raises:
+        ValueError: If a lengthscale is not positive, or the variance is negative.
 
     Examples:
         >>> import gpjax_lite as gpl
@@ -249,6 +261,9 @@ class RationalQuadratic(_AbstractBuiltIn):
             columns, or one for each. If it is left out, `fit` finds one for each (ARD).
         variance: The prior variance of the function, in the units of y squared.
         alpha: A positive number. The larger it is, the nearer the kernel is to `RBF`.
+
+    Raises:
+        ValueError: If a lengthscale or `alpha` is not positive, or the variance is negative.
     """
 
     alpha: Scalar = eqx.field(converter=positive, default=None)
@@ -281,6 +296,10 @@ class PoweredExponential(_AbstractBuiltIn):
             columns, or one for each. If it is left out, `fit` finds one for each (ARD).
         variance: The prior variance of the function, in the units of y squared.
         power: Above 0 and at most 2. The lower it is, the rougher the functions.
+
+    Raises:
+        ValueError: If a lengthscale is not positive, the variance is negative, or `power` is not in
+            (0, 2].
     """
 
     is_differentiable: ClassVar[bool | None] = False

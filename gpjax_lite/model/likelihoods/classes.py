@@ -78,6 +78,9 @@ class Categorical(AbstractDiscrete):
     Args:
         num_classes: How many classes there are.
         offsets: A constant for each class, which lets some be more common than others.
+
+    Raises:
+        ValueError: If `num_classes` is not an integer of at least 2.
     """
 
     shift_invariant: ClassVar[bool] = True

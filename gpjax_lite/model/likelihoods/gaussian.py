@@ -87,6 +87,9 @@ class Gaussian(AbstractGaussian):
     Args:
         variance: In the units of y squared. Use `fixed(0.0)` for data without noise.
         kernel: The covariance of any correlated noise, which `predict_f` leaves out.
+
+    Raises:
+        ValueError: If `variance` is negative.
     """
 
     @final

@@ -26,6 +26,9 @@ class StudentT(AbstractLikelihood):
     Args:
         df: The lower it is, the heavier the tails.
         scale: In the units of y.
+
+    Raises:
+        ValueError: If `df` is not positive.
     """
 
     df: Scalar = eqx.field(converter=positive, default=None)
