@@ -79,6 +79,7 @@ PREDICTIONS = each(exact.predict_ours, (200, 8, 500), (700, 8, 700), (2048, 8, 6
 LOO = each(posterior.loo_ours, (1024, 8, False))
 SGPR = each(sparse.ours, ("SGPR", 20_000, 512))
 ITERATIVE = each(iterative.ours, ("gradient", 3000, 8))
+KISS = each(iterative.ours, ("gradient", 10_000, 2, 64))
 FEATURES = each(posterior.features_ours, (10_000, 4, 512))
 THREE, SIX = gpl.Matern52(1.0, 1.0), gpl.Matern52(1.0, 1.0) + gpl.Matern52(5.0, 1.0)
 WIDE = THREE + gpl.Periodic(1.0, 1.0, 6.0) * gpl.Matern12(50.0, 1.0)
@@ -101,11 +102,13 @@ THRESHOLDS = {
     "chunk_scale": ((4.0,), PREDICTIONS[-1:] + SGPR),
     "product_tile": (HALF_AND_DOUBLE, ITERATIVE),
     "neighbour_chunk": ((0.5, 4.0), ITERATIVE),
+    "sparse_group": ((1, NEVER), KISS),
     "quadrature_chunk": ((0.25, 4.0), each(count_intervals, 2000)),
     "parallel_scan": ((False, True), SERIES[:1]),
     "narrow_state": ((0,), SERIES),
     "smoothed_state": ((0, 7), SMOOTHING),
     "smoother_batch": ((1, 0.25, 4.0), SMOOTHING + each(series_work, (WIDE, 20_000, True))),
+    "unrolled": ((1, 12), KISS + each(series_work, (WIDE, 2000, False))),
     "lockstep": ((False, True), BATCH),
     "lockstep_chunk": ((0.25,), BATCH if tuning().lockstep else []),
     "lockstep_round": ((0.25, 4.0), BATCH if tuning().lockstep else []),

@@ -1,5 +1,6 @@
 """Exact inference with dense matrices."""
 
+from collections.abc import Callable
 from typing import ClassVar, Self, final
 
 import jax
@@ -33,7 +34,8 @@ from gpjax_lite.linalg.gaussian import (
 from gpjax_lite.linalg.products import matmul
 from gpjax_lite.linalg.tiled_logpdf import gaussian_terms
 from gpjax_lite.linalg.tiles import Tiling
-from gpjax_lite.runtime.chunking import map_rows, rows_at_once
+from gpjax_lite.model.kernels.warped import unwarped
+from gpjax_lite.runtime.chunking import fill_rows, map_rows, rows_at_once
 from gpjax_lite.runtime.memory import require_memory
 from gpjax_lite.runtime.trees import stop_gradient
 
@@ -150,7 +152,9 @@ class Exact(AbstractInference):
     def condition(self, model: Model, data: Data) -> ExactState:
         scale, covariance = _diagonals(model, data)[1], _covariance(model, data)
         held, unit = stop_gradient(((model, data), scale))
-        factor, jitter = cholesky_of(lambda jitter: _covariance(*held, jitter * unit), covariance)
+        factor, jitter = cholesky_of(
+            lambda jitter: _covariance(*held, jitter * unit, fill_rows), covariance
+        )
         factor = as_factor(covariance, jnp.where(data.observed, scale, 0), factor, jitter)
         solved = solve_observed(factor, model.residual(data))
         evidence = Evidence(solved.quadratic, solved.log_determinant, data.count)
@@ -159,11 +163,18 @@ class Exact(AbstractInference):
         )
 
 
-def _covariance(model: Model, data: Data, jitter: Number = 0) -> Float[Array, "n n"]:
+def _covariance(
+    model: Model, data: Data, jitter: Number = 0, over_rows: Callable[..., Array] = map_rows
+) -> Float[Array, "n n"]:
     """K, with a row of the identity for each row that was not observed."""
-    covariance = model.observed_kernel.evaluate_matrix(data.x, data.x)
     diagonal = _diagonals(model, data)[0] + jnp.where(data.observed, jitter, 0)
-    return add_diagonal(mask_unobserved(covariance, data.observed, data.observed), diagonal)
+    (kernel, x), index = unwarped(model.observed_kernel, data.x), jnp.arange(len(data.y))
+
+    def rows(own: Inputs, observed: Array, diagonal: Vector, position: Array) -> Matrix:
+        covariance = mask_unobserved(kernel.evaluate_block(own, x), observed, data.observed)
+        return covariance + jnp.where(position[:, None] == index[None], diagonal[:, None], 0)
+
+    return over_rows(rows, x, data.observed, diagonal, index, size=rows_at_once(len(x), 2**17, 8))
 
 
 def _diagonals(model: Model, data: Data) -> tuple[Float[Array, " n"], Scalar]:

@@ -1,4 +1,8 @@
-"""Fixed-point steps that raise an objective, with Anderson's acceleration (Walker and Ni 2011)."""
+"""Fixed-point steps that raise an objective, with Anderson's acceleration.
+
+References:
+    Walker and Ni (2011), "Anderson acceleration for fixed-point iterations".
+"""
 
 from collections.abc import Callable
 from typing import NamedTuple

@@ -1,4 +1,7 @@
-"""Conjugate gradients on many columns at once, with a log determinant and derivatives."""
+"""Conjugate gradients on many columns at once, with a log determinant and derivatives.
+
+The log determinant is by stochastic Lanczos quadrature. `Iterative` names the papers.
+"""
 
 import abc
 from typing import NamedTuple

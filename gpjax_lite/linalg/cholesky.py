@@ -20,7 +20,7 @@ _MAX_JITTER = 2e-2  # Rounding cannot explain more: the matrix is not a covarian
 def with_jitter[T](
     attempt: Callable[[Float[Array, ""]], tuple[T, Bool[Array, ""]]], size: int, dtype: DTypeLike
 ) -> tuple[T, Float[Array, ""]]:
-    """Call `attempt(jitter)` with 0, then ever more, until it reports success."""
+    """Call `attempt(jitter)` with 0, then ever more, until it reports that it is done."""
     zero = jnp.zeros((), dtype)
     least = factorisation_error(size, dtype)
     attempt = jax.jit(attempt)  # Traced once, for its shapes and for the loop.
@@ -53,7 +53,9 @@ def cholesky(
     def attempt(jitter: Array) -> tuple[Array, Array]:
         factor = plain_cholesky(add_diagonal(matrix, jitter * scale))
         columns = factor.T.ravel()  # Flat, it passes through the loop in LAPACK's layout.
-        return columns, jnp.isfinite(columns[-1:]).all()  # Any failure reaches the last entry.
+        # Any failure reaches the last entry. No jitter mends a NaN, and in a batch each further
+        # attempt would factorise every matrix again.
+        return columns, jnp.isfinite(columns[-1:]).all() | jnp.isnan(matrix[:1, :1]).any()
 
     columns, jitter = with_jitter(attempt, len(matrix), matrix.dtype)
     return columns.reshape(matrix.shape).T, jitter

@@ -40,6 +40,22 @@ def map_rows[T](function: Callable[..., T], *arrays: Array, size: int) -> T:
     return jax.tree.map(lambda result: result.reshape(-1, *result.shape[2:])[:rows], results)
 
 
+def fill_rows(function: Callable[..., Array], *arrays: Array, size: int) -> Array:
+    """`map_rows` for one large result. It is written in place, so no padded copy is ever held."""
+    rows = len(arrays[0])
+    if rows <= size:
+        return function(*arrays)
+    count = math.ceil(rows / size)
+    size, function = math.ceil(rows / count), jax.jit(function)
+
+    def fill(k: Array, result: Array) -> Array:  # Slices are clamped, so the last chunk overlaps.
+        chunk = function(*(jax.lax.dynamic_slice_in_dim(v, k * size, size) for v in arrays))
+        return jax.lax.dynamic_update_slice_in_dim(result, chunk, k * size, 0)
+
+    like = jax.eval_shape(function, *(array[:size] for array in arrays))
+    return jax.lax.fori_loop(0, count, fill, jnp.zeros((rows, *like.shape[1:]), like.dtype))
+
+
 def sum_rows[S, R, T](
     function: Callable[[S, R, Bool[Array, " b"]], T],
     shared: S,

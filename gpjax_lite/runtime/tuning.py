@@ -28,12 +28,14 @@ class Tuning(NamedTuple):
     chunk_scale: int  # multiplies the entries of a chunk of rows
     product_tile: int  # of a matrix-free product
     neighbour_chunk: int  # of the small regressions in a preconditioner
+    sparse_group: int  # entries of each row of a sparse matrix that are applied at once
     quadrature_chunk: int  # points whose predictive distributions are integrated at once
     # State-space models
     parallel_scan: bool  # whether pieces are joined in logarithmic depth
     narrow_state: int  # up to this many states and features, the filter goes row by row
     smoothed_state: int  # up to this many states, a posterior keeps every row's smoothed state
     smoother_batch: int  # pieces that are smoothed at once
+    unrolled: int  # steps of a recurrence on small arrays that make one pass of its loop
     # Fits
     lockstep: bool  # whether a batch advances its datasets side by side
     lockstep_chunk: int  # datasets on a device at once
@@ -54,11 +56,13 @@ TUNINGS = {
         chunk_scale=1,
         product_tile=384,
         neighbour_chunk=128,
+        sparse_group=1,
         quadrature_chunk=64,
         parallel_scan=False,
         narrow_state=7,
         smoothed_state=4,
         smoother_batch=16,
+        unrolled=1,
         lockstep=False,
         lockstep_chunk=16_384,
         lockstep_round=64,
@@ -76,11 +80,13 @@ TUNINGS = {
         chunk_scale=64,
         product_tile=4096,
         neighbour_chunk=8192,
-        quadrature_chunk=1024,
+        sparse_group=NEVER,
+        quadrature_chunk=2048,
         parallel_scan=True,
         narrow_state=7,
         smoothed_state=4,
         smoother_batch=256,
+        unrolled=12,
         lockstep=True,
         lockstep_chunk=16_384,
         lockstep_round=4096,

@@ -66,7 +66,7 @@ def greedy_pivots(
         return (factor.at[i].set(column), (left - column**2).at[pivot].set(-floor)), pivot
 
     start = jnp.zeros((count, len(x)), x.dtype), prior
-    return jax.lax.scan(take, start, jnp.arange(count))[1]
+    return jax.lax.scan(take, start, jnp.arange(count), unroll=tuning().unrolled)[1]
 
 
 def nystrom_factor(

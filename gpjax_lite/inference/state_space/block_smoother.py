@@ -175,11 +175,7 @@ class Smoother(NamedTuple):
     def _across(self, local: _Local, piece: Int[Array, " m"]) -> Float[Array, "m m"]:
         """Covariances of sorted points with those in earlier pieces, given the constant weights."""
         onward = self.ends.onward
-        identity = jnp.eye(onward.shape[1], dtype=onward.dtype)
-        occupied = jnp.zeros(len(onward), bool).at[piece].set(True)
-
-        def skip(since: Array, both: tuple[Array, Array]) -> tuple[Array, Array]:
-            return jnp.where(both[1], identity, matmul(both[0], since)), since
+        skipped = _since_last(jnp.zeros(len(onward), bool).at[piece].set(True), onward)
 
         def row(carried: Array, point: tuple[Array, ...]) -> tuple[Array, Array]:
             before, here, entering = point
@@ -189,9 +185,28 @@ class Smoother(NamedTuple):
             carried = jnp.where(here > before, matmul(skipped[here], left), carried)
             return carried, matmul(entering, carried)
 
-        skipped = jax.lax.scan(skip, identity, (onward, occupied))[1]
         points = jnp.concatenate([piece[:1], piece[:-1]]), piece, local.entering
         return jax.lax.scan(row, jnp.zeros_like(local.leaving.T), points)[1]
+
+
+def _since_last(occupied: Array, transitions: Float[Array, "pieces d d"]) -> Array:
+    """For each piece, the product of the transitions between it and the last occupied one before.
+
+    It takes log n passes, in each of which the products reach twice as far back.
+    """
+    index, identity = (
+        jnp.arange(len(occupied)),
+        jnp.eye(transitions.shape[1], dtype=transitions.dtype),
+    )
+    gap = index - 1 - jax.lax.cummax(jnp.where(occupied, index, -1))[index - 1]
+    gap = gap.at[0].set(0)[:, None, None]
+
+    def double(products: Array, reach: Array) -> tuple[Array, None]:
+        earlier = products[jnp.maximum(index - reach, 0)]
+        return jnp.where(gap > reach, matmul(products, earlier), products), None
+
+    first = jnp.where(gap > 0, transitions[index - 1], identity[None])
+    return jax.lax.scan(double, first, 2 ** jnp.arange((len(index) - 1).bit_length()))[0]
 
 
 def _map[X, Y](function: Callable[[X], Y], items: X) -> Y:

@@ -117,30 +117,40 @@ def _prefixes(
     """The join of all segments, and of those before each, in linear work and logarithmic depth.
 
     Groups of about log n neighbours are joined in turn, side by side, and the groups are joined
-    by doubling (Hillis and Steele's scan). Each stage is a loop. `jax.lax.associative_scan` would
-    write out a copy of `join` for every level, which takes minutes to compile for a GPU.
+    by doubling (Hillis and Steele's scan). One loop does both, so `join` is compiled once for the
+    total. `jax.lax.associative_scan` would write out a copy for every level, which takes minutes
+    to compile for a GPU.
     """
-    n, size, width = segments.mean.shape
+    _, size, width = segments.mean.shape
+    extra = width - initial.mean.shape[1]  # The first segment of a chain has no earlier state.
+    widened = initial._replace(
+        mean=jnp.pad(initial.mean, ((0, 0), (extra, 0))),
+        information=jnp.pad(initial.information, (extra, 0)),
+    )
+    segments = jax.tree.map(lambda a, b: jnp.concatenate([a[None], b]), widened, segments)
+    n = len(segments.mean)
     length = n.bit_length()
     count, neutral = math.ceil(n / length), Segment.neutral(size, width, segments.mean.dtype)
+    groups = jnp.arange(count)
 
     def take(stacked: Segment, index: Array) -> Segment:
         exists = (index >= 0) & (index < len(stacked.mean))
         return jax.vmap(select, (0, 0, None))(exists, _at(stacked, index), neutral)
 
-    def next_in_group(before: Segment, k: Array) -> tuple[Segment, Segment]:
-        return jax.vmap(extend)(before, take(segments, groups * length + k)), before
+    def step(joined: Segment, k: Array) -> tuple[Segment, Segment]:
+        distance = jnp.where(k < length, 0, 2 ** jnp.maximum(k - length, 0))
+        later = select(k < length, take(segments, groups * length + k), joined)
+        return jax.vmap(extend)(take(joined, groups - distance), later), joined
 
-    def double(joined: Segment, distance: Array) -> tuple[Segment, None]:
-        return jax.vmap(extend)(take(joined, groups - distance), joined), None
+    def narrowed(segment: Segment) -> Segment:
+        mean, information = segment.mean[..., extra:], segment.information[..., extra:, extra:]
+        return segment._replace(mean=mean, information=information)
 
-    groups = jnp.arange(count)
     nothing = jax.tree.map(lambda leaf: jnp.broadcast_to(leaf, (count, *leaf.shape)), neutral)
-    totals, within = _scan(next_in_group, nothing, jnp.arange(length))
-    joined, _ = _scan(double, totals, 2 ** jnp.arange((count - 1).bit_length()))
-    starts = jax.vmap(extend, (None, 0))(initial, take(joined, jnp.arange(-1, count)))
-    group, place = np.divmod(np.arange(n), length)
-    return _at(starts, -1), jax.vmap(extend)(_at(starts, group), _at(within, (place, group)))
+    joined, within = _scan(step, nothing, jnp.arange(length + (count - 1).bit_length()))
+    group, place = np.divmod(np.arange(1, n), length)
+    before = jax.vmap(extend)(take(joined, jnp.asarray(group - 1)), _at(within, (place, group)))
+    return narrowed(_at(joined, -1)), narrowed(before)
 
 
 def _scan[C, X, Y](

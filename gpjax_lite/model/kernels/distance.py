@@ -1,5 +1,6 @@
 """Scaled squared distances, accurate whatever offset the inputs carry."""
 
+import functools
 import math
 
 import jax
@@ -10,6 +11,7 @@ from gpjax_lite._typing import Arrays
 from gpjax_lite.linalg.products import matmul
 from gpjax_lite.runtime.chunking import split_rows
 
+_FEW_COLUMNS = 4  # are written out one by one, which XLA fuses into a single pass
 _COLUMNS = 16  # handled at once, so that memory does not grow with their number
 
 
@@ -21,7 +23,7 @@ def squared_distance(
     `smooth` says that the kernel's derivative in this distance is bounded. Derivatives may then
     be matrix products, whose rounding error a cusp at zero distance would magnify.
     """
-    many_columns = x1.shape[1] > (4 if x1.dtype == jnp.float64 else _COLUMNS)
+    many_columns = x1.shape[1] > (_FEW_COLUMNS if x1.dtype == jnp.float64 else _COLUMNS)
     distance = _with_matmul_derivative if smooth and many_columns else _direct
     return distance(x1, x2, 1 / lengthscale)
 
@@ -30,6 +32,10 @@ def _direct(x1: Array, x2: Array, weight: Array) -> Array:
     def part(a: Array, b: Array, w: Array) -> Array:
         return (((a[:, :, None] - b[:, None, :]) * w[:, None, None]) ** 2).sum(0)
 
+    if 1 < len(weight) <= _FEW_COLUMNS:
+        a, b = jax.lax.optimization_barrier((x1.T, x2.T))  # Each column is then contiguous.
+        squares = (((a[k, :, None] - b[k, None]) * weight[k]) ** 2 for k in range(len(weight)))
+        return functools.reduce(jnp.add, squares)
     if len(weight) <= _COLUMNS:
         return part(x1.T, x2.T, weight)
     count = math.ceil(len(weight) / _COLUMNS)

@@ -21,6 +21,7 @@ from jaxtyping import Array, Float
 
 from gpjax_lite._typing import Arrays, CheckedArray, Matrix, Scalar
 from gpjax_lite.linalg.fast_sine import sine
+from gpjax_lite.runtime.tuning import tuning
 
 Times = Float[Array, "*t"]
 StateMatrices = Float[Array, "d d *t"]
@@ -192,7 +193,7 @@ def periodic_form(
         value = 1 / (2 * order / sharpness + following)
         return value, value
 
-    ratios = jax.lax.scan(ratio, jnp.zeros_like(sharpness), orders, reverse=True)[1]
+    ratios = jax.lax.scan(ratio, 0 * sharpness, orders, reverse=True, unroll=tuning().unrolled)[1]
     weights = 2 * jnp.exp(jnp.cumsum(jnp.log(ratios)))
     kept = jnp.concatenate([jnp.ones(1, weights.dtype), jnp.tile(weights[:harmonics], 2)])
 

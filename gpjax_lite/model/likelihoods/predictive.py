@@ -1,6 +1,6 @@
 """The distribution of an observation whose latent values are Gaussian."""
 
-import functools
+import math
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Self
 
@@ -138,20 +138,20 @@ def _each_point[T](
 ) -> T:
     """`method(likelihood, *values, latent)` at each point, of each dataset if there are several."""
 
-    def one_dataset(likelihood: "AbstractLikelihood", *rows: object) -> T:
-        leaves, structure = jax.tree.flatten(rows)
+    shape = _points(likelihood, latent)
+    batch, rank = shape[:-1], len(shape)
+    parameters, rest = eqx.partition(likelihood, eqx.is_array)
+    leaves, structure = jax.tree.flatten((row_values, *values, latent))
 
-        def one_point(*leaves: Array) -> T:
-            own, *row = structure.unflatten(leaves)
-            return method(with_fields(likelihood, **own), *row)
+    def one_point(position: Array, *leaves: Array) -> T:
+        dataset = jnp.unravel_index(position, shape)[:-1] if batch else ()
+        own, *row = structure.unflatten(leaves)
+        its = eqx.combine(jax.tree.map(lambda leaf: leaf[dataset], parameters), rest)
+        return method(with_fields(its, **own), *row)
 
-        return map_rows(jax.vmap(one_point), *leaves, size=tuning().quadrature_chunk)
-
-    def over_datasets(function: Callable[..., T], *arguments: object) -> T:
-        arrays, rest = eqx.partition(arguments, eqx.is_array)
-        return jax.lax.map(lambda one: function(*eqx.combine(one, rest)), arrays)
-
-    function = one_dataset
-    for _ in _points(likelihood, latent)[:-1]:
-        function = functools.partial(over_datasets, function)
-    return function(likelihood, row_values, *values, latent)
+    count = math.prod(shape)
+    rows = (leaf.reshape(count, *leaf.shape[rank:]) for leaf in leaves)
+    results = map_rows(
+        jax.vmap(one_point), jnp.arange(count), *rows, size=tuning().quadrature_chunk
+    )
+    return jax.tree.map(lambda result: result.reshape(*shape, *result.shape[1:]), results)
