@@ -7,15 +7,16 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.scipy.special import betaln
+from jax.scipy.special import betaln, ndtr
 from jaxtyping import Array
 
 from gpjax_lite._typing import Scalar
 from gpjax_lite.data.dataset import Data
+from gpjax_lite.linalg.rounding import positive_sqrt
 from gpjax_lite.model.distributions import Normal
 from gpjax_lite.model.likelihoods.base import AbstractDiscrete
 from gpjax_lite.model.likelihoods.poisson import AbstractCounts
-from gpjax_lite.model.likelihoods.quadrature import expectation
+from gpjax_lite.model.likelihoods.quadrature import Function, beta_expectation, expectation, invert
 from gpjax_lite.parameters.module import one_value
 from gpjax_lite.parameters.search_ranges import DataScales, SearchRange
 from gpjax_lite.parameters.spec import positive
@@ -55,6 +56,10 @@ class NegativeBinomial(AbstractCounts):
 
     def search_ranges(self, scales: DataScales) -> dict[str, SearchRange]:
         return {"dispersion": SearchRange(0.02, 1.0, 1e-5, 1e3)}
+
+    def _over_waiting_time(self, function: Function, count: Scalar, step: Scalar) -> Scalar:
+        size = jax.lax.stop_gradient(1 / one_value(self, "dispersion")).astype(count.dtype)
+        return beta_expectation(function, count, size, step)
 
     def _size_and_odds(self, f: Scalar) -> tuple[Scalar, Scalar]:
         dispersion = one_value(self, "dispersion")
@@ -114,6 +119,21 @@ class Binomial(AbstractDiscrete):
         )
         trials = self._trials
         return trials * chance, trials * (chance * (1 - chance) + (trials - 1) * spread)
+
+    def predictive_quantile(self, probability: Scalar, latent: Normal) -> Scalar:
+        mean, std, trials = jax.lax.stop_gradient(
+            (latent.mean, positive_sqrt(latent.variance), self._trials)
+        )
+        reach = jnp.log(4 * trials + 3)  # the log odds at which a count is 1/4 from an end
+
+        def fewer_than(odds: Scalar) -> Scalar:
+            """P(y < k): that the k-th least of uniform draws is above the chance of success."""
+            odds = jnp.clip(odds, -reach, reach)
+            a, b = ((trials + 1) * jax.nn.sigmoid(v) for v in (odds, -odds))
+            return beta_expectation(lambda u: ndtr((u + odds - mean) / std), a, b, mean - odds)
+
+        odds = jnp.clip(invert(fewer_than, probability, mean, jnp.ones_like(mean)), -reach, reach)
+        return jnp.ceil((trials + 1) * jax.nn.sigmoid(odds)) - 1
 
     def latent_scales(self, scales: DataScales) -> DataScales:
         y, trials = scales.data.y, self.row_values(scales.data.x)["_row"]

@@ -1,5 +1,6 @@
 """Counts with an exposure, and the Poisson likelihood."""
 
+import abc
 import math
 from typing import ClassVar, final
 
@@ -13,7 +14,7 @@ from gpjax_lite._typing import Scalar
 from gpjax_lite.linalg.rounding import positive_sqrt
 from gpjax_lite.model.distributions import Normal
 from gpjax_lite.model.likelihoods.base import AbstractDiscrete
-from gpjax_lite.model.likelihoods.quadrature import gamma_expectation, invert
+from gpjax_lite.model.likelihoods.quadrature import Function, gamma_expectation, invert
 from gpjax_lite.parameters.search_ranges import DataScales
 
 
@@ -43,6 +44,29 @@ class AbstractCounts(AbstractDiscrete):
     def log_mean(self, f: Scalar) -> Scalar:
         """The log of the expected count: the latent value `f`, plus the log of any exposure."""
         return f if self._row is None else f + jnp.log(self._row)
+
+    def predictive_quantile(self, probability: Scalar, latent: Normal) -> Scalar:
+        mean, std = jax.lax.stop_gradient(
+            (self.log_mean(latent.mean), positive_sqrt(latent.variance))
+        )
+
+        def fewer_than(log_count: Scalar) -> Scalar:
+            """P(y < k), as the probability that the k-th event comes after the time 1."""
+            log_count = jnp.clip(log_count, -1, 60)
+            gap = log_count - mean
+            return self._over_waiting_time(
+                lambda u: ndtr((u + gap) / std), jnp.exp(log_count), -gap
+            )
+
+        log_count = invert(fewer_than, probability, mean, jnp.ones_like(mean))
+        return jnp.ceil(jnp.exp(jnp.maximum(log_count, -1))) - 1
+
+    @abc.abstractmethod
+    def _over_waiting_time(self, function: Function, count: Scalar, step: Scalar) -> Scalar:
+        """The mean of `function(log(t / count))`, which may jump at `step`.
+
+        t is the time until so many events have happened, when the latent rate is 1.
+        """
 
     def latent_scales(self, scales: DataScales) -> DataScales:
         data = scales.data
@@ -82,16 +106,5 @@ class Poisson(AbstractCounts):
         rate = jnp.exp(self.log_mean(latent.mean) + latent.variance / 2)
         return rate, rate + rate**2 * jnp.expm1(latent.variance)
 
-    def predictive_quantile(self, probability: Scalar, latent: Normal) -> Scalar:
-        mean, std = jax.lax.stop_gradient(
-            (self.log_mean(latent.mean), positive_sqrt(latent.variance))
-        )
-
-        def fewer_than(log_count: Scalar) -> Scalar:
-            """P(y < k), as the probability that the k-th event of a Poisson process is after 1."""
-            log_count = jnp.clip(log_count, -1, 60)
-            gap = log_count - mean
-            return gamma_expectation(lambda u: ndtr((u + gap) / std), jnp.exp(log_count), -gap)
-
-        log_count = invert(fewer_than, probability, mean, jnp.ones_like(mean))
-        return jnp.ceil(jnp.exp(jnp.maximum(log_count, -1))) - 1
+    def _over_waiting_time(self, function: Function, count: Scalar, step: Scalar) -> Scalar:
+        return gamma_expectation(function, count, step)

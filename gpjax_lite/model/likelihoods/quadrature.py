@@ -82,6 +82,23 @@ def gamma_expectation(
     return (jax.nn.softmax(log_weights + shape * (u - jnp.expm1(u))) * function(u)).sum()
 
 
+def beta_expectation(
+    function: Callable[[Array], Array], a: Scalar, b: Scalar, step: Number = 0
+) -> Scalar:
+    """The mean of `function(log g - log h)`, for gamma variables of mean 1 and shapes a and b.
+
+    That is the log odds of a beta variable, less `log(a / b)`. The function may jump at `step`.
+    """
+    sign, small = jnp.where(a <= b, 1, -1).astype(a.dtype), jnp.minimum(a, b)
+    width = 2.5 * jnp.sqrt((1 / a + 1 / b) / jnp.minimum(small, 1))
+    width = jax.lax.stop_gradient(width)
+    z, log_weights = _panels(jnp.stack([0 * width, jnp.clip(sign * step / width, -9, 9)]))
+    u = width * z  # With the smaller shape first, its log density does not cancel.
+    share, near = small / (a + b), jnp.minimum(u, 80)
+    log_density = small * u - (a + b) * (jnp.log1p(share * jnp.expm1(near)) + (u - near))
+    return (jax.nn.softmax(log_weights + log_density) * function(sign * u)).sum()
+
+
 def _panels(features: Float[Array, " k"]) -> tuple[Array, Array]:
     """Gauss-Legendre nodes and log weights, on panels that shrink towards each feature."""
     dtype = features.dtype

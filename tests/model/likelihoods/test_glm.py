@@ -104,3 +104,26 @@ def test_a_declared_support_is_not_guessed():
 
     band = Exponential().predict(gpl.Normal(np.zeros(1), np.full(1, 1e-12)), np.zeros((1, 1)))
     assert_allclose(band.mean, 1, rtol=1e-3)
+
+
+@pytest.mark.parametrize("dtype", ["float64", "float32"])
+@pytest.mark.parametrize("dispersion", [None, 1e-4, 0.3, 20.0])
+def test_count_quantiles_are_scipys_from_tiny_to_huge_counts(dispersion, dtype, rng):
+    """Without a dispersion, the counts are binomial."""
+    n = np.round(10 ** rng.uniform(0, 4, 60))
+    mean, std = rng.uniform(-4, 4, 60), 10 ** rng.uniform(-3, 0, 60)
+    nodes = np.linspace(-7, 7, 4001)[:, None]
+    f, weights = mean + std * nodes, special.softmax(-(nodes[:, 0] ** 2) / 2)
+    if dispersion is None:
+        n[0], likelihood = 0, gpl.Binomial(0)
+        each = stats.binom(n, special.expit(f))
+    else:
+        likelihood = gpl.NegativeBinomial(dispersion, exposure=0)
+        each = stats.nbinom(1 / dispersion, 1 / (1 + dispersion * n * np.exp(f)))
+    latent = gpl.Normal(mean.astype(dtype), (std**2).astype(dtype))
+    band = likelihood.predict(latent, n[:, None].astype(dtype))
+    for probability in (0.025, 0.975):
+        found = np.asarray(band.quantile(probability), float)
+        assert (found % 1 == 0).all()
+        assert (weights @ each.cdf(found) > probability - 5e-4).all()
+        assert (weights @ each.cdf(found - 1) < probability + 5e-4).all()
