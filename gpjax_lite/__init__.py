@@ -87,7 +87,7 @@ from gpjax_lite.parameters.bijectors import unconstrain
 from gpjax_lite.parameters.declare import each, fixed, param
 from gpjax_lite.parameters.search_ranges import DataScales, DefaultPrior, SearchRange
 from gpjax_lite.parameters.spec import Relative
-from gpjax_lite.runtime.errors import Unsupported
+from gpjax_lite.runtime.errors import Unsupported, missing_attribute
 from gpjax_lite.storage import load, save
 
 __all__ = [
@@ -115,12 +115,20 @@ importlib.import_module(f"{__name__}.runtime.devices")
 
 __version__ = "0.1.0"
 
+_ELSEWHERE: dict[tuple[str, ...], str] = {
+    ("Matern", "MaternKernel"): "Use Matern12, Matern32 or Matern52.",
+    ("SquaredExponential", "ExpSquared", "RBFKernel"): "Use RBF.",
+    ("WhiteKernel",): "Noise is in the likelihood, Gaussian(), which is the default.",
+    ("GPRegressor", "GPClassifier"): "Import it from gpjax_lite.sklearn.",
+    ("suggest", "maximize"): "Use gpjax_lite.acquisition.{name}.",
+}
+
 
 def __getattr__(name: str) -> ModuleType:
     """Import a public module when it is first used. The last three need an extra."""
     if name in ("acquisition", "metrics", "optuna", "plot", "sklearn"):
         return importlib.import_module(f"{__name__}.{name}")
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    raise missing_attribute(f"module {__name__!r}", name, _ELSEWHERE)
 
 
 def __dir__() -> list[str]:

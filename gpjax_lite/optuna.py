@@ -6,15 +6,19 @@ from typing import NamedTuple
 
 import jax
 import numpy as np
-from optuna.distributions import BaseDistribution, CategoricalDistribution
-from optuna.samplers import BaseSampler, RandomSampler
-from optuna.study import Study, StudyDirection
-from optuna.trial import FrozenTrial, TrialState
 
 from gpjax_lite._typing import Inspected
 from gpjax_lite.acquisition.suggestion import Exhausted, suggest
 from gpjax_lite.gp.gp import GP
 from gpjax_lite.model.kernels.stationary import Matern52
+
+try:
+    from optuna.distributions import BaseDistribution, CategoricalDistribution
+    from optuna.samplers import BaseSampler, RandomSampler
+    from optuna.study import Study, StudyDirection
+    from optuna.trial import FrozenTrial, TrialState
+except ImportError as error:
+    raise ImportError('The sampler needs Optuna: pip install "gpjax-lite[optuna]".') from error
 
 _HUGE = 1e100  # A larger value stands for infinity, and its square might overflow.
 _ONE_AT_A_TIME = threading.Lock()  # so that each thread of a study sees the others' points

@@ -7,10 +7,6 @@ import jax
 import numpy as np
 import optax
 from jaxtyping import PRNGKeyArray
-from sklearn.base import BaseEstimator, ClassifierMixin, MultiOutputMixin, RegressorMixin
-from sklearn.utils import check_random_state
-from sklearn.utils.multiclass import check_classification_targets
-from sklearn.utils.validation import check_array, check_is_fitted, check_X_y, validate_data
 
 from gpjax_lite._typing import Inspected, UserArray
 from gpjax_lite.data.conversion import LabelledRows, as_points
@@ -32,6 +28,16 @@ from gpjax_lite.model.likelihoods.classes import Bernoulli, Categorical
 from gpjax_lite.model.likelihoods.gaussian import Gaussian
 from gpjax_lite.model.means import ConstantMean, Mean
 from gpjax_lite.model.student import Student
+
+try:
+    from sklearn.base import BaseEstimator, ClassifierMixin, MultiOutputMixin, RegressorMixin
+    from sklearn.utils import check_random_state
+    from sklearn.utils.multiclass import check_classification_targets
+    from sklearn.utils.validation import check_array, check_is_fitted, check_X_y, validate_data
+except ImportError as error:
+    raise ImportError(
+        'The estimators need scikit-learn: pip install "gpjax-lite[sklearn]".'
+    ) from error
 
 RandomState = int | np.random.RandomState | None
 

@@ -3,6 +3,7 @@
 import abc
 import operator
 from collections.abc import Hashable, Iterator
+from typing import ClassVar
 
 import numpy as np
 from jaxtyping import Float
@@ -16,13 +17,20 @@ from gpjax_lite.data.reading import read_points, read_std
 from gpjax_lite.fitting.result import Fit
 from gpjax_lite.gp.prediction_table import check_table, known_noise, with_predictions
 from gpjax_lite.gp.prepare import require_std
+from gpjax_lite.runtime.errors import Advice, Advising
 from gpjax_lite.runtime.tables import Tabular
 
 _POINTS = 2**20  # that are predicted at a time, padding included
 
 
-class AbstractFits(Tabular):
+class AbstractFits(Advising, Tabular):
     """A fit for each of some datasets, in their order."""
+
+    _advice: ClassVar[Advice] = {
+        ("predict", "forecast"): "Use predict_y(x), or predict_table(table).",
+        ("items", "keys", "values"): "Use fits.ids, fits.by_id(id) or zip(fits.ids, fits).",
+        ("save",): "Use gpjax_lite.save(path, fits).",
+    }
 
     @property
     @abc.abstractmethod
@@ -58,6 +66,13 @@ class AbstractFits(Tabular):
 
     def __iter__(self) -> Iterator[Fit]:
         return (self[i] for i in range(len(self)))
+
+    def __contains__(self, id: Hashable) -> bool:
+        """Whether a dataset has this `id`."""
+        try:
+            return position_of(self.ids, id) >= 0
+        except KeyError:
+            return False
 
     def by_id(self, id: Hashable) -> Fit:
         """The `Fit` of the dataset with this `id`. An unknown one raises `KeyError`."""

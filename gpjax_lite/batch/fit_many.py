@@ -31,12 +31,14 @@ from gpjax_lite.batch.shared import (
     shared_space,
 )
 from gpjax_lite.batch.stacking import as_each, stack, with_common
+from gpjax_lite.data.reading import read_key
 from gpjax_lite.data.schema import Schema
 from gpjax_lite.fitting.loop import Settings
 from gpjax_lite.fitting.options import as_fitted, defaulted_names, read_model, read_settings
 from gpjax_lite.fitting.progress import progress_bar
 from gpjax_lite.fitting.tolerances import resolution
 from gpjax_lite.gp.gp import GP
+from gpjax_lite.gp.periods import check_periods
 from gpjax_lite.gp.prepare import is_shift_invariant
 from gpjax_lite.inference.status import ConvergenceWarning, Status
 from gpjax_lite.parameters.module import parameters
@@ -92,6 +94,8 @@ def fit_many(
     """
     gp, device = read_model(gp), placed_device(xs, ys) or jax.config.jax_default_device
     data = read_datasets(xs, ys, y_std, gp.schema, lambda: is_shift_invariant(gp))
+    check_periods(gp, data.whole)
+    key = None if key is None else read_key(key)
     gp = with_fields(gp, likelihood=gp.likelihood.resolve(data.whole), units=None)
     model, longest = stack(gp, data.ids), int(data.lengths.max())
     joint = Joint.wanted(gp, optimizer, max_steps, batch_size)

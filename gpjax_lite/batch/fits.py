@@ -27,7 +27,7 @@ from gpjax_lite.batch.schedule import plan
 from gpjax_lite.batch.stacking import as_each, take
 from gpjax_lite.data.dataset import Points, repeat_last
 from gpjax_lite.data.labels import Labels
-from gpjax_lite.data.reading import read_count
+from gpjax_lite.data.reading import read_count, read_key
 from gpjax_lite.fitting.options import KeyedFitOptions
 from gpjax_lite.fitting.result import Fit, as_fit
 from gpjax_lite.fitting.search import Outcome
@@ -62,7 +62,7 @@ class Fits(AbstractFits):
         at_bound: For each trained parameter, whether it ended on a bound in each dataset.
         widths: After a default fit, the width of each parameter's prior, which predictions need to
             include its uncertainty.
-        defaulted: The parameters that were left out, if they had default priors.
+        defaulted: The parameters that were unset, if they had default priors.
         objective: The `objective` that `fit_many` was given.
         template: The model that `shared` returns.
     """
@@ -228,7 +228,7 @@ class Fits(AbstractFits):
         """
         count = read_count(num_samples)
         query = read_query(x, None, self.data)
-        return self._ask(_sample, (key, count), query, True, count)
+        return self._ask(_sample, (read_key(key), count), query, True, count)
 
     def loo(self) -> AbstractPrediction:
         """The prediction of each training row from the other rows of its dataset."""

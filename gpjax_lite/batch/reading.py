@@ -33,7 +33,10 @@ def read_datasets(
             raise ValueError("xs is a Datasets, which already holds y and y_std. Pass it alone.")
         return xs.read_for(schema, may_shift)
     if ys is None:
-        raise TypeError("fit_many needs ys, unless xs is a Datasets.")
+        raise TypeError(
+            "fit_many needs ys, unless xs is a Datasets. For a long table, pass "
+            "Datasets.from_table(table, by=, x=, y=)."
+        )
     if not is_concrete(xs, ys, y_std):
         raise TypeError("fit_many runs on the host. Under a JAX transform, use vmap over fit.")
     if column_names(ys) and set(column_names(xs) or ()) == set(column_names(ys) or ()):
@@ -166,6 +169,11 @@ def _join_inputs(
 
     def common() -> tuple[Points, bool]:
         points = as_points(xs, "xs", columns)
+        if len(points.x) == len(lengths) != lengths[0] == lengths.max() == lengths.min():
+            raise ValueError(
+                f"xs has {len(points.x)} rows, but ys has {len(lengths)} datasets of {lengths[0]} "
+                "rows. If each dataset is a column of ys, pass ys.T."
+            )
         _match(np.full(len(lengths), len(points.x)), lengths, ids, "xs")
         return points, True
 

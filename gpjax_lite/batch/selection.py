@@ -71,8 +71,7 @@ class Selection(AbstractFits):
         Args:
             x: Inputs common to all datasets, inputs for each, or a `Datasets`, which is matched by
                 id.
-            full_cov: Whether to give a covariance for each dataset too. There is none if the chosen
-                models give different kinds of distribution.
+            full_cov: Whether to give a covariance for each dataset too.
 
         Returns:
             A distribution whose `mean` and `variance` have shape `(datasets, m)`.
@@ -155,6 +154,13 @@ class Selected(AbstractPrediction):
     variance: Values
     parts: tuple[AbstractPrediction, ...]
     choice: Choice
+
+    @property
+    def covariance(self) -> Float[AnyArray, "datasets m m"] | None:
+        """For each dataset, if `full_cov` was asked for."""
+        each = [getattr(part, "covariance", None) for part in self.parts]
+        found = [matrices for matrices in each if matrices is not None]
+        return _chosen(self.choice, found) if len(found) == len(each) else None
 
     def quantile(self, probability: UserArray) -> Values:
         return _chosen(self.choice, (part.quantile(probability) for part in self.parts))

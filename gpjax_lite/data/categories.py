@@ -17,7 +17,7 @@ _EXACT = 2**24  # Whole numbers below this size survive float32.
 _MONTH = "(Jan|Feb|Mar|Apr|May|Jun|Jul|Aug|Sep|Oct|Nov|Dec)[a-z]*"
 _UNPARSED = re.compile(
     r"(\d{4}[-/]\d\d?|\d\d?/\d{4}|\d{1,4}[-/.]\d\d?[-/.]\d{1,4})([ T].*)?|\d{4}-?[QW]\d\d?"
-    rf"|\d\d?:\d\d.*|(\d+[- ])?{_MONTH}[- ](\d\d?, )?\d+|[-+$€£]*[\d.,][\d., ]*([eE][-+]?\d+)?%?"
+    rf"|\d\d?:\d\d.*|(\d+[- ])?{_MONTH}[- ](\d\d?,? )?\d+|[-+$€£]*[\d.,][\d., ]*([eE][-+]?\d+)?%?"
 )
 
 
@@ -68,9 +68,14 @@ def _level(item: object) -> str | int | float:
     return str(item)
 
 
+def is_unparsed(text: str) -> bool:
+    """Whether it spells a number, a date or a time."""
+    return bool(_UNPARSED.fullmatch(text.strip()))
+
+
 def refuse_unparsed(levels: Levels, name: str) -> None:
     """As categories, dates or numbers that were left as text would silently lose their order."""
-    unparsed = [level for level in levels if _UNPARSED.fullmatch(str(level).strip())]
+    unparsed = [level for level in levels if is_unparsed(str(level))]
     if 2 * len(unparsed) > len(levels):
         raise TypeError(
             f"{name} holds text that looks like numbers or dates, such as {unparsed[0]!r}. Parse "

@@ -1,6 +1,7 @@
 """Turn arrays, lists, tables and dates into arrays of real numbers."""
 
 import datetime
+import re
 from types import ModuleType
 from typing import SupportsIndex
 
@@ -13,6 +14,7 @@ from gpjax_lite.data.categories import (
     are_own_codes,
     is_declared_category,
     is_missing,
+    is_unparsed,
     read_categories,
     refuse_unparsed,
 )
@@ -185,8 +187,23 @@ def _number(item: Inspected, name: str) -> tuple[float, Kind | None]:
     if isinstance(item, str | bytes) or not hasattr(item, "__float__"):
         found = f"the text {str(item)!r}" if isinstance(item, str) else f"a {type(item).__name__}"
         raise TypeError(
-            f"{name} holds {found}, where numbers or dates are needed. Parse it, as with "
-            "pandas.to_datetime or to_timedelta. Pass an input of categories as a column of a "
-            "table, and number labels by np.unique(y, return_inverse=True)[1]."
+            f"{name} holds {found}, where numbers or dates are needed. {_advice(item, name)}"
         )
     return float(item), Kind.NUMBER if item == item else None
+
+
+def _advice(item: object, name: str) -> str:
+    """What to do about an entry that is no number, in the argument called `name`."""
+    text = item.strip() if isinstance(item, str) else ""
+    if re.fullmatch(r"\d+ ?[A-Za-z]{1,7}", text):
+        return f"For a duration, pass one such as pandas.Timedelta({text!r})."
+    if is_unparsed(text):
+        return "Parse it, as with pandas.to_numeric or to_datetime."
+    if text and name.startswith("y"):
+        return (
+            "Pass a column itself, not its name. For classes, number the labels by "
+            "np.unique(y, return_inverse=True)[1]."
+        )
+    if text and name.startswith("x"):
+        return "Pass categories as a column of a table, and a single row of one as [row]."
+    return "Pass numbers."

@@ -1,6 +1,7 @@
 """The ids of datasets, and how they are matched whatever type spells them."""
 
 import datetime
+import difflib
 from collections.abc import Hashable
 
 import numpy as np
@@ -8,6 +9,8 @@ from jaxtyping import Int
 
 from gpjax_lite._typing import Inspected
 from gpjax_lite.data.conversion import has_time_zone
+
+_SUGGESTED = 10_000  # ids that are searched for one like a misspelt one
 
 
 class Labels:
@@ -75,7 +78,9 @@ def position_of(ids: np.ndarray, id: Inspected) -> int:
     for position in np.flatnonzero(ids == wanted) if alike else find(wanted, ids):
         if position >= 0:
             return int(position)
-    raise KeyError(f"No dataset has the id {id!r}. The first id is {ids[0]!r}.")
+    near = difflib.get_close_matches(str(id), map(str, ids[:_SUGGESTED]), 1)
+    advice = f"Did you mean {near[0]}?" if near else f"The first id is {ids[0]}."
+    raise KeyError(f"No dataset has the id {id!r}. {advice}")
 
 
 def are_positions(ids: np.ndarray) -> bool:

@@ -3,11 +3,14 @@
 import dataclasses
 from collections.abc import Callable
 
+import equinox as eqx
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.typing import DTypeLike
+from jaxtyping import PRNGKeyArray
 
-from gpjax_lite._typing import CheckedArray, UserArray
+from gpjax_lite._typing import CheckedArray, Inspected, UserArray
 from gpjax_lite.data.categories import are_own_codes, codes_of
 from gpjax_lite.data.conversion import array_module, as_numbers, as_points
 from gpjax_lite.data.dataset import Data, Points
@@ -51,6 +54,11 @@ def read_data(
     std = None if y_std is None else as_numbers(y_std, "y_std")
     dtype = working_dtype(points.x, y, std if getattr(std, "ndim", 0) else None)
     x, schema = cast_inputs(points, "x", dtype, may_shift)
+    if y.ndim == 1 and len(y) == x.shape[1] != len(x) > 0:
+        raise ValueError(
+            f"x has shape {x.shape}, but y has shape {y.shape}. Pass one row of x for each value "
+            "of y, as with x.T."
+        )
     if several and y.ndim == 2 and y.shape[1] > 1:
         return OutputData.of(x, read_outputs(y, std, len(x), dtype), schema, names)
     y, std = read_targets(y, std, len(x), dtype)
@@ -125,7 +133,7 @@ def read_points(
     schema = like.schema
     if schema.levels and found.levels:  # It may have gained some.
         schema = dataclasses.replace(schema, levels=found.levels)
-    return Points(_cast(rows, schema.origins, name, dtype, spacing=False), schema)
+    return Points(_cast(rows, schema, name, dtype, spacing=False), schema)
 
 
 def as_matched(x: UserArray, name: str, schema: Schema | None) -> Points:
@@ -203,6 +211,9 @@ def _are_days(values: CheckedArray, column: int, like: Data | Points | None) -> 
     reach = high - low
     if column in like.schema.dates:  # They must not reach as far as numbers that count from 0.
         reach = max(min(_NEAR * max(reach, 1), abs(low) / 2), reach, 1)
+        as_years = (values - 1970) * 365.25
+        if ((low - reach <= as_years) & (as_years <= high + reach)).all():
+            return False  # Day 2005 is in 1975, but it is more likely meant as a year.
     return not ((values < low - reach) | (values > high + reach)).any()
 
 
@@ -219,25 +230,27 @@ def cast_inputs(
         origins = choose_origins(points.x, dtype, groups)
     origins = origins if origins and may_shift() else ()
     schema = dataclasses.replace(points.schema, origins=origins) if origins else points.schema
-    return Points(_cast(points.x, origins, name, dtype, groups), schema)
+    return Points(_cast(points.x, schema, name, dtype, groups), schema)
 
 
 def _cast(
     x: CheckedArray,
-    origins: tuple[float, ...],
+    schema: Schema,
     name: str,
     dtype: DTypeLike,
     groups: Groups = None,
     spacing: bool = True,
 ) -> CheckedArray:
-    if origins:
-        rest = np.array([origins])
+    if schema.origins:
+        rest = np.array([schema.origins])
         if x.dtype.kind == "i":  # Integers are still exact, even if they are traced in 32 bits.
             x, rest = x - rest.astype(int), rest - rest.astype(int)
         x = x - rest
     if is_concrete(x):
-        advice = "Inputs cannot be NaN, NaT or infinite: drop or fill them."
-        _refuse(~np.isfinite(x), x, name, advice)
+        advice, bad = "Inputs cannot be NaN, NaT or infinite: drop or fill them.", ~np.isfinite(x)
+        if bad.any() and schema.names:
+            advice = f"It is in the column {schema.names[np.argwhere(bad)[0, -1]]!r}. {advice}"
+        _refuse(bad, x, name, advice)
         check_inputs_survive(x, dtype, name, groups, spacing)
         return x.astype(dtype)
     return traced_cast(x, dtype)
@@ -274,6 +287,17 @@ def read_count(
     if count > most:
         raise ValueError(f"{name} is {count:,}, which is past the limit of {most:,}.")
     return int(count)
+
+
+def read_key(key: Inspected) -> PRNGKeyArray:
+    """A random key, of either of JAX's two kinds."""
+    kinds = np.uint32, jax.dtypes.prng_key
+    if not (eqx.is_array(key) and any(jnp.issubdtype(key.dtype, kind) for kind in kinds)):
+        found = key if isinstance(key, int) else f"a {type(key).__name__}"
+        raise TypeError(
+            f"key is {found}. Pass a key such as jax.random.key(0). For draws, it comes first."
+        )
+    return key
 
 
 def _refuse(bad: np.ndarray, values: np.ndarray, name: str, advice: str) -> None:

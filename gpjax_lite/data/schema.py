@@ -82,6 +82,8 @@ def different_kinds(label: str, found: Kind, wanted: Kind, source: str) -> Value
         (Kind.DATE, Kind.ZONED): "Give the dates their zone, as with tz_localize.",
         (Kind.ZONED, Kind.DATE): "Convert them to that clock, and drop the zone.",
     }
+    for times in (Kind.DATE, Kind.ZONED):
+        advice[Kind.CATEGORY, times] = "If they are text, parse them, as with pandas.to_datetime."
     in_days = wanted not in (Kind.NUMBER, Kind.CATEGORY)
     default = f"Pass {wanted}{', which count in days' * in_days}."
     return ValueError(

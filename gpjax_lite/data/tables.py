@@ -32,6 +32,11 @@ def select(table: Inspected, names: Sequence[Hashable]) -> dict[Hashable, Inspec
             f"table is a {type(table).__name__}. Pass a data frame of pandas or polars, or an "
             "Arrow table."
         )
+    for name in names:
+        if isinstance(name, list) or getattr(name, "ndim", 0):
+            raise TypeError(
+                f"A {type(name).__name__} was passed where one column's name is needed."
+            )
     if missing := [name for name in names if name not in found]:
         advice = " If they are in its index, call reset_index()." * hasattr(table, "reset_index")
         raise ValueError(f"table lacks the columns {missing}: it has {list(found)}.{advice}")

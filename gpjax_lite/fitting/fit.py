@@ -13,6 +13,7 @@ from gpjax_lite._typing import UserArray
 from gpjax_lite.data.dataset import Data
 from gpjax_lite.data.outputs import OutputData
 from gpjax_lite.data.padding import shared_size
+from gpjax_lite.data.reading import read_key
 from gpjax_lite.fitting.implicit import with_derivatives
 from gpjax_lite.fitting.loop import Search, Settings
 from gpjax_lite.fitting.objective import OBJECTIVES, Problem
@@ -33,6 +34,7 @@ from gpjax_lite.fitting.starts import choose_starts
 from gpjax_lite.gp.gp import GP, read_for
 from gpjax_lite.gp.operations import conditioned_state, linearised
 from gpjax_lite.gp.padded import can_pad
+from gpjax_lite.gp.periods import check_periods
 from gpjax_lite.gp.prepare import prepare, warn_unless_converged
 from gpjax_lite.inference.base import Stage
 from gpjax_lite.inference.model import Model
@@ -108,6 +110,7 @@ def fit(
         True [101.  99.]
     """
     gp, data = _read(gp, x, y, y_std, objective)
+    key = None if key is None else read_key(key)
     prepared = prepare(gp, data)
     settings = read_settings(
         prepared, len(data.y), optimizer, max_steps, restarts, objective, batch_size
@@ -155,6 +158,7 @@ def _read(
     """The model and its data. Several outputs are standardised."""
     gp = with_fields(read_model(gp), units=None)
     data = read_for(gp, x, y, y_std, several=True)
+    check_periods(gp, data)
     if not isinstance(data, OutputData):
         return gp, data
     centred = type(gp.mean) is ConstantMean and not parameters(gp)["mean.value"].spec.fixed

@@ -14,7 +14,7 @@ from gpjax_lite.fitting.optax_identity import ByValue
 from gpjax_lite.fitting.optimizers import LBFGS, Optax, Staged
 from gpjax_lite.gp.column_labels import column_labels, labelled
 from gpjax_lite.gp.gp import GP
-from gpjax_lite.gp.prepare import check_parts
+from gpjax_lite.gp.prepare import check_parts, wrong_part
 from gpjax_lite.inference.base import AbstractInference
 from gpjax_lite.inference.model import AbstractModel, Model
 from gpjax_lite.model.multioutput import match_gradients, without_outputs
@@ -49,7 +49,7 @@ def read_model(gp: GP) -> GP:
     A left-out value that was since replaced by `tree_at` counts as given.
     """
     if not isinstance(gp, GP):
-        raise TypeError(f"gp is a {type(gp).__name__}. Pass a model, such as GP(Matern52()).")
+        raise wrong_part("gp", gp, "GP(Matern52())")
     check_parts(gp)
 
     def visit(_: str, p: Parameter) -> Parameter:

@@ -30,7 +30,7 @@ _LENGTHSCALE_WIDTH, _LENGTHSCALE_POWER = 0.5, 1.5
 
 
 class DefaultPriors(eqx.Module):
-    """The joint prior of the parameters that were left out and have no prior of their own."""
+    """The joint prior of the parameters that were unset and have no prior of their own."""
 
     names: tuple[str, ...] = eqx.field(static=True)
     # If the overall scale is free, its prior is flat in the log, and the others are on ratios.

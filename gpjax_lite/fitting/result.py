@@ -1,6 +1,7 @@
 """The result of a fit."""
 
 from collections.abc import Hashable
+from typing import ClassVar
 
 import equinox as eqx
 import jax
@@ -18,12 +19,14 @@ from gpjax_lite.gp.gp import GP, Posterior, condition
 from gpjax_lite.gp.importance import importance
 from gpjax_lite.gp.linearisation import MANY_ROWS
 from gpjax_lite.gp.outputs import OutputsPosterior
+from gpjax_lite.gp.posterior_base import PREDICTING
 from gpjax_lite.gp.prediction_table import check_table, known_noise, summarised, with_predictions
 from gpjax_lite.inference.evidence import Evidence
 from gpjax_lite.inference.outputs import fitted_units
 from gpjax_lite.inference.status import Status, as_status, diagnosed, is_converged, is_failed
 from gpjax_lite.model.distributions import AbstractPrediction, Normal
 from gpjax_lite.model.student import Student
+from gpjax_lite.runtime.errors import Advice, Advising
 from gpjax_lite.runtime.jit import compiled
 from gpjax_lite.runtime.tables import Table, Tabular
 from gpjax_lite.runtime.trees import is_concrete, with_fields
@@ -31,7 +34,7 @@ from gpjax_lite.runtime.trees import is_concrete, with_fields
 _FEW_COLUMNS = 30  # With more, or with many rows, printing would take too long to find importance.
 
 
-class Fit(Tabular):
+class Fit(Advising, Tabular):
     """The result of `fit`.
 
     Attributes:
@@ -43,8 +46,12 @@ class Fit(Tabular):
         history: The objective, priors included, at that run's start and after each step.
             Under a JAX transform it is padded with NaN to `max_steps + 1`.
         at_bound: For each trained parameter, whether any entry ended on a bound.
-        defaulted: The parameters that were left out, if they had default priors.
+        defaulted: The parameters that were unset, if they had default priors.
     """
+
+    _advice: ClassVar[Advice] = PREDICTING | {
+        tuple(name for name in vars(Posterior) if name[0] != "_"): "Use its posterior.{name}."
+    }
 
     model: GP
     posterior: Posterior | OutputsPosterior

@@ -47,7 +47,7 @@ def _notes(parameter: Parameter, on_bound: bool) -> list[str]:
     spec, bounds = parameter.spec, parameter.bounds
     notes = {
         "fixed": spec.fixed,
-        "left out": spec.left_out,
+        "unset": spec.left_out,
         "shared": spec.shared,
         "pooled": spec.pooled,
         "has a prior": bool(spec.prior or spec.relative),

@@ -1,7 +1,7 @@
 """The model, and the model conditioned on data."""
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Concatenate
+from typing import ClassVar, Concatenate
 
 import equinox as eqx
 import jax
@@ -11,7 +11,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from gpjax_lite._typing import Inputs, Scalar, UserArray, Vector
 from gpjax_lite.data.dataset import Data
 from gpjax_lite.data.outputs import OutputData, Units
-from gpjax_lite.data.reading import read_count, read_data, read_points
+from gpjax_lite.data.reading import read_count, read_data, read_key, read_points
 from gpjax_lite.data.schema import Schema
 from gpjax_lite.gp import padded, predictions
 from gpjax_lite.gp.display import describe
@@ -57,13 +57,14 @@ from gpjax_lite.model.other_columns import without_column
 from gpjax_lite.model.student import Student
 from gpjax_lite.model.transforms import AbstractTransform
 from gpjax_lite.parameters.population import Population
+from gpjax_lite.runtime.errors import Advice, Advising
 from gpjax_lite.runtime.memory import require_memory
 from gpjax_lite.runtime.tables import Table, Tabular
 from gpjax_lite.runtime.trees import assemble, is_concrete
 
 
-class GP(Tabular, AbstractModel):
-    """A Gaussian-process model: independent parts in one immutable pytree.
+class GP(Advising, Tabular, AbstractModel):
+    """A Gaussian-process model: its parts in one immutable pytree.
 
     It only holds the parts. They are matched to one another when the model meets data, so swapping
     one with `eqx.tree_at` or `dataclasses.replace` is the same as building the model anew.
@@ -89,6 +90,12 @@ class GP(Tabular, AbstractModel):
         >>> print(band.mean, band.variance)
         [1.5] [0.5]
     """
+
+    _advice: ClassVar[Advice] = {
+        ("fit", "optimize", "predict", "predict_f", "predict_y", "predict_table"): (
+            "Call gpjax_lite.fit(gp, x, y), whose result has predict_y."
+        )
+    }
 
     kernel: AbstractKernel
     mean: Mean = eqx.field(default_factory=ConstantMean, converter=as_mean)
@@ -156,7 +163,7 @@ class GP(Tabular, AbstractModel):
     ) -> "Posterior | OutputsPosterior":
         """The posterior given data, at the present parameter values.
 
-        Nothing is fitted: a value that was left out counts as 1, or as 0 in a mean.
+        Nothing is fitted: a value that was unset counts as 1, or as 0 in a mean.
 
         Args:
             x: Inputs, of shape `(n,)` or `(n, d)`, or a table.
@@ -200,6 +207,7 @@ class GP(Tabular, AbstractModel):
         Raises:
             ValueError: If the columns do not match, or an input is NaN or infinite.
         """
+        key = read_key(key)
         points = read_points(x, schema=self.schema, may_shift=lambda: is_shift_invariant(self))
         require_joint(points.x)
         model, count, units = match_parts(self, points), read_count(num_samples), self.units
@@ -210,13 +218,6 @@ class GP(Tabular, AbstractModel):
 
     def _table(self) -> Table:
         return describe("GP", self)
-
-    if not TYPE_CHECKING:  # The type checker should still see which attributes are missing.
-
-        def __getattr__(self, name: str) -> object:
-            advice = ". Call gpjax_lite.fit(gp, x, y), whose result has predict_y."
-            is_usual = name.startswith(("fit", "predict"))
-            raise AttributeError(f"A GP has no attribute {name!r}{advice * is_usual}", name=name)
 
 
 class Posterior(AbstractPosterior[Data]):
@@ -314,7 +315,7 @@ class Posterior(AbstractPosterior[Data]):
         Raises:
             ValueError: If the columns do not match, or an input is NaN or infinite.
         """
-        x, count = self._read(x, joint=True), read_count(num_samples)
+        key, x, count = read_key(key), self._read(x, joint=True), read_count(num_samples)
         draws = self._ask(predictions.sample, self.linearisation, key, x, count)
         return checked(draws) if is_concrete(draws) and self._is_usable else draws
 
@@ -339,7 +340,7 @@ class Posterior(AbstractPosterior[Data]):
         """
         counts = read_count(num_samples), read_count(num_features, "num_features", least=1)
         return draw_functions(
-            self.prepared, self.data, self.state, self.linearisation, key, *counts
+            self.prepared, self.data, self.state, self.linearisation, read_key(key), *counts
         )
 
     def update(

@@ -16,13 +16,16 @@ _PAIRS = 1024  # of training rows
 
 
 def importance(posterior: AbstractPosterior) -> dict[Hashable, float]:
-    """Each input's share, the greatest first."""
+    """Each input's share, the greatest first. A column that only the likelihood reads has none."""
     data, rng = posterior.data, np.random.default_rng(0)
     x = np.asarray(data.x)[~data.missing | data.missing.all()]
     first = np.resize(rng.permutation(len(x)), _PAIRS)
     shares = _total_effects(posterior, x[first], x[rng.permutation(first)]).tolist()
     names = data.schema.names or range(len(shares))
-    return dict(sorted(zip(names, shares, strict=True), key=lambda pair: -pair[1]))
+    likelihood = posterior.prepared.likelihood
+    own = likelihood.column_field and getattr(likelihood, likelihood.column_field)
+    pairs = (pair for i, pair in enumerate(zip(names, shares, strict=True)) if i != own)
+    return dict(sorted(pairs, key=lambda pair: -pair[1]))
 
 
 @compiled
@@ -38,4 +41,5 @@ def _total_effects(posterior: AbstractPosterior, x: Inputs, other: Inputs) -> Fl
     effects = (
         ((means[1:] - means[:1]) ** 2).mean(1) / 2 / jnp.where(variance > 0, variance, 1)[None]
     )
-    return effects.sum(1) / jnp.maximum((variance > 0).sum(), 1)
+    shares = effects.sum(1) / jnp.maximum((variance > 0).sum(), 1)
+    return jnp.minimum(shares, 1)  # Sampling error could take one past it.

@@ -14,7 +14,7 @@ from gpjax_lite._typing import Inputs, UserArray
 from gpjax_lite.data.conversion import array_module, as_numbers
 from gpjax_lite.data.dataset import Data
 from gpjax_lite.data.outputs import OutputData, Units
-from gpjax_lite.data.reading import read_count, read_data
+from gpjax_lite.data.reading import read_count, read_data, read_key
 from gpjax_lite.gp import predictions
 from gpjax_lite.gp.display import describe
 from gpjax_lite.gp.linearisation import Linearisation, Widths
@@ -140,7 +140,7 @@ class OutputsPosterior(AbstractPosterior[OutputData]):
         Returns:
             Shape `(num_samples, m, p)`.
         """
-        return _sample(self, key, self._read(x, joint=True), read_count(num_samples))
+        return _sample(self, read_key(key), self._read(x, joint=True), read_count(num_samples))
 
     def loo(self) -> Normal | Student:
         """Each training row's outputs, predicted from the other rows."""

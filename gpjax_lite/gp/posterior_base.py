@@ -1,6 +1,7 @@
 """What the posteriors of one output and of several have in common."""
 
 import abc
+from typing import ClassVar
 
 import equinox as eqx
 from jaxtyping import Int
@@ -16,12 +17,24 @@ from gpjax_lite.inference.status import Status
 from gpjax_lite.model.distributions import Normal
 from gpjax_lite.model.kernels.base import bind
 from gpjax_lite.model.student import Student
+from gpjax_lite.runtime.errors import Advice, Advising
 from gpjax_lite.runtime.tables import Tabular
 from gpjax_lite.runtime.trees import is_concrete
 
+PREDICTING: Advice = {
+    ("predict", "predict_proba"): "Use predict_y(x), and its mean, std or interval(0.95).",
+    ("kernel", "mean", "likelihood"): "Use its model.{name}.",
+    ("save",): "Pass it to gpjax_lite.save.",
+    ("plot",): "Pass it to gpjax_lite.plot.posterior.",
+    ("score",): "Pass its predict_y(x) to a function of gpjax_lite.metrics.",
+    ("summary",): "Print it.",
+}
 
-class AbstractPosterior[D: Data](Tabular):
+
+class AbstractPosterior[D: Data](Advising, Tabular):
     """A model that has been conditioned on data."""
+
+    _advice: ClassVar[Advice] = PREDICTING
 
     prepared: eqx.AbstractVar[Model]
     data: eqx.AbstractVar[D]

@@ -60,13 +60,23 @@ def check_parts(gp: AbstractModel) -> None:
         ("transform", isinstance(gp.transform, AbstractTransform | None), "Log()"),
     ):
         if not valid:
-            raise TypeError(f"{name} is {getattr(gp, name)!r}. Pass one such as {example}.")
+            raise wrong_part(name, getattr(gp, name), example)
     _, *inner = nested_kernels(gp.kernel)
     if any(isinstance(kernel, WithGradients) for kernel in inner):
         raise ValueError(
             f"The kernel is {gp.kernel.short_name()}, but WithGradients has to enclose all of it. "
             "Write WithGradients(k1 + k2) or WithGradients(k1 * k2)."
         )
+
+
+def wrong_part(name: str, part: object, example: str) -> TypeError:
+    """The error for an argument that should have been something like `example`."""
+    if isinstance(part, type):
+        return TypeError(f"{name} is a class. Pass an instance, as in {part.__name__}(...).")
+    homes = {"likelihood": AbstractLikelihood, "inference": AbstractInference}
+    advice = [f"Pass it as {home}=." for home, kind in homes.items() if isinstance(part, kind)]
+    found = repr(part) if isinstance(part, str | int | float) else f"a {type(part).__name__}"
+    return TypeError(f"{name} is {found}. {(*advice, f'Pass one such as {example}.')[0]}")
 
 
 def match_parts(gp: AbstractModel, inputs: Data | Points) -> Model:

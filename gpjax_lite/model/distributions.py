@@ -2,7 +2,7 @@
 
 import abc
 import functools
-from typing import ClassVar, Self
+from typing import ClassVar, NoReturn, Self
 
 import equinox as eqx
 import jax
@@ -36,6 +36,9 @@ class AbstractPrediction(eqx.Module):
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}(mean={number(self.mean)}, variance={number(self.variance)})"
+
+    def __iter__(self) -> NoReturn:
+        raise TypeError("A prediction is one distribution. Use its mean, std or interval(0.95).")
 
     @property
     def std(self) -> Values:

@@ -60,7 +60,7 @@ class ConstantMean(AbstractMean):
     """A prior mean that is the same everywhere, to which predictions return far from the data.
 
     Args:
-        value: In the units of y. If it is left out, `fit` finds it.
+        value: In the units of y. If it is unset, `fit` finds it.
     """
 
     intercept_name: ClassVar[str | None] = "value"

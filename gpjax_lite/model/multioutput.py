@@ -165,7 +165,7 @@ def match_outputs(
 ) -> tuple[Mean, AbstractLikelihood]:
     """The mean and likelihood that suit the kinds of row in `kernel`, for x of `width` columns.
 
-    As with lengthscales, a value that is left out gets one per output, and a scalar stays shared.
+    As with lengthscales, a value that is unset gets one per output, and a scalar stays shared.
     """
     mean, likelihood = without_outputs(match_gradients(kernel, mean), likelihood)
     if isinstance(kernel, WithGradients):

@@ -71,7 +71,7 @@ class Parametrised(HasParameters):
                     )
 
     def __repr__(self) -> str:
-        """With its values. Those that were left out are not shown."""
+        """With its values. Those that were unset are not shown."""
         specs, shown = dict(self._specs), []
         for field in dataclasses.fields(self):
             value, spec = getattr(self, field.name), specs.get(field.name, Spec())

@@ -58,8 +58,8 @@ class SearchRange(NamedTuple):
         upper: The default upper bound.
         step: A change, in the log if the parameter is positive, that alters the fit noticeably.
         choices: Starting values that replace that interval, best first.
-        per_column: Whether the parameter gets one value per column if it is left out.
-        hold: Whether it is set from the data, and not trained, if it is left out.
+        per_column: Whether the parameter gets one value per column if it is unset.
+        hold: Whether it is set from the data, and not trained, if it is unset.
         prior: Its default prior. Without one, the prior covers the starts, or is flat with
             `choices`.
         first: Where the search from a given value begins, if not at that value.
@@ -182,7 +182,7 @@ class DataScales(NamedTuple):
     def lengthscale(self, per_column: bool = False) -> SearchRange:
         """A lengthscale's range: from the gap between neighbours to beyond the data's extent.
 
-        With `per_column`, a lengthscale that is left out gets one value for each column (ARD).
+        With `per_column`, a lengthscale that is unset gets one value for each column (ARD).
         """
         d = len(self.std)
         neighbours = self.std * jnp.maximum(self.data.count, 1) ** (-1 / d)

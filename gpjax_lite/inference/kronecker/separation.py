@@ -31,7 +31,8 @@ def separate(kernel: AbstractKernel, width: int) -> list[AxisKernel]:
             raise Unsupported(
                 f"Kronecker needs RBF or a product of one-column kernels, and {kernel.short_name()}"
                 f" joins columns {sorted(part.columns)}. Write a product such as "
-                "Matern52().on(0) * Matern52().on(1), or use inference=Iterative()."
+                "Matern52().on(0) * Matern52().on(1), or use inference=Iterative(). For scattered "
+                "runs that share a grid of times, use Exact() with y of shape (runs, times)."
             )
     return parts
 

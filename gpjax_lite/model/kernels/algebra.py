@@ -259,7 +259,7 @@ def add(*kernels: AbstractKernel) -> Sum:
 
 
 def multiply(*kernels: AbstractKernel) -> Product:
-    """One flat product, in which only one variance that was left out is trained."""
+    """One flat product, in which only one variance that was unset is trained."""
     groups = (k.factors if isinstance(k, Product) else (k,) for k in kernels)
     return Product(_one_free_scale(tuple(itertools.chain(*groups))))
 

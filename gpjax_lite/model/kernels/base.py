@@ -5,7 +5,7 @@ import math
 import numbers
 import types
 from collections.abc import Callable, Hashable, Iterable, Iterator
-from typing import ClassVar, final
+from typing import ClassVar, TypeGuard, final
 
 import equinox as eqx
 import jax
@@ -165,7 +165,7 @@ class AbstractKernel(Parametrised):
         return _algebra().OnColumns(self, tuple(np.asarray(column).item() for column in chosen))
 
     def __add__(self, other: object) -> "AbstractKernel":
-        if isinstance(other, AbstractKernel):
+        if _is_operand(other):
             return _algebra().add(self, other)
         return self if isinstance(other, int) and other == 0 else NotImplemented  # for `sum`
 
@@ -173,7 +173,7 @@ class AbstractKernel(Parametrised):
         if isinstance(other, numbers.Real | Parameter) or eqx.is_array(other):
             variance = other if isinstance(other, Parameter) else fixed(Parameter(other))
             other = _algebra().Constant(variance)
-        if isinstance(other, AbstractKernel):
+        if _is_operand(other):
             return _algebra().multiply(self, other)
         return NotImplemented
 
@@ -385,6 +385,12 @@ def map_inner(
 ) -> AbstractKernel:
     children, structure = eqx.tree_flatten_one_level(kernel)
     return structure.unflatten(map_kernels(function, children))
+
+
+def _is_operand(other: object) -> TypeGuard[AbstractKernel]:
+    if isinstance(other, type) and issubclass(other, AbstractKernel):
+        raise TypeError(f"{other.__name__} is a class. Write {other.__name__}().")
+    return isinstance(other, AbstractKernel)
 
 
 def _algebra() -> types.ModuleType:

@@ -36,7 +36,7 @@ class Coregion(AbstractBlockKernel):
     """The covariance between outputs, `weights @ weights.T + diag(variance)`, looked up by index.
 
     Use it as `kernel.on(inputs) * Coregion(num_outputs, rank).on(column)`, where the column holds
-    0, 1, ... A constant mean and a noise variance that are left out get one value per output.
+    0, 1, ... A constant mean and a noise variance that are unset get one value per output.
 
     Args:
         num_outputs: How many outputs there are.

@@ -28,7 +28,7 @@ class WithGradients(AbstractBlockKernel):
 
     A last column of x says what each row is: 0 for the value, and j for the derivative along the
     j-th column, counted from 1. The model's mean is differentiated to match, and a noise variance
-    that is left out gets one value for each kind of row.
+    that is unset gets one value for each kind of row.
 
     Args:
         kernel: The covariance of the function itself. Its draws must have a derivative.

@@ -82,7 +82,7 @@ class Linear(_AbstractDotProduct):
     Args:
         variance: The prior variance of the slope: one for all columns, or one for each.
         bias: The prior variance of the value at the origin.
-        origin: A point, in the units of x. If it is left out, `fit` puts it at the mean of x.
+        origin: A point, in the units of x. If it is unset, `fit` puts it at the mean of x.
 
     Raises:
         ValueError: If `variance` is negative.

@@ -138,7 +138,7 @@ class RBF(_AbstractBuiltIn):
 
     Args:
         lengthscale: The distance over which the function changes, in the units of x: one for all
-            columns, or one for each. If it is left out, `fit` finds one for each (ARD).
+            columns, or one for each. If it is unset, `fit` finds one for each (ARD).
         variance: The prior variance of the function, in the units of y squared.
 
     Raises:
@@ -162,7 +162,7 @@ class Matern12(_AbstractMatern):
 
     Args:
         lengthscale: The distance over which the function changes, in the units of x: one for all
-            columns, or one for each. If it is left out, `fit` finds one for each (ARD).
+            columns, or one for each. If it is unset, `fit` finds one for each (ARD).
         variance: The prior variance of the function, in the units of y squared.
 
     Raises:
@@ -185,7 +185,7 @@ class Matern32(_AbstractMatern):
 
     Args:
         lengthscale: The distance over which the function changes, in the units of x: one for all
-            columns, or one for each. If it is left out, `fit` finds one for each (ARD).
+            columns, or one for each. If it is unset, `fit` finds one for each (ARD).
         variance: The prior variance of the function, in the units of y squared.
 
     Raises:
@@ -208,7 +208,7 @@ class Matern52(_AbstractMatern):
 
     Args:
         lengthscale: The distance over which the function changes, in the units of x: one for all
-            columns, or one for each. If it is left out, `fit` finds one for each (ARD).
+            columns, or one for each. If it is unset, `fit` finds one for each (ARD).
         variance: The prior variance of the function, in the units of y squared.
 
     Raises:
@@ -258,7 +258,7 @@ class RationalQuadratic(_AbstractBuiltIn):
 
     Args:
         lengthscale: The distance over which the function changes, in the units of x: one for all
-            columns, or one for each. If it is left out, `fit` finds one for each (ARD).
+            columns, or one for each. If it is unset, `fit` finds one for each (ARD).
         variance: The prior variance of the function, in the units of y squared.
         alpha: A positive number. The larger it is, the nearer the kernel is to `RBF`.
 
@@ -293,7 +293,7 @@ class PoweredExponential(_AbstractBuiltIn):
 
     Args:
         lengthscale: The distance over which the function changes, in the units of x: one for all
-            columns, or one for each. If it is left out, `fit` finds one for each (ARD).
+            columns, or one for each. If it is unset, `fit` finds one for each (ARD).
         variance: The prior variance of the function, in the units of y squared.
         power: Above 0 and at most 2. The lower it is, the rougher the functions.
 

@@ -55,6 +55,10 @@ class AbstractLikelihood(Parametrised):
     # Each row's entry is then in the field `_row`.
     column_field: ClassVar[str | None] = None
 
+    def __check_init__(self) -> None:
+        if (field := self.column_field) and np.ndim(getattr(self, field)):
+            raise TypeError(f"{field} holds values. Put them in a column of x, and pass its name.")
+
     @abc.abstractmethod
     def log_prob(self, y: Scalar, f: Latents) -> Scalar:
         """The normalised log density of one observation.
@@ -109,7 +113,8 @@ class AbstractLikelihood(Parametrised):
         if not (isinstance(position, int) and -width <= position < width and width > 1):
             raise ValueError(
                 f"{field} is {column!r}, but must name a column of x, beside at least one other. "
-                f"x has {list(names) or f'{width} unnamed column(s)'}."
+                f"x has {list(names) or f'{width} unnamed column(s)'}. To give every row the same "
+                "value, add a column of it."
             )
         if is_concrete(inputs.x):
             self.check_column(np.asarray(inputs.x)[:, position])

@@ -125,7 +125,7 @@ def test_given_numbers_stay_shared_and_declarations_are_kept():
     shared = gpl.GP(intrinsic(), gpl.ConstantMean(1.0), gpl.Gaussian(0.1))
     assert (type(shared.mean), type(shared.likelihood)) == (gpl.ConstantMean, gpl.Gaussian)
     bounded = gpl.GP(intrinsic(), likelihood=gpl.Gaussian(gpl.param(bounds=(0.5, 2))))
-    assert "left out, bounds (0.5, 2)" in repr(bounded)
+    assert "unset, bounds (0.5, 2)" in repr(bounded)
     again = gpl.GP(bounded.kernel, bounded.mean, bounded.likelihood)
     assert jax.tree.structure(again) == jax.tree.structure(bounded)
     assert "kernel.factors[0].kernel.variance" not in gpl.unconstrain(shared)[0]
