@@ -18,18 +18,15 @@ validation:
   anchors: warn
   omitted_files: warn
 nav:
-  - index.md
-  - Modelling:
-      - models.md
-      - data.md
-      - more-kernels.md
-      - likelihoods.md
-      - fitting.md
+  - Walk-through: index.md
+  - recipes.md
+  - Guides:
       - error-bars.md
-      - posterior.md
-      - many.md
       - forecasting.md
-      - emulators.md
+      - outputs.md
+      - many.md
+      - likelihoods.md
+      - optimisation.md
   - Large data:
       - methods.md
       - vecchia.md
@@ -37,17 +34,24 @@ nav:
       - sparse.md
       - iterative.md
       - devices.md
-  - Tools:
+  - Models and fits:
+      - data.md
+      - models.md
+      - more-kernels.md
+      - fitting.md
+      - posterior.md
       - selection.md
-      - optimisation.md
+      - extending.md
+  - Tools:
       - plots.md
       - saving.md
       - sklearn.md
-  - Background:
+      - migrating.md
+  - Reference:
       - speed.md
       - precision.md
-      - extending.md
-      - migrating.md
       - benchmarks.md
-      - architecture.md
       - reference.md
+  - For maintainers:
+      - architecture.md
+      - formats.md
