@@ -24,7 +24,8 @@ class Case:
 
     Each entry of `libraries` imports its library, takes `arguments`, prepares untimed work, and
     returns the function to time. That function waits for its result and returns a dictionary of
-    numbers. Those named in `agree` must match ours within `tolerance`; all are printed.
+    numbers, or a function that finds them untimed. Those named in `agree` must match ours within
+    `tolerance`; all are printed.
     A name such as "gpytorch batched" needs the module named by its first word.
     """
 
@@ -93,10 +94,11 @@ def measure(case, library, seconds):
         times.append(time.perf_counter() - began)
         if case.cold or (times[0] > _LONG and "jax" not in sys.modules):
             break
+    memory, answer = _peak_megabytes() - before, answer() if callable(answer) else answer
     return {
         "cold": times[0],
         "warm": None if case.cold else statistics.median(times[1:] or times),
-        "memory": _peak_megabytes() - before,
+        "memory": memory,
         "answer": {name: float(value) for name, value in answer.items()},
     }
 

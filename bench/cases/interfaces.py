@@ -9,8 +9,8 @@ from bench.harness import Case, finder, regression
 PERIOD, POINTS = 1.7, 700
 
 
-def arrays(n, d, dtype):
-    return (v.astype(dtype) for v in (*regression(n, d), regression(POINTS, d, seed=1)[0]))
+def arrays(n, d, dtype, points=POINTS):
+    return (v.astype(dtype) for v in (*regression(n, d), regression(points, d, seed=1)[0]))
 
 
 def evidence_ours(n, d, dtype):
@@ -30,8 +30,8 @@ def evidence_sklearn(n, d, dtype):
     return lambda: {"evidence": model.log_marginal_likelihood(model.kernel_.theta)}
 
 
-def posterior_ours(n, d, dtype):
-    gp, (x, y, new) = exact.ours(d), arrays(n, d, dtype)
+def posterior_ours(n, d, dtype, points=POINTS):
+    gp, (x, y, new) = exact.ours(d), arrays(n, d, dtype, points)
 
     def work():
         prediction = gp.condition(x, y).predict_f(new)
@@ -40,11 +40,11 @@ def posterior_ours(n, d, dtype):
     return work
 
 
-def posterior_gpytorch(n, d, dtype):
+def posterior_gpytorch(n, d, dtype, points=POINTS):
     import torch
 
     model, _, x, _ = exact.torch_model(*regression(n, d), dtype)
-    new = x.new_tensor(regression(POINTS, d, seed=1)[0])
+    new = x.new_tensor(regression(points, d, seed=1)[0])
 
     @torch.no_grad()
     def work():
@@ -54,9 +54,9 @@ def posterior_gpytorch(n, d, dtype):
     return work
 
 
-def posterior_sklearn(n, d, dtype):
+def posterior_sklearn(n, d, dtype, points=POINTS):
     model = exact.sklearn_model(d, noise=0, alpha=NOISE, optimizer=None)
-    x, y, new = arrays(n, d, dtype)
+    x, y, new = arrays(n, d, dtype, points)
 
     def work():
         mean, std = model.fit(x, y).predict(new, return_std=True)
@@ -143,3 +143,13 @@ CASES = [
     for job, (peers, agree) in JOBS.items()
     for n, d, dtype in ((90, 2, "float64"), (1300, 30, "float64"), (700, 5, "float32"))
 ]
+CASES.append(
+    Case(
+        "condition and predict n=1700 m=6000",
+        JOBS["condition and predict"][0],
+        {"n": 1700, "d": 8, "dtype": "float64", "points": 6000},
+        ("mean", "variance"),
+        1e-4,
+        required=2,
+    )
+)

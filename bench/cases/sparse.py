@@ -1,5 +1,7 @@
 """SGPR, FITC and SVGP: one step beside the peers, and growth with n."""
 
+import copy
+
 import numpy as np
 
 from bench.cases.exact import gpjax_model
@@ -7,6 +9,11 @@ from bench.harness import OURS, Case, regression
 
 LENGTHSCALE, VARIANCE, NOISE = 2.0, 1.0, 0.1
 STEPS = 20  # minibatch steps in each timed call
+NEW = regression(1000, 8, seed=1)
+
+
+def held_out(mean):
+    return {"held-out RMSE": np.sqrt(np.mean((np.ravel(np.asarray(mean)) - NEW[1]) ** 2))}
 
 
 def problem(n, m, d=8):
@@ -42,6 +49,7 @@ def ours_steps(n, m, batch):
     from gpjax_lite.data.reading import read_data
     from gpjax_lite.fitting import search
     from gpjax_lite.fitting.options import read_settings
+    from gpjax_lite.gp.gp import condition
     from gpjax_lite.gp.prepare import prepare
     from gpjax_lite.runtime.jit import compiled
 
@@ -53,9 +61,10 @@ def ours_steps(n, m, batch):
     advance = compiled(search.advance)
 
     def work():
-        nonlocal state
-        state = jax.block_until_ready(advance(task, state, np.int32(STEPS), settings))
-        return {}
+        end = jax.block_until_ready(advance(task, state, np.int32(STEPS), settings))
+        return lambda: held_out(
+            condition(compiled(search.finish)(task, end).model, data).predict_f(NEW[0]).mean
+        )
 
     return work
 
@@ -127,20 +136,23 @@ def gpytorch_steps(n, m, batch):
 
     model = Model().train()
     bound = gpytorch.mlls.VariationalELBO(likelihood, model, n)
-    optimizer = torch.optim.Adam([*model.parameters(), *likelihood.parameters()], 0.01)
+    bound(model(x[:batch]), y[:batch])  # The first call sets q to the prior.
+    start = copy.deepcopy(bound.state_dict())
 
     def work():
+        bound.load_state_dict(start)
+        optimizer = torch.optim.Adam(bound.parameters(), 0.01)
         for rows in torch.randint(n, (STEPS, batch)):
             optimizer.zero_grad()
             (-bound(model(x[rows]), y[rows])).backward()
             optimizer.step()
-        return {}
+        return lambda: held_out(model.eval()(torch.tensor(NEW[0])).mean.detach())
 
     return work
 
 
 def gpjax_objective(family, objective, n, m):
-    """The model's arrays, the data, and the objective as a function of both."""
+    """The model's arrays, the data, the objective of both, and a way back to the model."""
     import equinox as eqx
     import gpjax as gpx
     import paramax
@@ -150,16 +162,19 @@ def gpjax_objective(family, objective, n, m):
     q = getattr(gpx.variational_families, family)(model=model, inducing_inputs=data.X[: len(z)])
     arrays, rest = eqx.partition(q, eqx.is_inexact_array)
 
-    def value(arrays, data):
-        return getattr(gpx.objectives, objective)(paramax.unwrap(eqx.combine(arrays, rest)), data)
+    def rebuilt(arrays):
+        return paramax.unwrap(eqx.combine(arrays, rest))
 
-    return arrays, data, value
+    def value(arrays, data):
+        return getattr(gpx.objectives, objective)(rebuilt(arrays), data)
+
+    return arrays, data, value, rebuilt
 
 
 def gpjax_bound(method, n, m):
     import jax
 
-    arrays, data, bound = gpjax_objective("CollapsedVariationalGaussian", "collapsed_elbo", n, m)
+    arrays, data, bound, _ = gpjax_objective("CollapsedVariationalGaussian", "collapsed_elbo", n, m)
     step = jax.jit(jax.value_and_grad(bound))
 
     def work():
@@ -174,7 +189,7 @@ def gpjax_steps(n, m, batch):
     import optax
     from gpjax.fit import get_batch
 
-    arrays, data, bound = gpjax_objective("WhitenedVariationalGaussian", "elbo", n, m)
+    arrays, data, bound, rebuilt = gpjax_objective("WhitenedVariationalGaussian", "elbo", n, m)
     optimizer, keys = optax.adam(0.01), jax.random.split(jax.random.key(0), STEPS)
 
     @jax.jit
@@ -187,8 +202,8 @@ def gpjax_steps(n, m, batch):
         return jax.lax.scan(step, (arrays, optimizer.init(arrays)), keys)[0]
 
     def work():
-        jax.block_until_ready(steps(arrays, data))
-        return {}
+        end, _ = jax.block_until_ready(steps(arrays, data))
+        return lambda: held_out(rebuilt(end)(NEW[0]).mean)
 
     return work
 
@@ -209,6 +224,7 @@ CASES = [
             f"svgp, {STEPS} steps of 1,024 rows, n = {n:,}, m = 512",
             {OURS: ours_steps, "gpytorch": gpytorch_steps, "gpjax": gpjax_steps},
             {"n": n, "m": 512, "batch": 1024},
+            required=1.5,
         )
         for n in (20_000, 200_000)
     ),

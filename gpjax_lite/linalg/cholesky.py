@@ -76,9 +76,11 @@ def cholesky_of(build: Callable[[Scalar], Matrix], like: Matrix) -> tuple[Matrix
 
     def attempt(jitter: Array) -> tuple[Array, Array]:
         factor = plain_cholesky(build(jitter))
-        return factor, jnp.isfinite(factor[-1, -1])
+        # Flat, it has the result's layout within the loop, so it needs no copy afterwards.
+        return factor.ravel(), jnp.isfinite(factor[-1, -1])
 
-    return with_jitter(attempt, len(like), like.dtype)
+    rows, jitter = with_jitter(attempt, len(like), like.dtype)
+    return rows.reshape(like.shape), jitter
 
 
 @jax.custom_jvp

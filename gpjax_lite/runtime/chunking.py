@@ -53,7 +53,8 @@ def fill_rows(function: Callable[..., Array], *arrays: Array, size: int) -> Arra
         return jax.lax.dynamic_update_slice_in_dim(result, chunk, k * size, 0)
 
     like = jax.eval_shape(function, *(array[:size] for array in arrays))
-    return jax.lax.fori_loop(0, count, fill, jnp.zeros((rows, *like.shape[1:]), like.dtype))
+    # XLA would share zeros with any other use of them, and then have to copy them.
+    return jax.lax.fori_loop(0, count, fill, jnp.ones((rows, *like.shape[1:]), like.dtype))
 
 
 def sum_rows[S, R, T](
