@@ -15,6 +15,7 @@ from pathlib import Path
 import numpy as np
 
 OURS = "gpjax_lite"
+_FEW = 2  # seconds: shorter warm calls run three times at least, as a second call may compile
 _LONG = 20  # seconds: such a first call, with nothing to compile, stands for the warm one too
 
 
@@ -88,7 +89,7 @@ def measure(case, library, seconds):
     except Absent as reason:
         return {"absent": str(reason)}
     before, times = _peak_megabytes(), []
-    while len(times) < 2 or sum(times[1:]) < seconds:
+    while len(times) < 2 or sum(times[1:]) < (seconds if len(times) > 3 else max(seconds, _FEW)):
         began = time.perf_counter()
         answer = work()
         times.append(time.perf_counter() - began)

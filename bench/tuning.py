@@ -96,6 +96,7 @@ THRESHOLDS = {
     "batched_tile": ((0, NEVER), gradients(300, 512, 1100, 2048)),
     "inverse_by_product": ((False, True), gradients(128, 240, 2048)),
     "halved_inverse": ((0, NEVER), gradients(64, 128, 240)),
+    "cholesky_block": ((*HALF_AND_DOUBLE, NEVER), each(exact.sample_ours, (200, 8, 2000, 16))),
     "inverse_block": ((*HALF_AND_DOUBLE, NEVER), LOO),
     "solve_block": ((*HALF_AND_DOUBLE, NEVER), PREDICTIONS),
     "symmetric_block": ((NEVER,), SGPR + FEATURES + each(exact.sample_ours, (2048, 8, 2000, 256))),

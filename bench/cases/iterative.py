@@ -110,7 +110,8 @@ def case(task, n, d, grid=None):
     agree = ("per row", "noise slope") if task == "gradient" else ("mean size", "log variance")
     arguments = {"task": task, "n": n, "d": d, "grid": grid}
     name, rivals = f"{method}, n = {n:,} rows", ("gpytorch", "gpytorch defaults", "gpytorch LOVE")
-    return Case(name, libraries, arguments, agree, tolerance=5e-3, rivals=rivals, rough=rivals[1:])
+    rough = rivals[1:] if grid else rivals  # Without a grid, its Cholesky solver is the referee.
+    return Case(name, libraries, arguments, agree, tolerance=5e-3, rivals=rivals, rough=rough)
 
 
 TASKS = ("gradient", "prediction")

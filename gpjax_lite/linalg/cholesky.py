@@ -10,7 +10,7 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Array, Bool, Float
 
 from gpjax_lite._typing import Arrays, Matrix, Scalar, Trees, Vector
-from gpjax_lite.linalg.products import matmul
+from gpjax_lite.linalg.products import matmul, outer_sum
 from gpjax_lite.linalg.rounding import factorisation_error
 from gpjax_lite.runtime.tuning import tuning
 
@@ -40,8 +40,19 @@ def with_jitter[T](
 
 
 def plain_cholesky(matrix: Float[Array, "n n"]) -> Float[Array, "n n"]:
-    """NaN on failure. The transpose hands LAPACK its own layout without a copy."""
-    return jax.lax.linalg.cholesky(matrix.T, symmetrize_input=False)
+    """On failure, its last entry is NaN. A large one goes by halves, mostly in matrix products."""
+    block = max(tuning().cholesky_block, len(matrix) // 5)
+
+    def by_halves(matrix: Array) -> Array:
+        if len(matrix) < 2 * block:  # The transpose hands LAPACK its own layout without a copy.
+            return jax.lax.linalg.cholesky(matrix.T, symmetrize_input=False)
+        half = 16 * math.ceil(len(matrix) / 32)
+        top = by_halves(matrix[:half, :half])
+        corner = solve_many(top, matrix[:half, half:])
+        bottom = by_halves(matrix[half:, half:] - outer_sum(corner.T))
+        return jnp.block([[top, jnp.zeros_like(corner)], [corner.T, bottom]])
+
+    return by_halves(matrix)
 
 
 @jax.custom_jvp

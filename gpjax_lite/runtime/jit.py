@@ -1,8 +1,10 @@
 """How the library's entry points cross from Python into compiled code."""
 
+import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
+import gc
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from typing import NamedTuple
 
@@ -123,10 +125,22 @@ def compile_together(precompile: Callable[..., object], *args: object) -> None:
 def _compile_once(
     precompile: Callable[..., object], shapes: tuple[object, ...], static: _Static
 ) -> None:
-    with ThreadPoolExecutor() as threads:
+    with _without_garbage_collection(), ThreadPoolExecutor() as threads:
         precompile(pool := Compiler(threads, []), *static.filled(shapes))
     advice = "Use fewer rows, or an inference method for large data, such as SGPR or SVGP."
     require_memory(pool.peak_bytes(), np.uint8, "This fit", advice)
+
+
+@contextlib.contextmanager
+def _without_garbage_collection() -> Iterator[None]:
+    """Tracing makes many objects and frees few, so searching them costs a seventh of its time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _shape(array: AnyArray) -> jax.ShapeDtypeStruct:

@@ -21,6 +21,7 @@ class Tuning(NamedTuple):
     batched_tile: int  # tiles up to this size are updated in one batched product
     inverse_by_product: bool  # whether one tile is inverted as L⁻ᵀ L⁻¹, or else by two solves
     halved_inverse: int  # from this size, those solves go by halves
+    cholesky_block: int  # a Cholesky factorisation is halved down to blocks of this size
     inverse_block: int  # a triangular inverse is halved down to blocks of this size
     solve_block: int  # a solve with many columns is halved down to blocks of this size
     symmetric_block: int  # a symmetric or triangular product is halved down to this size
@@ -50,6 +51,7 @@ TUNINGS = {
         batched_tile=176,
         inverse_by_product=False,
         halved_inverse=96,
+        cholesky_block=700,
         inverse_block=128,
         solve_block=128,
         symmetric_block=200,
@@ -74,6 +76,7 @@ TUNINGS = {
         batched_tile=0,
         inverse_by_product=True,
         halved_inverse=NEVER,
+        cholesky_block=NEVER,
         inverse_block=NEVER,
         solve_block=NEVER,
         symmetric_block=NEVER,
