@@ -12,7 +12,7 @@ from gpjax_lite._typing import Inspected
 from gpjax_lite.batch.datasets import Datasets, Indices, groups_of
 from gpjax_lite.batch.queries import Query, positions_of, query_points
 from gpjax_lite.data.dataset import Points
-from gpjax_lite.data.labels import as_ids, position_of
+from gpjax_lite.data.labels import as_ids, locate, position_of
 from gpjax_lite.data.reading import read_points, read_std
 from gpjax_lite.fitting.result import Fit
 from gpjax_lite.gp.prediction_table import check_table, known_noise, with_predictions
@@ -69,10 +69,7 @@ class AbstractFits(Advising, Tabular):
 
     def __contains__(self, id: Hashable) -> bool:
         """Whether a dataset has this `id`."""
-        try:
-            return position_of(self.ids, id) >= 0
-        except KeyError:
-            return False
+        return locate(self.ids, id) >= 0
 
     def by_id(self, id: Hashable) -> Fit:
         """The `Fit` of the dataset with this `id`. An unknown one raises `KeyError`."""

@@ -1,5 +1,6 @@
 """The ids of datasets, and how they are matched whatever type spells them."""
 
+import contextlib
 import datetime
 import difflib
 from collections.abc import Hashable
@@ -71,13 +72,20 @@ def find(wanted: np.ndarray, among: np.ndarray) -> Int[np.ndarray, " wanted"]:
     return np.array([positions.get(key, -1) for key in keys_of(wanted)], int)
 
 
-def position_of(ids: np.ndarray, id: Inspected) -> int:
-    """Where one id is. Text may spell a date."""
-    wanted = as_ids([np.datetime64(id) if ids.dtype.kind == "M" and isinstance(id, str) else id])
+def locate(ids: np.ndarray, id: Inspected) -> int:
+    """Where one id is, or -1. Text may spell a date."""
+    if ids.dtype.kind == "M" and isinstance(id, str):
+        with contextlib.suppress(ValueError):
+            id = np.datetime64(id)
+    wanted = as_ids([id])
     alike = wanted.dtype.kind == ids.dtype.kind != "O"
-    for position in np.flatnonzero(ids == wanted) if alike else find(wanted, ids):
-        if position >= 0:
-            return int(position)
+    return int(next(iter(np.flatnonzero(ids == wanted) if alike else find(wanted, ids)), -1))
+
+
+def position_of(ids: np.ndarray, id: Inspected) -> int:
+    """`locate`, with an error for an id that is not there."""
+    if (position := locate(ids, id)) >= 0:
+        return position
     near = difflib.get_close_matches(str(id), map(str, ids[:_SUGGESTED]), 1)
     advice = f"Did you mean {near[0]}?" if near else f"The first id is {ids[0]}."
     raise KeyError(f"No dataset has the id {id!r}. {advice}")

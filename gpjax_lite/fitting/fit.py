@@ -77,7 +77,7 @@ def fit(
         max_steps: The limit for each run.
         restarts: How many runs follow the first. By default, as many as look promising with
             L-BFGS, and none with another optimiser.
-        objective: By default, the marginal likelihood times weak priors on left-out values; the
+        objective: By default, the marginal likelihood times weak priors on unset values; the
             posterior then carries the uncertainty of what was fitted. `"marginal_likelihood"` and
             `"loo"` (the leave-one-out log density) have no default priors, and take their optimum
             for certain.
@@ -134,7 +134,7 @@ def fit(
 
 
 def init(gp: GP, x: UserArray, y: UserArray, y_std: UserArray | None = None) -> GP:
-    """The model with every left-out value filled in from the data, as `fit` would start it.
+    """The model with every unset value filled in from the data, as `fit` would start it.
 
     Args:
         gp: The model. Values that are given are kept.

@@ -2,17 +2,18 @@
 
 import numpy as np
 
-from gpjax_lite.data.dataset import Data, Points
+from gpjax_lite.data.dataset import Data
 from gpjax_lite.data.schema import Kind
-from gpjax_lite.gp.prepare import match_parts
 from gpjax_lite.inference.model import AbstractModel
-from gpjax_lite.model.kernels.base import nested_kernels
+from gpjax_lite.model.kernels.base import by_position, nested_kernels
 from gpjax_lite.model.kernels.normal_form import factors_of
 from gpjax_lite.model.kernels.periodic import Periodic
+from gpjax_lite.model.other_columns import without_column
 from gpjax_lite.runtime.trees import is_concrete
 
 _YEAR = 365.2425  # days
-_CYCLES = {"D": 1, "W": 7, "Y": _YEAR}  # NumPy's units of time
+# Cycles in NumPy's units of time: the days in each, and the usual numbers of rows.
+_CYCLES = {"D": (1, (24, 48, 96, 144, 288)), "W": (7, (168, 336)), "Y": (_YEAR, (4, 12, 52, 53))}
 
 
 def check_periods(gp: AbstractModel, data: Data) -> None:
@@ -20,8 +21,9 @@ def check_periods(gp: AbstractModel, data: Data) -> None:
     is_periodic = any(isinstance(kernel, Periodic) for kernel in nested_kernels(gp.kernel))
     if not (is_periodic and is_concrete(gp, data)):
         return
-    model = match_parts(gp, Points(data.x[:0], data.schema))
-    for kernel, _, columns in factors_of(model.kernel, data.x.shape[1]):
+    width, (_, column) = data.x.shape[1], gp.likelihood.with_column_of(data)
+    whole = by_position(without_column(gp.kernel, gp.mean, column, width)[0], data.schema.names)
+    for kernel, _, columns in factors_of(whole, width):
         if isinstance(kernel, Periodic) and np.size(kernel.period) == len(columns) == 1:
             values, kind = np.asarray(data.x)[:, columns[0]], data.schema.kind(columns[0])
             check = _check_numbers if kind == Kind.NUMBER else _check_times
@@ -38,14 +40,12 @@ def _check_numbers(period: float, values: np.ndarray, label: str) -> None:
 
 
 def _check_times(period: float, values: np.ndarray, label: str) -> None:
-    if period % 1 or not 1 < period < 365 or len(steps := np.diff(np.unique(values))) < 2:
-        return
-    step = np.median(steps)
-    if abs(step - 1) < 0.1 or np.mean(np.abs(steps / step - 1) < 0.15) < 0.8:
-        return
-    for unit, days in _CYCLES.items():
-        if abs(period * step / days - 1) < 0.025:
+    for unit, (days, counts) in _CYCLES.items():
+        if period not in counts or len(steps := np.diff(np.unique(values))) < 2:
+            continue
+        if np.mean(np.abs(period * steps / days - 1) < 0.1) > 0.75:
             raise ValueError(
                 f"The period is {period:g}, which counts days, but {label} holds times that are "
-                f"{step:.3g} days apart. For {period:g} rows, pass np.timedelta64(1, {unit!r})."
+                f"{np.median(steps):.3g} days apart. For {period:g} rows, pass np.timedelta64(1, "
+                f"{unit!r}). For {period:g} days, pass {period + 1e-6}."
             )

@@ -34,7 +34,7 @@ from gpjax_lite.linalg.gaussian import (
 from gpjax_lite.linalg.products import matmul
 from gpjax_lite.linalg.tiled_logpdf import gaussian_terms
 from gpjax_lite.linalg.tiles import Tiling
-from gpjax_lite.model.kernels.warped import unwarped
+from gpjax_lite.model.kernels.base import AbstractKernel
 from gpjax_lite.runtime.chunking import fill_rows, map_rows, rows_at_once
 from gpjax_lite.runtime.memory import require_memory
 from gpjax_lite.runtime.trees import stop_gradient
@@ -168,13 +168,16 @@ def _covariance(
 ) -> Float[Array, "n n"]:
     """K, with a row of the identity for each row that was not observed."""
     diagonal = _diagonals(model, data)[0] + jnp.where(data.observed, jitter, 0)
-    (kernel, x), index = unwarped(model.observed_kernel, data.x), jnp.arange(len(data.y))
+    kernel, x, index = model.observed_kernel, data.x, jnp.arange(len(data.y))
+    # A kernel with its own way to a large matrix, as by computing its features once, gets all rows.
+    is_plain = type(kernel).evaluate_matrix is AbstractKernel.evaluate_matrix
+    size = rows_at_once(len(x), 2**17, 8) if is_plain else len(x)
 
     def rows(own: Inputs, observed: Array, diagonal: Vector, position: Array) -> Matrix:
-        covariance = mask_unobserved(kernel.evaluate_block(own, x), observed, data.observed)
+        covariance = mask_unobserved(kernel.evaluate_matrix(own, x), observed, data.observed)
         return covariance + jnp.where(position[:, None] == index[None], diagonal[:, None], 0)
 
-    return over_rows(rows, x, data.observed, diagonal, index, size=rows_at_once(len(x), 2**17, 8))
+    return over_rows(rows, x, data.observed, diagonal, index, size=size)
 
 
 def _diagonals(model: Model, data: Data) -> tuple[Float[Array, " n"], Scalar]:

@@ -36,7 +36,7 @@ class Advising(eqx.Module):
 
 def missing_attribute(owner: str, name: str, advice: Advice) -> AttributeError:
     found = "".join(f". {text}" for names, text in advice.items() if name in names)
-    return AttributeError(f"{owner} has no attribute {name!r}{found.format(name=name)}", name=name)
+    return AttributeError(f"{owner} has no attribute {name!r}{found.format(name=name)}")
 
 
 def warn(message: str, category: type[Warning] = UserWarning) -> None:

@@ -90,7 +90,7 @@ def test_a_year_is_no_period_for_years_as_numbers():
 
 
 @pytest.mark.parametrize(
-    ("frequency", "period"), [("D", 7), ("h", 7), ("h", 1), ("W", 365), ("MS", YEAR), ("D", YEAR)]
+    ("frequency", "period"), [("D", 7), ("h", 1), ("12h", 14), ("D", 12), ("MS", YEAR), ("D", YEAR)]
 )
 def test_a_period_in_days_is_accepted(frequency, period):
     gp = gpl.GP(gpl.Periodic(1.0, 1.0, gpl.fixed(period)), gpl.ZeroMean(), gpl.Gaussian(0.1))

@@ -226,3 +226,12 @@ def test_published_mauna_loa_evidence(public_data):
         gpl.fit(gp, x, y - y.mean(), objective="marginal_likelihood").log_marginal_likelihood
         > -108.55
     )
+
+
+def test_a_covariance_that_is_built_in_overlapping_chunks_is_numpys(rng):
+    x, y = rng.normal(size=(701, 3)), np.where(np.arange(701) % 50, rng.normal(size=701), np.nan)
+    state = gpl.GP(gpl.RBF(1.0, 1.0), gpl.ZeroMean(), gpl.Gaussian(0.5)).condition(x, y).state
+    seen = ~np.isnan(y)
+    gram = np.exp(-((x[:, None] - x[None]) ** 2).sum(-1) / 2) + 0.5 * np.eye(701)
+    expected = np.where(seen[:, None] & seen[None], gram, np.eye(701))
+    np.testing.assert_allclose(state.factor, np.linalg.cholesky(expected), atol=1e-12)

@@ -29,7 +29,7 @@ class Periodic(AbstractBlockKernel):
     Args:
         lengthscale: The smaller it is, the more detail one period holds.
         variance: The prior variance of the function, in the units of y squared.
-        period: In the units of x, or a duration if x holds dates. Left out, `fit` searches for it.
+        period: In the units of x, or a duration if x holds dates. If unset, `fit` searches for it.
 
     Raises:
         ValueError: If a lengthscale or a period is not positive, or the variance is negative.
