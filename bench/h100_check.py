@@ -27,6 +27,8 @@ DTYPES = ("float64", "float32")
 SLOWEST_STATE_SPACE = 6  # times the compile time of Exact's gradient
 MOST_OPERATIONS = 100  # in a step of an exact fit
 MOST_MATRICES = 2.2  # in `condition`. The library's memory check allows for 4.
+# On more rows, Vecchia's search calls the host, which cannot be compiled without a card.
+MANY_ROWS = {"Exact": 16_384, "Laplace": 16_384, "Vecchia": 300}
 
 # The SXM card with 80 GB, in the fields of XLA's GpuDeviceInfoProto.
 _CARD = {
@@ -124,6 +126,32 @@ def search_loop(name, dtype, rows=300, datasets=None):
     return compiled(eqx.filter_vmap(advance), *eqx.combine(shapes, rest))
 
 
+def memory_check_holds(name, dtype):
+    """`condition`'s peak on many rows, and whether a device with less memory is refused.
+
+    A peak under a GiB always passes, since the check counts only what can be large.
+    """
+    arguments = problem(name, dtype, MANY_ROWS.get(name, 10**6))
+    peak = compiled(gpl.GP.condition, *arguments).peak
+    jax.clear_caches()
+    with mock.patch("gpjax_lite.runtime.memory.memory_limit", lambda kind: peak - 1):
+        try:
+            eqx.filter_eval_shape(gpl.GP.condition, *arguments)
+        except MemoryError:
+            return peak, True
+    return peak, peak < 2**30
+
+
+def check_method(name, dtype):
+    print(f"{name} {dtype}\n  gradient {gradient(name, dtype)}", flush=True)
+    print(f"  fit      {search_loop(name, dtype)}", flush=True)
+    print(f"  fit_many {search_loop(name, dtype, datasets=64)}", flush=True)
+    peak, holds = memory_check_holds(name, dtype)
+    verdict = "" if holds else ", ABOVE the memory check"
+    print(f"  condition on many rows {peak / 1e6:.1f} MB{verdict}", flush=True)
+    return holds
+
+
 def targets(dtype):
     """Each target's name, the figure found, and its limit."""
     exact = gradient("Exact", dtype).seconds
@@ -145,8 +173,7 @@ def main():
     passed = True
     for name, dtype in ((name, dtype) for name in parser.parse_args().names for dtype in DTYPES):
         if name != "targets":
-            print(f"{name:<15}{dtype} gradient {gradient(name, dtype)};", end=" ")
-            print(f"fit {search_loop(name, dtype)}", flush=True)
+            passed &= check_method(name, dtype)
             continue
         for target, found, limit in targets(dtype):
             verdict = "" if limit is None else f" {'meets' if found <= limit else 'MISSES'} {limit}"
